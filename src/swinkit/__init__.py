@@ -1,0 +1,42 @@
+"""Swin Transformer and ViT: any checkpoint, any image size."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from swinkit._errors import SwinkitError
+
+if TYPE_CHECKING:
+    from swinkit._check import check
+    from swinkit._convert import convert
+    from swinkit._embed import embed
+    from swinkit._evaluate import evaluate
+    from swinkit._info import info
+    from swinkit._predict import predict
+    from swinkit._train import train
+    from swinkit.weights import create, load, save
+
+__all__ = [
+    "SwinkitError",
+    "check",
+    "convert",
+    "create",
+    "embed",
+    "evaluate",
+    "info",
+    "load",
+    "predict",
+    "save",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import a verb on first use, so that `swinkit --help` does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'swinkit' has no attribute {name!r}")
+    home = "weights" if name in ("create", "load", "save") else f"_{name}"
+    return getattr(import_module(f"swinkit.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,99 @@
+"""The steps as the papers state them. Every other implementation is tested against this file."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from swinkit.ops.contract import MASK, Block, Linear, Norm, Window
+
+
+def window_attention(
+    qkv: Tensor, pad: Tensor | None, table: Tensor | None, scale: Tensor | None, heads: int, window: Window
+) -> Tensor:
+    """Shifted-window attention, from (B, H, W, 3C) to (B, H, W, C).
+
+    `pad` (3C,) is the token that fills the map up to whole windows; None is zeros. `table` ((2M - 1)², heads) is the
+    relative position bias. With `scale` (heads,), the logits are scaled cosines, as in V2.
+    """
+    batch, height, width, _ = qkv.shape
+    size, (down, right) = window.size, window.shifts(height, width)
+    rows, columns = (height + size - 1) // size * size, (width + size - 1) // size * size
+
+    x = F.pad(qkv, (0, 0, 0, columns - width, 0, rows - height))
+    row, column = torch.arange(rows, device=x.device), torch.arange(columns, device=x.device)
+    if pad is not None:
+        x = torch.where(((row >= height)[:, None] | (column >= width))[..., None], pad.to(x.dtype), x)
+    x = _partition(x.roll((-down, -right), (1, 2)), size)  # (B, windows, M², 3C)
+    q, k, v = x.unflatten(-1, (3, heads, -1)).permute(3, 0, 1, 4, 2, 5)  # each (B, windows, heads, M², D)
+
+    exact = torch.promote_types(x.dtype, torch.float32)
+    if scale is None:
+        logits = (q * q.shape[-1] ** -0.5) @ k.mT
+    else:  # a padded key is zero, and the epsilon that guards its norm is zero in half precision
+        q, k = F.normalize(q.to(exact), dim=-1), F.normalize(k.to(exact), dim=-1)
+        logits = q @ k.mT * scale[:, None, None]
+    logits = logits.to(exact)
+    if table is not None:
+        logits = logits + relative_bias(table, size)
+    if down or right:
+        logits = logits + shift_mask(rows, columns, size, down, right, x.device)[:, None]
+
+    x = (logits.softmax(-1).to(v.dtype) @ v).transpose(2, 3).flatten(3)  # (B, windows, M², C)
+    x = x.unflatten(2, (size, size)).unflatten(1, (rows // size, columns // size)).transpose(2, 3)
+    x = x.reshape(batch, rows, columns, qkv.shape[-1] // 3)
+    return x.roll((down, right), (1, 2))[:, :height, :width]
+
+
+def relative_bias(table: Tensor, size: int) -> Tensor:
+    """The bias of every query and key of a window: (heads, M², M²)."""
+    side = torch.arange(size, device=table.device)
+    position = (side[:, None] * (2 * size - 1) + side).flatten()
+    return table[position[:, None] - position + 2 * size * (size - 1)].permute(2, 0, 1)
+
+
+def shift_mask(rows: int, columns: int, size: int, down: int, right: int, device: torch.device) -> Tensor:
+    """MASK between tokens that the roll brought together from opposite edges: (windows, M², M²)."""
+    wrapped_row = torch.arange(rows, device=device) >= rows - down
+    wrapped_column = torch.arange(columns, device=device) >= columns - right
+    region = _partition((2 * wrapped_row[:, None] + wrapped_column)[None, ..., None], size)[0]
+    return (region != region.mT) * MASK
+
+
+def _partition(x: Tensor, size: int) -> Tensor:
+    """(B, H, W, C) to (B, windows, M², C)."""
+    return x.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+
+def global_attention(qkv: Tensor, heads: int) -> Tensor:
+    """ViT's attention, from (B, N, 3C) to (B, N, C)."""
+    q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def add_branch(x: Tensor, branch: Tensor, keep: Tensor | None) -> Tensor:
+    """The residual sum, with drop path's factor for each image."""
+    return x + branch if keep is None else torch.addcmul(x, branch, keep.view(-1, *[1] * (x.ndim - 1)))
+
+
+def layer_norm(x: Tensor, norm: Norm) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], *norm)
+
+
+def norm_linear(x: Tensor, norm: Norm, linear: Linear, post_norm: bool) -> Tensor:
+    return layer_norm(F.linear(x, *linear), norm) if post_norm else F.linear(layer_norm(x, norm), *linear)
+
+
+def block(x: Tensor, block: Block) -> Tensor:
+    def attention(x: Tensor) -> Tensor:
+        qkv = F.linear(x, *block.qkv)
+        if block.window is None:
+            return F.linear(global_attention(qkv, block.heads), *block.proj)
+        x = window_attention(qkv, block.qkv.bias, block.table, block.scale, block.heads, block.window)
+        return F.linear(x, *block.proj)
+
+    def mlp(x: Tensor) -> Tensor:
+        return F.linear(F.gelu(F.linear(x, *block.fc1)), *block.fc2)
+
+    for branch, norm, keep in ((attention, block.norm1, block.keep1), (mlp, block.norm2, block.keep2)):
+        x = add_branch(x, layer_norm(branch(x), norm) if block.post_norm else branch(layer_norm(x, norm)), keep)
+    return x

@@ -1,0 +1,33 @@
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ARCHIVES = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    """`real_data("ants-bees")` is that data set's folder. The test is skipped where the archive is absent."""
+    root = tmp_path_factory.mktemp("real-data")
+
+    def unpack(name):
+        if not (root / name).exists():
+            archive = next(ARCHIVES.glob(f"{name}.tar.*"), None)
+            if archive is None:
+                pytest.skip(f"the {name} archive is not in ../shared/data")
+            with tarfile.open(archive) as tar:
+                tar.extractall(root, filter="data")
+        return root / name
+
+    return unpack

@@ -1,0 +1,26 @@
+"""Small models for tests."""
+
+import torch
+
+from swinkit.models import SwinConfig, ViTConfig, build
+
+
+def randomise(model):
+    """Fresh weights hide faults: biases are zero, norms are one, and V2's blocks are the identity."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or "table" in name or "logit_scale" in name:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+            else:
+                parameter.normal_(std=parameter[0].numel() ** -0.5)
+    return model
+
+
+def tiny_swin(**fields):
+    defaults = {"width": 16, "depths": (2, 2), "heads": (2, 4), "window": (4, 4), "image_size": (32, 32)}
+    return randomise(build(SwinConfig(**{"num_classes": 5, **defaults, **fields}))).eval()
+
+
+def tiny_vit(**fields):
+    defaults = {"width": 24, "depth": 2, "heads": 3, "patch_size": 8, "image_size": (32, 32)}
+    return randomise(build(ViTConfig(**{"num_classes": 5, **defaults, **fields}))).eval()
