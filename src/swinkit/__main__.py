@@ -1,0 +1,4 @@
+from swinkit.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Flags that mean the same on every command."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+DEFAULT_MODEL = "swin_t"
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([1-9]\d*)\s*(?:[xX\u00d7]\s*([1-9]\d*)\s*)?", text)
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size. Write one side, as 224, or height x width, as 480x640.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _numbers(kind: type, example: str) -> Callable[[str], Any]:
+    """A parser of numbers between commas. It gives a tuple, or the number itself where there is one."""
+
+    def parse(text: str) -> Any:
+        try:
+            values = tuple(kind(part) for part in text.split(","))
+        except ValueError:
+            raise typer.BadParameter(f"write one number, or several as in {example}, not {text!r}.") from None
+        return values if len(values) > 1 else values[0]
+
+    return parse
+
+
+# A flag with a parser is typed Any, since typer would read a tuple as several words.
+Model = Annotated[
+    str, typer.Option("--model", metavar="M", help="A preset, a Hub id, a saved model, a run folder or a checkpoint.")
+]
+Size = Annotated[
+    Any, typer.Option("--size", parser=parse_size, metavar="N|HxW", help="The input size. Default: the model's own.")
+]
+BatchSize = Annotated[
+    int | None, typer.Option("--batch-size", min=1, metavar="N", help="Images at a time. Default: suits the device.")
+]
+Device = Annotated[
+    str | None, typer.Option("--device", metavar="NAME", help="cpu, cuda, cuda:1, mps... Default: the best at hand.")
+]
+Precision = Annotated[str | None, typer.Option("--precision", metavar="fp32|bf16|fp16", help="The arithmetic.")]
+Workers = Annotated[
+    int | None, typer.Option("--workers", min=0, metavar="N", help="Images read in parallel. Default: suits the cores.")
+]
+Range = Annotated[
+    tuple[float, float] | None,
+    typer.Option("--range", metavar="LO HI", help="The stored values that become black and white."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")]
+
+
+def _override(help: str, metavar: str = "N", **settings: Any) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Loading the model", **settings)
+
+
+_PER_STAGE = {"parser": _numbers(int, "3,6,12,24"), "metavar": "N[,N...]"}
+_PER_CHANNEL = {"parser": _numbers(float, "0.485,0.456,0.406"), "metavar": "X[,X...]"}
+_OVERRIDES = {
+    "num_classes": Annotated[int | None, _override("Classes in the head; 1000 cuts a 22K head to 1K.", min=0)],
+    "in_channels": Annotated[int | None, _override("Adapt the first layer to this many channels.", min=1)],
+    "window": Annotated[Any, _override("The window of every stage, or of each.", **_PER_STAGE)],
+    "pretrained_window": Annotated[Any, _override("The window that a V2 model was pretrained with.", **_PER_STAGE)],
+    "heads": Annotated[Any, _override("Attention heads, where the checkpoint does not say.", **_PER_STAGE)],
+    "mean": Annotated[Any, _override("The normalising mean of every channel, or of each.", **_PER_CHANNEL)],
+    "std": Annotated[Any, _override("The normalising deviation of every channel, or of each.", **_PER_CHANNEL)],
+}
+
+
+def with_load_overrides(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each override of `swinkit.load`. Its `**overrides` receives those that were set."""
+    own = {name: p for name, p in inspect.signature(command).parameters.items() if p.kind is not p.VAR_KEYWORD}
+    added = {
+        name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+        for name, flag in _OVERRIDES.items()
+        if name not in own
+    }
+
+    @wraps(command)
+    def run(**flags: Any) -> None:
+        command(**{name: value for name, value in flags.items() if name in own or value is not None})
+
+    parameters = own | added
+    run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    run.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+    return run

@@ -1,0 +1,61 @@
+"""Where text goes: results to standard output; notices, errors and progress to standard error."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Names and labels are the user's text, so nothing in them is read as markup.
+stdout = Console(markup=False, emoji=False, highlight=False)
+stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """One line that a terminal shows as it is: control characters and undecodable bytes are spelled as escapes."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def print_table(header: list[str], rows: list[list[Any]]) -> None:
+    """The first column holds names, and the others figures."""
+    table = Table(box=None, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(Text(printable(name)), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    stdout.print(table)
+
+
+def notify(message: object, level: int = logging.INFO) -> None:
+    prefix, style = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "red")}.get(level, ("", ""))
+    lines = "\n".join(printable(line) for line in str(message).split("\n"))
+    stderr.print(Text.assemble((prefix, style), lines), soft_wrap=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notify(record.getMessage(), record.levelno)
+
+
+@contextmanager
+def showing_notices() -> Iterator[None]:
+    logger, handler = logging.getLogger("swinkit"), _Notices()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
