@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-# Names and labels are the user's text, so nothing in them is read as markup.
-stdout = Console(markup=False, emoji=False, highlight=False)
-stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+from swinkit._progress import stderr
+
+stdout = Console(markup=False, emoji=False, highlight=False)  # nothing in users' text is read as markup
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -1,0 +1,31 @@
+"""Choosing where a model runs, and in what arithmetic."""
+
+import os
+
+import torch
+
+from swinkit._errors import UsageError
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def pick_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device, once it is known to exist; by default, or for "auto", the best one at hand."""
+    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if name is None or name == "auto":
+        return best
+    at_hand = ["cpu"] + [f"{best.type}:{index}" for index in range(torch.accelerator.device_count())]
+    text = str(name).lower()
+    if text not in at_hand and f"{text}:0" not in at_hand:
+        raise UsageError(f"There is no device {str(name)!r} here. Choose from: {', '.join(at_hand)}.")
+    return torch.device(text)
+
+
+def pick_dtype(precision: str | None) -> torch.dtype:
+    if (precision or "fp32").lower() not in PRECISIONS:
+        raise UsageError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
+    return PRECISIONS[(precision or "fp32").lower()]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Running a model over many images: what `predict`, `embed` and `evaluate` share."""

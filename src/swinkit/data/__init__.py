@@ -1,0 +1,1 @@
+"""Image files to tensors, and the lists of labelled images that data sets are."""

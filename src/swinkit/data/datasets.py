@@ -1,0 +1,116 @@
+"""Opening a data set, and holding part of it out for validation."""
+
+import json
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from swinkit._errors import SwinkitError, UsageError
+from swinkit._files import atomic_path
+from swinkit.data.folders import read_folders
+from swinkit.data.samples import Dataset, Samples
+from swinkit.data.tables import read_table
+
+log = logging.getLogger("swinkit")
+
+VAL_FRACTION = 0.2
+HELD_OUT = "held_out.json"  # in a run folder
+
+
+def read_dataset(path: str | os.PathLike[str]) -> Dataset:
+    """List class folders or a CSV file. No image is opened."""
+    path = os.fspath(path)
+    if not Path(path).exists():
+        raise SwinkitError(f"{path} does not exist.")
+    try:
+        return read_folders(path) if Path(path).is_dir() else read_table(path)
+    except OSError as error:
+        raise SwinkitError(f"Could not read {error.filename or path}: {error.strerror}.") from error
+
+
+def training_splits(data: Dataset, *, val_fraction: float = VAL_FRACTION, seed: int = 0) -> Dataset:
+    """The data with a train and a val split. Where it has no val, that is drawn from train, and never from test."""
+    if not 0 < val_fraction < 1:
+        raise UsageError(f"val_fraction must be above 0 and below 1, not {val_fraction}.")
+    splits = dict(data.splits)
+    train = splits.pop("train", None) or splits.pop("all", None)
+    if train is None:
+        raise SwinkitError(f"{data.path} has no train split, only {' and '.join(splits)}.")
+    if len(data.classes) < 2:
+        raise SwinkitError(f"{data.path} has one class, {data.classes[0]!r}, and training needs two or more.")
+    if "val" not in splits:
+        held = _stratified(train, val_fraction, seed)
+        if not held.any():
+            raise SwinkitError(f"{data.path} has too few images or groups to hold any out. Add some, or a val split.")
+        train, splits = train.select(~held), {"val": train.select(held), **splits}
+    for split, samples in ("train", train), ("val", splits["val"]):
+        absent = [data.classes[index] for index in np.flatnonzero(samples.counts(len(data.classes)) == 0)]
+        if absent:
+            log.warning(f"The {split} split has no image of {some_of(absent)}.")
+    return replace(data, splits={"train": train, **splits})
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+
+
+def _stratified(samples: Samples, fraction: float, seed: int) -> np.ndarray:
+    """A mask of about `fraction` of each class, in whole groups. It does not depend on the order of the samples.
+
+    The rarest class chooses first. Each takes the groups that are still free, in a random order, until it has its
+    share. Where it can, it puts at least one group on each side, and training comes first.
+    """
+    distinct, group_of = np.unique(samples.groups, return_inverse=True)
+    group_of = np.random.default_rng(seed % 2**64).permutation(len(distinct))[group_of]
+    labelled = samples.labels >= 0
+    labelled[:, 0] = True  # images with no label are a class of their own here
+    classes = samples.labels[labelled].astype(np.int64) + 1
+    pairs, sizes = np.unique(classes * len(distinct) + group_of[labelled.nonzero()[0]], return_counts=True)
+    starts = np.flatnonzero(np.diff(pairs // len(distinct))) + 1
+    members = zip(np.split(pairs % len(distinct), starts), np.split(sizes, starts), strict=True)
+
+    held, decided = np.zeros((2, len(distinct)), bool)
+    for groups, counts in sorted(members, key=lambda member: len(member[0])):
+        free, already = ~decided[groups], counts[held[groups]].sum()
+        take = int((counts[free].cumsum() - counts[free] / 2 <= fraction * counts.sum() - already).sum())
+        if not already:
+            take = max(take, 1)
+        if held[groups[~free]].all():
+            take = min(take, max(int(free.sum()) - 1, 0))
+        held[groups[free][:take]] = True
+        decided[groups] = True
+    return held[group_of]
+
+
+def save_held_out(samples: Samples, run: Path) -> None:
+    """Record the images that a run holds out, so that `eval` finds them after the data has moved or grown."""
+    sizes = {samples.name(index): _file_size(path) for index, path in enumerate(samples)}
+    with atomic_path(run / HELD_OUT, overwrite=True) as draft:
+        draft.write_text(json.dumps({"format": 1, "sizes": sizes}, indent=0), encoding="utf-8")
+
+
+def find_held_out(samples: Samples, run: Path) -> Samples | None:
+    """Those of the samples that the run held out; None if it held none out or most of them are not among these.
+
+    Names alone would confuse two data sets whose files are numbered alike, so the sizes must match too.
+    """
+    record = run / HELD_OUT
+    if not record.is_file():
+        return None
+    try:
+        sizes = dict(json.loads(record.read_text(encoding="utf-8"))["sizes"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SwinkitError(f"{record} cannot be read ({error}). Use --split all to evaluate every image.") from error
+    named = [index for index in range(len(samples)) if samples.name(index) in sizes]
+    same = sum(_file_size(samples[index]) == sizes[samples.name(index)] for index in named)
+    return samples.select(named) if same > len(sizes) / 2 else None
+
+
+def _file_size(path: str) -> int | None:
+    try:
+        return Path(path).stat().st_size
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,56 @@
+"""Finding the images in folders."""
+# ruff: noqa: PTH  (paths stay strings here: a million Path objects would be slow)
+
+import os
+import re
+from collections.abc import Iterator
+
+# HEIC is listed, though it cannot be decoded, so that a phone's photos are named instead of passed over in silence.
+IMAGE_SUFFIXES = tuple(
+    f".{suffix}"
+    for suffix in ["jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "tif", "tiff", "webp", "gif", "bmp", "avif", "pbm", "pgm", "ppm", "pnm", "heic", "heif"]
+)
+_SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts 2 before 10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def list_folder(folder: str) -> tuple[list[str], list[str]]:
+    """The names of a folder's images and of its subfolders, sorted, without hidden and system ones."""
+    images, folders = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name.lower()
+            if name.startswith(".") or name in _SYSTEM_NAMES:
+                continue
+            # A link that leads nowhere is kept, so that reading it reports it. Unlike the entry, isdir never raises.
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                folders.append(entry.name)
+            elif name.endswith(IMAGE_SUFFIXES) and (entry.is_symlink() or entry.is_file()):
+                images.append(entry.name)
+    images.sort()
+    return images, sorted(folders)
+
+
+def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The paths of the images in a folder and below it. Links are followed, except back to a folder `above`.
+
+    A folder that cannot be listed is itself given as a path, so that reading it reports why.
+    """
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    try:
+        images, folders = list_folder(folder)
+    except OSError:
+        yield folder
+        return
+    prefix = os.path.join(folder, "")
+    for name in images:
+        yield prefix + name
+    for name in folders:
+        yield from walk(prefix + name, above | {real})

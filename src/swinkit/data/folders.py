@@ -1,0 +1,74 @@
+"""Data sets laid out as one folder a class, with or without a folder for each split above them."""
+# ruff: noqa: PTH  (paths stay strings here: a million Path objects would be slow)
+
+import logging
+import os
+
+from swinkit._errors import SwinkitError
+from swinkit.data.files import list_folder, walk
+from swinkit.data.samples import SPLIT_NAMES, Collector, Dataset
+
+log = logging.getLogger("swinkit")
+
+
+def read_folders(path: str) -> Dataset:
+    root = _unwrap(path)
+    collector, skip = Collector(root), len(os.path.join(root, ""))
+    for folder, split in _split_folders(root):
+        loose, classes = list_folder(folder)
+        if loose and (classes or split != "all"):
+            log.warning(f"{folder}: {len(loose):,} of its images lie outside any class folder and are left out.")
+        above = frozenset(map(os.path.realpath, (root, folder)))
+        for name in classes:
+            class_folder, image = os.path.join(folder, name), None
+            for image in walk(class_folder, above):
+                collector.add(image[skip:].replace(os.sep, "/"), (name,), split)
+            if image is None:
+                log.warning(f"{class_folder} holds no images.")
+    if not collector.has_labels:
+        raise SwinkitError(
+            f"{path} has no class folders with images in them. "
+            "Put each class in a folder of its own, or give a CSV file of paths and labels."
+        )
+    return collector.finish(path)
+
+
+def _unwrap(folder: str) -> str:
+    """Step into the lone folder that unpacking an archive leaves around a data set."""
+    images, folders = list_folder(folder)
+    if not images and len(folders) == 1 and folders[0].lower() not in SPLIT_NAMES:
+        inner = os.path.join(folder, folders[0])
+        images, folders = list_folder(inner)
+        if folders and not images:
+            return inner
+    return folder
+
+
+def _split_folders(root: str) -> list[tuple[str, str]]:
+    """The folders that hold class folders, each with its split. A class may be called "train", as a vehicle is."""
+    subfolders = {name: _subfolders(os.path.join(root, name)) for name in list_folder(root)[1]}
+    named = [name for name in subfolders if name.lower() in SPLIT_NAMES]
+    others = [name for name in subfolders if name not in named and next(walk(os.path.join(root, name)), None)]
+    if others and len(named) < 2 and not any(subfolders[name] for name in named):
+        for name, inner in subfolders.items():
+            if len(inner) > 1 and all(folder.lower() in SPLIT_NAMES for folder in inner):
+                raise SwinkitError(
+                    f"{os.path.join(root, name)} holds splits ({', '.join(inner)}). "
+                    "Splits go above classes, as in DATA/train/CLASS/image.jpg."
+                )
+        return [(root, "all")]
+    if others and len(named) == 1:
+        raise SwinkitError(
+            f"{os.path.join(root, named[0])} may be a split or a class, since {others[0]!r} lies beside it. "
+            "If it is a split, give its own path. If it is a class, rename it."
+        )
+    for name in others:
+        log.warning(f"{os.path.join(root, name)} is not named train, val or test, and is left out.")
+    return [(os.path.join(root, name), SPLIT_NAMES[name.lower()]) for name in named]
+
+
+def _subfolders(folder: str) -> list[str]:
+    try:
+        return list_folder(folder)[1]
+    except OSError:  # it is reported with the unreadable files
+        return []

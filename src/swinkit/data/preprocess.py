@@ -1,0 +1,221 @@
+"""Pixels to a model's input: scale the stored values, resize, crop and normalise, as its Preprocessing says."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from swinkit._errors import SwinkitError, UsageError
+from swinkit.data.images import Pixels, Source, UnreadableImage, Warn, bands_of, name_of, read_image, white_of
+from swinkit.models import Preprocessing
+
+log = logging.getLogger("swinkit")
+
+Ranges = tuple[tuple[float, float], ...]
+MAX_SIDE = 16_384  # of a model's input
+JPEG_MARGIN = 1.5  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this many times larger than needed
+_LUMA = (0.299, 0.587, 0.114)  # Pillow's weights
+
+
+def adjust(
+    preprocessing: Preprocessing, *, size: int | Sequence[int] | None = None, range: Sequence[float] | None = None
+) -> Preprocessing:
+    """Apply a user's options. A new size keeps the share of the image that the crop takes."""
+    if size is not None:
+        sides = tuple(size) if isinstance(size, Sequence) else (size, size)
+        if len(sides) != 2 or not all(isinstance(side, int) and 1 <= side <= MAX_SIDE for side in sides):
+            raise UsageError(f"size takes one side, or height and width, each from 1 to {MAX_SIDE:,}, not {size}.")
+        resize = preprocessing.resize and round(preprocessing.resize * min(sides) / min(preprocessing.size))
+        preprocessing = replace(preprocessing, size=(sides[0], sides[1]), resize=resize)
+    if range is not None:
+        if len(range) != 2 or not -math.inf < range[0] < range[1] < math.inf:
+            raise UsageError(f"range takes a low value and a higher one, not {range}.")
+        preprocessing = replace(preprocessing, ranges=((float(range[0]), float(range[1])),) * len(preprocessing.mean))
+    return preprocessing
+
+
+class ImageLoader:
+    """Reads images for one model. Its methods raise UnreadableImage, and can be called from several threads."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self.preprocessing = preprocessing
+        self.channels = len(preprocessing.mean)
+        self._warned: set[str] = set()
+
+    def prepare(self, source: Source) -> Tensor:
+        """The model's input: float32 (C, H, W), resized, cropped and normalised."""
+        steps = self.preprocessing
+        needed = max(*steps.size, steps.resize or 0)
+        planes = self._planes(source, math.ceil(JPEG_MARGIN * needed))
+        # Numpy, since a torch operation would start a team of threads under each reading thread.
+        image = self._stack([_resize_and_crop(plane, steps) for plane in planes])
+        x = image.astype(np.float32, order="C")
+        if image.dtype == np.uint8:
+            x /= 255
+        x -= np.array(steps.mean, np.float32)[:, None, None]
+        x /= np.array(steps.std, np.float32)[:, None, None]
+        return torch.from_numpy(x)
+
+    def load(self, source: Source, short_side: int | None = None) -> Tensor:
+        """The whole image, (C, H, W): uint8 if it is plain 8-bit, else float32 from 0 to 1.
+
+        An image whose short side is longer than `short_side` is shrunk to that.
+        """
+        planes = self._planes(source, short_side)
+        return torch.from_numpy(self._stack([_shrink(plane, short_side, self.preprocessing) for plane in planes]))
+
+    def thumbnail(self, source: Source, long_side: int) -> Image.Image:
+        """An RGB picture to show, no larger than `long_side`. Of many bands it shows the first three."""
+        image = self.load(source, long_side).numpy()
+        if image.dtype != np.uint8:
+            image = (image.clip(0, 1) * 255).round().astype(np.uint8)
+        picture = Image.fromarray(np.moveaxis(image[:3], 0, 2) if len(image) >= 3 else image[0]).convert("RGB")
+        picture.thumbnail((long_side, long_side))
+        return picture
+
+    def _planes(self, source: Source, short_side: int | None) -> Iterator[Image.Image]:
+        """What Pillow can resize: a plain 8-bit image whole, or else each band in turn, scaled to floats."""
+        name, ranges = name_of(source), self.preprocessing.ranges
+        warn = partial(self._warn, name)
+        pixels = read_image(source, channels=self.channels, short_side=short_side, warn=warn)
+        check_bands(name, bands_of(pixels), self.channels)
+        if isinstance(pixels, Image.Image) and ranges is None:
+            yield pixels.convert("L") if self.channels == 1 else pixels
+            return
+        bands = np.atleast_3d(np.asarray(pixels))
+        if ranges and bands.dtype == np.uint8 and max(high for _, high in ranges) > 2 * 255:
+            warn("it has 8 bits, but the range in use is for deeper images; give --range 0 255")
+        limits = ranges or (_full_range(name, bands, warn),) * self.channels
+        for channel, (low, high) in enumerate(limits):
+            if self.channels == 1 and bands.shape[2] == 3:
+                stored = bands @ np.array(_LUMA, np.float32)
+            else:
+                stored = bands[..., channel % bands.shape[2]]
+            plane = stored.astype(np.float32, order="C")
+            plane -= low
+            plane /= high - low
+            if stored.dtype.kind == "f" and not (known := _known(stored)).all():
+                warn("it has missing values (NaN, infinite or no-data), which are read as black")
+                plane[~known] = 0
+            yield Image.fromarray(plane.clip(0, 1, out=plane) if ranges else plane)
+
+    def _stack(self, planes: list[Image.Image]) -> np.ndarray:
+        image = np.concatenate([np.atleast_3d(np.asarray(plane)) for plane in planes], axis=2)
+        return np.moveaxis(image if image.shape[2] == self.channels else image.repeat(self.channels, axis=2), 2, 0)
+
+    def _warn(self, name: str, text: str) -> None:
+        """Say each kind of thing once. The kind is what comes before any detail in brackets."""
+        kind = text.partition("(")[0]
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning(f"{name}: {text}. Other such images are not named.")
+
+
+def check_bands(name: str, bands: int, channels: int) -> None:
+    if bands != channels and {bands, channels} != {1, 3}:
+        raise UnreadableImage(name, f"it has {bands} band{'s' * (bands > 1)}, and the model takes {channels}")
+
+
+def _known(values: np.ndarray) -> np.ndarray:
+    """Where floats are measurements: not NaN, infinite, or the extreme value that marks a gap in a map."""
+    return np.abs(values) < np.float32(1e30)
+
+
+def _full_range(name: str, bands: np.ndarray, warn: Warn) -> tuple[float, float]:
+    """The stored values that mean black and white when nobody has said."""
+    values = bands[_known(bands)] if bands.dtype.kind == "f" else bands
+    if not values.size:
+        raise UnreadableImage(name, "all of its values are missing")
+    low, high, white = values.min(), values.max(), white_of(bands.dtype)
+    found = f"{bands.dtype.name} values from {low:g} to {high:g}"
+    if (low < -0.1 or high > 1.1) if bands.dtype.kind == "f" else bands.itemsize > 2:
+        raise UnreadableImage(name, f"it holds {found}; say which are black and white with --range LO HI")
+    if bands.dtype.kind != "f" and bands.itemsize == 2 and high <= white / 4:
+        warn(f"it uses little of the 16-bit range ({found}), so it looks dark; give --range LO HI")
+    return 0.0, white
+
+
+def _resize(
+    plane: Image.Image, size: tuple[int, int], steps: Preprocessing, box: tuple[float, float, float, float] | None
+) -> Image.Image:
+    resized = plane.resize(size, Image.Resampling[steps.interpolation.upper()], box)
+    if plane.mode != "F":
+        return resized
+    stored = np.asarray(plane)  # the filter overshoots at edges: cut that off, as 8 bits do, and keep real values
+    return Image.fromarray(np.asarray(resized).clip(min(stored.min(), 0), max(stored.max(), 1)))
+
+
+def _shrink(plane: Image.Image, short_side: int | None, steps: Preprocessing) -> Image.Image:
+    if short_side is None or min(plane.size) <= short_side:
+        return plane
+    scale = short_side / min(plane.size)
+    return _resize(plane, (round(plane.width * scale), round(plane.height * scale)), steps, None)
+
+
+def _resize_and_crop(plane: Image.Image, steps: Preprocessing) -> Image.Image:
+    """Resample only the part that the crop keeps, so that a long thin image costs no more than another."""
+    height, width = steps.size
+    if steps.resize is None:
+        return _resize(plane, (width, height), steps, None)
+    # The crop with its margin must fit in the resized image. For a square crop, the short side becomes `resize`.
+    full_height, full_width = (max(side, side * steps.resize // min(steps.size)) for side in steps.size)
+    if full_height * plane.width >= full_width * plane.height:
+        full_width = full_height * plane.width // plane.height
+    else:
+        full_height = full_width * plane.height // plane.width
+    left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+    box = (
+        left * plane.width / full_width,
+        top * plane.height / full_height,
+        (left + width) * plane.width / full_width,
+        (top + height) * plane.height / full_height,
+    )
+    return _resize(plane, (width, height), steps, box)
+
+
+def fit_bands(paths: Sequence[str], *, sample: int = 200) -> tuple[int, Ranges | None]:
+    """The channels and ranges that suit a data set, judged from an evenly spread sample of its files.
+
+    Grey and colour count as three channels. 8-bit grey and colour need no ranges. A band's range spans every sampled
+    image's values but for the 0.1% at each end, so hot pixels do not set it and one bright class is not cut off.
+    """
+    limits: dict[int, list[np.ndarray | None]] = {}
+    failure = None
+    for index in np.unique(np.linspace(0, len(paths) - 1, min(sample, len(paths))).round().astype(int)):
+        try:
+            pixels = read_image(paths[index], short_side=1)
+        except UnreadableImage as error:
+            failure = error
+            continue
+        channels = 3 if bands_of(pixels) == 1 else bands_of(pixels)
+        limits.setdefault(channels, []).append(_band_limits(pixels, channels))
+    if not limits:
+        raise SwinkitError(f"None of the images tried could be read. {failure or 'There are none'}.")
+    channels = Counter({channels: len(found) for channels, found in limits.items()}).most_common(1)[0][0]
+    deep = [found for found in limits[channels] if found is not None]
+    if len(deep) < len(limits[channels]):
+        if deep:
+            log.warning("The data mixes 8-bit images with deeper ones, so each is scaled by the maximum of its type.")
+        return channels, None
+    lows, highs = np.nan_to_num([np.fmin.reduce(deep)[0], np.fmax.reduce(deep)[1]]).tolist()
+    return channels, tuple((low, high if high > low else low + 1) for low, high in zip(lows, highs, strict=True))
+
+
+def _band_limits(pixels: Pixels, channels: int) -> np.ndarray | None:
+    """(2, channels): the low and the high end of each band, or NaN for a band with no values."""
+    if isinstance(pixels, Image.Image):
+        return None
+    step = math.isqrt(pixels.shape[0] * pixels.shape[1]) // 256 + 1
+    limits = []
+    for band in np.moveaxis(pixels[::step, ::step], 2, 0):
+        values = band[_known(band)].astype(np.float64)
+        ends = np.quantile(values, (0.001, 0.999)) if values.size else np.full(2, np.nan)
+        limits.append((values.min(), values.max()) if ends[0] == ends[1] else ends)  # a few spots on a flat ground
+    return np.broadcast_to(np.transpose(limits), (2, channels))

@@ -1,0 +1,112 @@
+"""Data sets listed in a CSV file: a path and labels on each row, and perhaps a split and a group."""
+# ruff: noqa: PTH  (paths stay strings here: a million Path objects would be slow)
+
+import csv
+import logging
+import os
+import posixpath
+import re
+from array import array
+from itertools import islice
+from typing import TextIO
+
+from swinkit._errors import SwinkitError, suggest
+from swinkit.data.samples import SPLIT_NAMES, Collector, Dataset, class_key
+
+log = logging.getLogger("swinkit")
+
+_PLURALS = ("labels", "classes", "categories", "tags")
+_COLUMNS = {  # the headers of each column, in order of preference, with no case, spaces or punctuation
+    "path": ("path", "filepath", "imagepath", "file", "filename", "image", "imagefile", "imagename", "img"),
+    "label": ("label", *_PLURALS, "class", "classname", "category", "target"),
+    "split": ("split", "subset", "set"),
+    "group": ("group", "groupid"),
+}
+_HEADER_WITHIN = 50  # lines
+
+
+def read_table(path: str) -> Dataset:
+    try:
+        with open(path, encoding="utf-8-sig", newline="") as file:
+            return _read_rows(path, file)
+    except UnicodeDecodeError:
+        raise SwinkitError(f"{path} is not UTF-8 text. Give a folder, or a table saved as 'CSV UTF-8'.") from None
+
+
+def _find_header(path: str, file: TextIO) -> tuple[int, str, list[str], dict[str, int]]:
+    """Read up to the first line that names a path and a label: its number, separator, cells and columns."""
+    for number, line in enumerate(islice(file, _HEADER_WITHIN), 1):
+        for separator in ",;\t|":
+            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
+            keys = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
+            found = {role: next((name for name in names if name in keys), None) for role, names in _COLUMNS.items()}
+            if found["path"] and found["label"]:
+                for name in found.values():
+                    if name and keys.count(name) > 1:
+                        raise SwinkitError(f"{path}, line {number}: two columns are called {name!r}. Keep one.")
+                return number, separator, cells, {role: keys.index(name) for role, name in found.items() if name}
+    raise SwinkitError(f"{path} has no header with a 'path' and a 'label' column. Add one, as in: path,label")
+
+
+def _read_rows(path: str, file: TextIO) -> Dataset:
+    header_line, separator, header, columns = _find_header(path, file)
+    header = [cell.strip() for cell in header]
+    if unused := [name for index, name in enumerate(header) if name and index not in columns.values()]:
+        log.info(f"{path}: these columns are not used: {', '.join(unused)}.")
+    # A class's name may hold a comma, so commas part labels only under a header in the plural.
+    between_labels = re.compile("[;|,]" if header[columns["label"]].lower() in _PLURALS else "[;|]")
+    collector, lines = Collector(os.path.dirname(path)), array("i")
+    rows = csv.reader(file, delimiter=separator, skipinitialspace=True)
+    line = header_line + 1
+    try:
+        for row in rows:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells != header:
+                if any(cell and not name for cell, name in zip(cells[1:], header[1:], strict=False)) or any(
+                    cells[len(header) :]
+                ):
+                    raise ValueError('a cell has no header. Put several labels in one cell, as in "cat;dog"')
+                cells += [""] * (len(header) - len(cells))
+                _add_row(collector, {role: cells[index] for role, index in columns.items()}, between_labels)
+                lines.append(line)
+            line = header_line + rows.line_num + 1
+    except UnicodeDecodeError:
+        raise
+    except (ValueError, csv.Error) as error:
+        raise SwinkitError(f"{path}, line {line}: {str(error).rstrip('.')}.".replace("?.", "?")) from None
+    if not collector.has_labels:
+        raise SwinkitError(f"{path} has no labelled rows below its header.")
+    if conflict := collector.conflict():
+        raise SwinkitError(
+            f"{path}, lines {lines[conflict[0]]} and {lines[conflict[1]]}: an image must lie in one split and "
+            "one group, and a group in one split. Change one of the lines."
+        )
+    data = collector.finish(path)
+    if with_comma := next((name for name in data.classes if "," in name), None):
+        log.warning(f"{path}: {with_comma!r} is read as one class. For several, part them with ';'.")
+    return data
+
+
+def _add_row(collector: Collector, cells: dict[str, str], between_labels: re.Pattern[str]) -> None:
+    if not cells["path"]:
+        raise ValueError("the path is empty")
+    if any("\n" in cell or "\r" in cell for cell in cells.values()):
+        raise ValueError("a cell runs over several lines. Is a quotation mark left open?")
+    split = SPLIT_NAMES.get(cells["split"].lower()) if "split" in cells else "all"
+    if split is None:
+        raise ValueError(
+            f"the split is {cells['split']!r}, not train, val or test.{suggest(cells['split'], SPLIT_NAMES)}"
+        )
+    text = cells["label"]
+    if text.startswith("[") and text.endswith("]"):  # a list, as pandas writes one
+        labels = [label.strip(" '\"") for label in text[1:-1].split(",")]
+    else:
+        labels = [label.strip() for label in between_labels.split(text)]
+    name = posixpath.normpath(cells["path"].replace("\\", "/"))
+    group = class_key(_plain_number(cells.get("group", "")))
+    collector.add(name, [_plain_number(label) for label in labels if label], split, group)
+
+
+def _plain_number(text: str) -> str:
+    """A column of whole numbers with a gap in it is often saved as 1.0, 2.0."""
+    return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text

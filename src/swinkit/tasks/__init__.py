@@ -1,0 +1,1 @@
+"""What differs between tasks: the result, its drawing, the loss and the metrics."""
