@@ -17,7 +17,7 @@ def window_attention(
     if REQUESTED != "reference" and not needs_standard_ops():
         if qkv.is_cuda:
             return gpu.window_attention(qkv, pad, table, scale, heads, window)
-        if cpu.takes_attention(qkv, window):
+        if cpu.takes_attention(qkv):
             return cpu.window_attention(qkv, pad, table, scale, heads, window)
     return reference.window_attention(qkv, pad, table, scale, heads, window)
 

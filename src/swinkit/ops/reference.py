@@ -83,17 +83,21 @@ def norm_linear(x: Tensor, norm: Norm, linear: Linear, post_norm: bool) -> Tenso
     return layer_norm(F.linear(x, *linear), norm) if post_norm else F.linear(layer_norm(x, norm), *linear)
 
 
+def attention_branch(x: Tensor, block: Block) -> Tensor:
+    qkv = F.linear(x if block.post_norm else layer_norm(x, block.norm1), *block.qkv)
+    if block.window is None:
+        y = global_attention(qkv, block.heads)
+    else:
+        y = window_attention(qkv, block.qkv.bias, block.table, block.scale, block.heads, block.window)
+    y = F.linear(y, *block.proj)
+    return add_branch(x, layer_norm(y, block.norm1) if block.post_norm else y, block.keep1)
+
+
+def mlp_branch(x: Tensor, block: Block) -> Tensor:
+    y = F.linear(x if block.post_norm else layer_norm(x, block.norm2), *block.fc1)
+    y = F.linear(F.gelu(y), *block.fc2)
+    return add_branch(x, layer_norm(y, block.norm2) if block.post_norm else y, block.keep2)
+
+
 def block(x: Tensor, block: Block) -> Tensor:
-    def attention(x: Tensor) -> Tensor:
-        qkv = F.linear(x, *block.qkv)
-        if block.window is None:
-            return F.linear(global_attention(qkv, block.heads), *block.proj)
-        x = window_attention(qkv, block.qkv.bias, block.table, block.scale, block.heads, block.window)
-        return F.linear(x, *block.proj)
-
-    def mlp(x: Tensor) -> Tensor:
-        return F.linear(F.gelu(F.linear(x, *block.fc1)), *block.fc2)
-
-    for branch, norm, keep in ((attention, block.norm1, block.keep1), (mlp, block.norm2, block.keep2)):
-        x = add_branch(x, layer_norm(branch(x), norm) if block.post_norm else branch(layer_norm(x, norm)), keep)
-    return x
+    return mlp_branch(attention_branch(x, block), block)

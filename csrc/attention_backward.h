@@ -1,0 +1,108 @@
+// Window attention's backward pass. It recomputes the probabilities, and with them the output, so neither is kept.
+//
+// Gradients that all windows share are summed within each run of windows, then over the runs by the caller. The order
+// is fixed, whichever thread takes which task.
+#pragma once
+
+#include "attention.h"
+
+struct AttentionBackwardJob {
+    AttentionJob forward;  // its `out` may be `grad`
+    const float* grad;
+    float* grad_qkv;
+    float *grad_pad, *grad_table, *grad_scale;  // zeroed, each with a leading axis of runs
+};
+
+struct AttentionBackwardWorker : AttentionWorker {
+    const AttentionBackwardJob backward;
+    float *grad_out, *grad_k, *grad_v;  // (count, size)
+    float *grad_logits, *grad_bias;     // like `weights` and `bias`
+    Index run_index = 0;
+
+    AttentionBackwardWorker(const AttentionBackwardJob& job, Scratch& s)
+        : AttentionWorker(job.forward, s), backward(job), grad_out(s.take(count * size)), grad_k(s.take(count * size)),
+          grad_v(s.take(count * size)), grad_logits(s.take(count * QUERIES)), grad_bias(s.take(count * lanes)) {}
+
+    void run(Index task) {
+        use_head(task % job.heads);
+        run_index = task / job.heads;
+        memset(grad_bias, 0, count * lanes * sizeof(float));
+        for (Index w = first_window(run_index), end = first_window(run_index + 1); w < end; w++) {
+            read_window(w);
+            for (Index i = 0; i < count; i++)
+                read_row(token[i] < 0 ? nullptr : backward.grad + token[i] * channels + head * job.size, 1,
+                         grad_out + i * size);
+            for (Index first = 0; first < count; first += QUERIES) through_queries(first, least(QUERIES, count - first));
+            for (Index i = 0; i < count; i++) {
+                if (job.scale) through_length(grad_k + i * size, k + i * size, 1);
+                write_row(grad_k + i * size, (job.scale ? k_inverse[i] : 1) / LOG2_E, i, 1);
+                write_row(grad_v + i * size, 1, i, 2);
+            }
+        }
+        float* grad_table = backward.grad_table + run_index * table_rows() * job.heads + head;
+        for (Index key = 0; key < count; key++)
+            for (Index query = 0; query < count; query++)
+                grad_table[(table_rows() / 2 + position[query] - position[key]) * job.heads] += grad_bias[key * lanes + query];
+    }
+
+    void through_queries(Index first, Index n) {
+        attend(first, n);
+        dot_products(v, grad_out + first * size, n, grad_logits);
+        for (Index lane = 0; lane < n; lane += LANES) through_softmax(first + lane, lane);
+        mix_queries(weights, grad_out + first * size, n, grad_v, first > 0);
+        mix_queries(grad_logits, q + first * size, n, grad_k, first > 0);
+        mix_keys(grad_logits, k, n);
+        const float factor = query_factor();
+        float grad_scale = 0;
+        for (Index i = 0; i < n; i++) {
+            if (job.scale) grad_scale += through_length(result + i * size, q + (first + i) * size, factor * LOG2_E);
+            write_row(result + i * size, job.scale ? factor * q_inverse[first + i] : factor, first + i, 0);
+        }
+        backward.grad_scale[run_index * job.heads + head] += grad_scale;
+    }
+
+    INLINE void through_softmax(Index query, Index lane) {
+        const Vec inverse = load(inverse_total + lane);
+        Vec expected{};
+        for (Index at = lane; at < count * QUERIES; at += QUERIES) {
+            Vec probability = load(weights + at) * inverse;
+            store(weights + at, probability);
+            expected += probability * load(grad_logits + at);
+        }
+        for (Index key = 0; key < count; key++) {
+            float *pair = grad_logits + key * QUERIES + lane, *total = grad_bias + key * lanes + query;
+            Vec grad = load(weights + key * QUERIES + lane) * (load(pair) - expected);
+            store(pair, grad);
+            store(total, load(total) + grad);
+        }
+    }
+
+    // out[key] (+)= sum over queries of pairs[key][query] * rows[query]
+    void mix_queries(const float* pairs, float* rows, Index n, float* out, bool add) {
+        multiply({pairs, QUERIES, 1}, count, n, Panels::row_major(rows, size), size / LANES,
+                 Panels::row_major(out, size), add);
+    }
+
+    // Takes out of `grad` its part along `row`, whose length is `length`, and returns the size of that part.
+    INLINE float through_length(float* grad, const float* row, float length) const {
+        const float inverse = length ? 1 / length : 0;
+        Vec products{};
+        for (Index c = 0; c < size; c += LANES) products += load(grad + c) * load(row + c);
+        const float along = sum(products) * inverse;
+        for (Index c = 0; c < size; c += LANES) store(grad + c, load(grad + c) - load(row + c) * (along * inverse));
+        return along;
+    }
+
+    INLINE void write_row(const float* from, float factor, Index i, Index which) const {
+        const bool padding = token[i] < 0;
+        float* to = padding ? backward.grad_pad + run_index * 3 * channels : backward.grad_qkv + token[i] * 3 * channels;
+        to += which * channels + head * job.size;
+        each_vector(job.size, [&](Index c, Index n) {
+            store(to + c, padding ? load(to + c, n) + load(from + c) * factor : load(from + c) * factor, n);
+        });
+    }
+};
+
+EXPORT int swinkit_attention_backward(const Threads* threads, const AttentionBackwardJob* job) {
+    return run_tasks<AttentionBackwardWorker>(*threads, *job, job->forward.runs * job->forward.heads);
+}

@@ -1,0 +1,211 @@
+// Linear layers and the whole MLP, over tiles of tokens that stay in cache.
+//
+// A tile is transposed on the way in, so that its tokens are the lanes, and back on the way out. The norm happens
+// during the first move; the bias, drop path and the residual sum during the second.
+#pragma once
+
+#include "norm.h"
+#include "product.h"
+
+#ifndef T_TILE
+#define T_TILE 96
+#define T_DEPTH 384
+#define T_CHUNK 192
+#endif
+constexpr Index TILE = T_TILE;    // tokens, at most
+constexpr Index DEPTH = T_DEPTH;  // input channels multiplied at a time
+constexpr Index CHUNK = T_CHUNK;  // output channels computed at a time
+static_assert(TILE % PANEL == 0 && CHUNK % ROWS == 0 && CHUNK % LANES == 0);
+
+struct Layer {
+    const float *weight, *bias;  // (outputs, inputs); (outputs,) or null
+    Index outputs, inputs;
+};
+
+struct Tile {
+    Index first, tokens, vectors;
+
+    Tile(Index total, Index tiles, Index index) {
+        const Index all = ceil_div(total, LANES);
+        first = share(all, tiles, index) * LANES;
+        tokens = least(share(all, tiles, index + 1) * LANES, total) - first;
+        vectors = ceil_div(tokens, LANES);
+    }
+};
+
+inline Panels take_tile(Scratch& scratch, Index channels) {
+    channels = round_up(channels, LANES);
+    return Panels::packed(scratch.take(channels * TILE), channels);
+}
+
+// Lanes past the tile's last token repeat it.
+inline void read_tile(const float* x, Index width, const Tile tile, const Norm norm, const Panels to) {
+    for (Index v = 0; v < tile.vectors; v++) {
+        const float* rows[LANES];
+        float mean[LANES] = {}, scale[LANES] = {};
+        for (int t = 0; t < LANES; t++) {
+            rows[t] = x + (tile.first + least(v * LANES + t, tile.tokens - 1)) * width;
+            if (!norm.weight) continue;
+            const Moments m = moments(rows[t], width, norm.eps);
+            mean[t] = m.mean, scale[t] = m.inverse_deviation;
+        }
+        float* column = to.at(0, v);
+        each_vector(width, [&](Index c, Index n) __attribute__((always_inline)) {
+            Vec square[LANES];
+            UNROLL for (int t = 0; t < LANES; t++) square[t] = load(rows[t] + c, n);
+            if (norm.weight) {
+                Vec weight = load(norm.weight + c, n), bias = load(norm.bias + c, n);
+                UNROLL for (int t = 0; t < LANES; t++) square[t] = (square[t] - mean[t]) * scale[t] * weight + bias;
+            }
+            transpose(square);
+            UNROLL for (int i = 0; i < LANES; i++) store(column + (c + i) * PANEL, square[i]);
+        });
+    }
+}
+
+// Where a tile's results go, and what happens to them on the way.
+struct Output {
+    float* out;
+    Residual residual;
+    const float* gelu_input;  // backward: multiply by GELU's slope at this map; or null
+};
+
+inline void write_tile(const Panels from, const Tile tile, const Layer layer, Index first, Index channels,
+                       const Output to) {
+    const float *base = to.residual.base, *gelu_input = to.gelu_input;
+    for (Index v = 0; v < tile.vectors; v++) {
+        const Index token = tile.first + v * LANES, tokens = least<Index>(LANES, tile.tokens - v * LANES);
+        float keep[LANES] = {};
+        for (Index t = 0; t < tokens; t++) keep[t] = to.residual.factor(token + t);
+        const float* column = from.at(0, v);
+        each_vector(channels, [&](Index c, Index n) __attribute__((always_inline)) {
+            Vec square[LANES], bias = layer.bias ? load(layer.bias + first + c, n) : Vec{};
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = i < n ? load(column + (c + i) * PANEL) : Vec{};
+            transpose(square);
+            UNROLL for (int t = 0; t < LANES; t++) {
+                if (t >= tokens) break;
+                const Index at = (token + t) * layer.outputs + first + c;
+                Vec y = square[t] + bias;
+                if (base) y = y * keep[t] + load(base + at, n);
+                if (gelu_input) y *= gelu_slope(load(gelu_input + at, n));
+                store(to.out + at, y, n);
+            }
+        });
+    }
+}
+
+// out = weight[first : first + channels] times the tile, without the bias.
+inline void apply(const Layer& layer, Index first, Index channels, Panels x, Index vectors, Panels out) {
+    for (Index k = 0; k < layer.inputs; k += DEPTH)
+        multiply({layer.weight + first * layer.inputs + k, layer.inputs, 1}, channels, least(DEPTH, layer.inputs - k),
+                 x.from_row(k), vectors, out, k > 0, true);
+}
+
+struct LinearJob {
+    const float* x;
+    Index tokens;
+    Norm norm;
+    Layer layer;
+    Index gelu;  // of the result; no Output extra applies then
+    Output output;
+};
+
+struct LinearPlan : LinearJob {
+    Index tiles, splits;  // a task is one of the `splits` ranges of output channels, for one tile
+};
+
+inline void add_bias_and_gelu(Panels x, Index vectors, const float* bias, Index channels) {
+    for (Index v = 0; v < vectors; v++) {
+        float* column = x.at(0, v);
+        for (Index c = 0; c < channels; c++)
+            store(column + c * PANEL, gelu(load(column + c * PANEL) + (bias ? bias[c] : 0)));
+    }
+}
+
+struct LinearWorker {
+    const LinearPlan& job;
+    Panels input, result;
+    Index tile_in_input = -1;
+
+    LinearWorker(const LinearPlan& job, Scratch& scratch)
+        : job(job), input(take_tile(scratch, job.layer.inputs)), result(take_tile(scratch, CHUNK)) {}
+
+    void run(Index task) {
+        const Index index = task / job.splits, split = task % job.splits, units = ceil_div(job.layer.outputs, UNIT);
+        const Tile tile(job.tokens, job.tiles, index);
+        if (index != tile_in_input) read_tile(job.x, job.layer.inputs, tile, job.norm, input);
+        tile_in_input = index;
+        const Index end = least(share(units, job.splits, split + 1) * UNIT, job.layer.outputs);
+        for (Index first = share(units, job.splits, split) * UNIT; first < end; first += CHUNK) {
+            const Index channels = least(CHUNK, end - first);
+            Layer layer = job.layer;
+            apply(layer, first, channels, input, tile.vectors, result);
+            if (job.gelu) {
+                add_bias_and_gelu(result, tile.vectors, layer.bias ? layer.bias + first : nullptr, channels);
+                layer.bias = nullptr;
+            }
+            write_tile(result, tile, layer, first, channels, job.output);
+        }
+    }
+
+    static constexpr Index UNIT = 48;  // channels: whole register blocks and whole cache lines
+};
+
+// A number of tiles that the threads can share evenly, if tiles of at least half size allow it.
+inline Index count_tiles(Index tokens, Index threads) {
+    const Index fewest = ceil_div(tokens, TILE), even = round_up(fewest, threads);
+    return tokens >= even * TILE / 2 ? even : fewest;
+}
+
+EXPORT int swinkit_linear(const Threads* threads, const LinearJob* job) {
+    const Index tiles = count_tiles(job->tokens, threads->count);
+    const Index wanted = tiles % threads->count ? ceil_div(4 * threads->count, tiles) : 1;
+    const Index splits = least(wanted, ceil_div(job->layer.outputs, LinearWorker::UNIT));
+    return run_tasks<LinearWorker>(*threads, LinearPlan{*job, tiles, splits}, tiles * splits);
+}
+
+// out = residual + fc2(gelu(fc1(norm(x)))). The hidden map leaves the cache only if the backward pass wants it.
+struct MlpJob {
+    const float* x;
+    Index tokens;
+    Norm norm;
+    Layer fc1, fc2;
+    Output output;
+    float* hidden;  // fc1's result, or null
+};
+
+struct MlpPlan : MlpJob {
+    Index tiles;
+};
+
+struct MlpWorker {
+    const MlpPlan& job;
+    Panels input, hidden, result;
+
+    MlpWorker(const MlpPlan& job, Scratch& scratch)
+        : job(job), input(take_tile(scratch, job.fc1.inputs)), hidden(take_tile(scratch, DEPTH)),
+          result(take_tile(scratch, job.fc2.outputs)) {}
+
+    void run(Index index) {
+        const Tile tile(job.tokens, job.tiles, index);
+        const Layer &fc1 = job.fc1, &fc2 = job.fc2;
+        read_tile(job.x, fc1.inputs, tile, job.norm, input);
+        for (Index first = 0; first < fc1.outputs; first += DEPTH) {
+            const Index channels = least(DEPTH, fc1.outputs - first);
+            apply(fc1, first, channels, input, tile.vectors, hidden);
+            if (job.hidden) write_tile(hidden, tile, fc1, first, channels, {job.hidden, {}, nullptr});
+            add_bias_and_gelu(hidden, tile.vectors, fc1.bias ? fc1.bias + first : nullptr, channels);
+            multiply({fc2.weight + first, fc2.inputs, 1}, fc2.outputs, channels, hidden, tile.vectors, result,
+                     first > 0, true);
+        }
+        write_tile(result, tile, fc2, 0, fc2.outputs, job.output);
+    }
+};
+
+EXPORT int swinkit_mlp(const Threads* threads, const MlpJob* job) {
+    const Index tiles = count_tiles(job->tokens, threads->count);
+    return run_tasks<MlpWorker>(*threads, MlpPlan{*job, tiles}, tiles);
+}
+
+// Whether there are enough tiles to keep every thread busy with whole MLPs. If not, two linear calls are faster.
+EXPORT int swinkit_mlp_suits(Index tokens, Index threads) { return count_tiles(tokens, threads) % threads == 0; }

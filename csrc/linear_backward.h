@@ -1,0 +1,100 @@
+// What a linear layer's backward pass needs besides `swinkit_linear`: its transposed weight, and its weight's gradient.
+#pragma once
+
+#include "product.h"
+#include "threads.h"
+
+struct TransposeJob {
+    const float* x;
+    Index rows, columns;
+    float* out;
+};
+
+struct TransposeWorker {
+    static constexpr Index BAND = 32;
+    const TransposeJob& job;
+    TransposeWorker(const TransposeJob& job, Scratch&) : job(job) {}
+
+    void run(Index task) {
+        const Index first = task * BAND, rows = least(BAND, job.rows - first);
+        transpose_rows(job.x + first * job.columns, job.columns, rows, job.columns, job.out + first, job.rows, rows);
+    }
+};
+
+EXPORT int swinkit_transpose(const Threads* threads, const TransposeJob* job) {
+    return run_tasks<TransposeWorker>(*threads, *job, ceil_div(job->rows, TransposeWorker::BAND));
+}
+
+// grad_weight[o][i] = sum over tokens of grad[t][o] * x[t][i]. A task is one block of it, over one part of the tokens.
+struct WeightGradJob {
+    const float *grad, *x;
+    Index tokens, outputs, inputs;
+    Index gelu;  // the layer's input was gelu(x)
+    Index parts;
+    float *grad_weight, *grad_bias;  // (parts, outputs, inputs) and (parts, outputs), to be summed over the parts
+};
+
+#ifndef T_BLOCK
+#define T_BLOCK 384
+#define T_STEP 128
+#endif
+struct WeightGradWorker {
+    static constexpr Index BLOCK = T_BLOCK, STEP = T_STEP;  // rows and columns of a block; tokens multiplied at a time
+    const WeightGradJob job;
+    float *slivers, *bias;  // `slivers` holds the gradient as (rows / ROWS, STEP, ROWS)
+    Panels input, sums;
+
+    WeightGradWorker(const WeightGradJob& job, Scratch& scratch)
+        : job(job), slivers(scratch.take(BLOCK * STEP)), bias(scratch.take(BLOCK)),
+          input(Panels::packed(scratch.take(BLOCK * (STEP + 1)), STEP + 1)),
+          sums(Panels::row_major(scratch.take(BLOCK * (BLOCK + 16)), BLOCK + 16)) {}
+
+    static Index blocks(Index length) { return ceil_div(length, BLOCK); }
+
+    void run(Index task) {
+        const Index across = blocks(job.inputs), down = blocks(job.outputs), part = task / (across * down);
+        const Index left = task % across * BLOCK, columns = least(BLOCK, job.inputs - left);
+        const Index top = task / across % down * BLOCK, rows = least(BLOCK, job.outputs - top);
+        const Index begin = share(job.tokens, job.parts, part), total = share(job.tokens, job.parts, part + 1) - begin;
+        const Index steps = ceil_div(total, STEP);
+        memset(bias, 0, BLOCK * sizeof(float));
+        for (Index step = 0; step < steps; step++) {
+            const Index first = begin + share(total, steps, step), tokens = begin + share(total, steps, step + 1) - first;
+            for (Index t = 0; t < tokens; t++) {
+                read_input(job.x + (first + t) * job.inputs + left, columns, t);
+                read_grad(job.grad + (first + t) * job.outputs + top, rows, t, left == 0);
+            }
+            for (Index r = 0; r < rows; r += ROWS)
+                multiply({slivers + r * STEP, 1, ROWS}, least<Index>(ROWS, rows - r), tokens, input,
+                         ceil_div(columns, LANES), sums.from_row(r), step > 0);
+        }
+        const Index row = part * job.outputs + top;
+        for (Index r = 0; r < rows; r++)
+            memcpy(job.grad_weight + (row + r) * job.inputs + left, sums.at(r, 0), columns * sizeof(float));
+        if (left == 0) memcpy(job.grad_bias + row, bias, rows * sizeof(float));
+    }
+
+    INLINE void read_input(const float* x, Index columns, Index t) {
+        each_vector(columns, [&](Index c, Index n) __attribute__((always_inline)) {
+            store(input.at(t, c / LANES), job.gelu ? gelu(load(x + c, n)) : load(x + c, n));
+        });
+    }
+
+    INLINE void read_grad(const float* grad, Index rows, Index t, bool with_bias) {
+        Index r = 0;
+        for (; r + ROWS <= rows; r += ROWS) memcpy(slivers + r * STEP + t * ROWS, grad + r, ROWS * sizeof(float));
+        if (r < rows) memcpy(slivers + r * STEP + t * ROWS, grad + r, (rows - r) * sizeof(float));
+        if (with_bias) each_vector(rows, [&](Index c, Index n) { store(bias + c, load(bias + c) + load(grad + c, n)); });
+    }
+};
+
+// How many parts to cut the tokens into, so that every thread has several blocks.
+EXPORT int swinkit_weight_grad_parts(Index tokens, Index outputs, Index inputs, Index threads) {
+    const Index blocks = WeightGradWorker::blocks(outputs) * WeightGradWorker::blocks(inputs);
+    return blocks % threads ? least(ceil_div(4 * threads, blocks), ceil_div(tokens, WeightGradWorker::STEP)) : 1;
+}
+
+EXPORT int swinkit_weight_grad(const Threads* threads, const WeightGradJob* job) {
+    const Index blocks = WeightGradWorker::blocks(job->outputs) * WeightGradWorker::blocks(job->inputs);
+    return run_tasks<WeightGradWorker>(*threads, *job, blocks * job->parts);
+}

@@ -1,0 +1,90 @@
+// The one matrix product behind every kernel: out[r][lane] += sum over k of a[r][k] * b[k][lane].
+//
+// `a` is read one float at a time and broadcast, so it needs no particular layout. That is why the layers' weights are
+// used where they lie, with no packed copy that could go stale: the tokens go in the lanes instead.
+#pragma once
+
+#include "simd.h"
+
+constexpr int ROWS = REGISTERS == 32 ? 8 : 6;     // of the block of results held in registers,
+constexpr int VECTORS = REGISTERS == 32 ? 3 : 2;  // and its width
+constexpr int PANEL = VECTORS * LANES;
+
+struct Scalars {
+    const float* data;
+    Index row, step;  // strides from one row to the next, and from one k to the next
+};
+
+// A matrix whose columns are the lanes, in panels of PANEL columns.
+struct Panels {
+    float* data;
+    Index row, panel;  // strides
+
+    static Panels row_major(float* data, Index stride) { return {data, stride, PANEL}; }
+    static Panels packed(float* data, Index rows) { return {data, PANEL, rows * PANEL}; }
+    Panels from_row(Index first) const { return {data + first * row, row, panel}; }
+    float* at(Index first, Index vector) const {
+        return data + first * row + vector / VECTORS * panel + vector % VECTORS * LANES;
+    }
+};
+
+template <int R, int V>
+__attribute__((noinline)) void multiply_block(const Scalars& a, const float* b, Index b_row, Index depth, float* out,
+                                              Index out_row, bool add) {
+    Vec sums[R][V];
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Vec{};
+    const float* column = a.data;
+    const Index a_row = a.row, a_step = a.step;
+    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++, column += a_step, b += b_row) {
+        Vec lanes[V];
+        UNROLL for (int v = 0; v < V; v++) lanes[v] = load(b + v * LANES);
+        UNROLL for (int r = 0; r < R; r++) {
+            Vec scalar = splat(column[r * a_row]);
+            UNROLL for (int v = 0; v < V; v++) sums[r][v] += scalar * lanes[v];
+        }
+    }
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
+        float* to = out + r * out_row + v * LANES;
+        store(to, add ? sums[r][v] + load(to) : sums[r][v]);
+    }
+}
+
+template <int R = ROWS, int V = VECTORS, class... Arguments>
+INLINE void multiply_block_of(Index rows, Index vectors, const Arguments&... arguments) {
+    if constexpr (R > 1) if (rows < R) return multiply_block_of<R - 1, V>(rows, vectors, arguments...);
+    if constexpr (V > 1) if (vectors < V) return multiply_block_of<R, V - 1>(rows, vectors, arguments...);
+    multiply_block<R, V>(arguments...);
+}
+
+// Sets `out`, or adds to it. With `prefetch`, `a` is a weight matrix far from the core, and each block's rows are
+// requested while the block before them is worked on.
+inline void multiply(Scalars a, Index rows, Index depth, Panels b, Index vectors, Panels out, bool add,
+                     bool prefetch = false) {
+    const Index panels = ceil_div(vectors, VECTORS), rows_a_panel = ceil_div(ROWS, panels);
+    for (Index first = 0, count; first < rows; first += count) {
+        Index left = rows - first;
+        count = left <= ROWS ? left : least<Index>(ROWS, (left + 1) / 2);  // two middling blocks beat one thin one
+        Scalars block{a.data + first * a.row, a.row, a.step};
+        Index ahead = count;
+        for (Index p = 0; p < panels; p++) {
+            for (Index n = 0; prefetch && n < rows_a_panel && ahead < least(count + ROWS, left); n++, ahead++)
+                for (Index k = 0; k < depth; k += 16) __builtin_prefetch(block.data + ahead * a.row + k, 0, 2);
+            multiply_block_of(count, vectors - p * VECTORS, block, b.data + p * b.panel, b.row, depth,
+                              out.data + first * out.row + p * out.panel, out.row, add);
+        }
+    }
+}
+
+// to[c][r] = from[r][c]. Lanes of `to` past the last row, up to `writable`, become zero.
+inline void transpose_rows(const float* from, Index from_row, Index rows, Index columns, float* to, Index to_row,
+                           Index writable) {
+    each_vector(columns, [&](Index c, Index n) __attribute__((always_inline)) {
+        for (Index r = 0; r < rows; r += LANES) {
+            Vec square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++)
+                square[i] = r + i < rows ? load(from + (r + i) * from_row + c, n) : Vec{};
+            transpose(square);
+            UNROLL for (int i = 0; i < LANES; i++) if (i < n) store(to + (c + i) * to_row + r, square[i], writable - r);
+        }
+    });
+}

@@ -1,0 +1,67 @@
+// Work runs on torch's own threads, through the address of its `torch_parallel_for`, so nothing is linked.
+#pragma once
+
+#include <atomic>
+#include <cstdlib>
+
+#include "simd.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+struct Threads {
+    int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*run)(int64_t, int64_t, void*), void*);
+    Index count;
+};
+
+// Hands out one thread's scratch memory in pieces that start on cache lines. With no memory it only measures.
+struct Scratch {
+    float* memory = nullptr;
+    Index used = 0;
+
+    template <class T = float> T* take(Index count) {
+        float* piece = memory ? memory + used : nullptr;
+        used += round_up(count * Index(sizeof(T) / sizeof(float)), 16);
+        return reinterpret_cast<T*>(piece);
+    }
+};
+
+// The calling thread's scratch. It is kept, because touching fresh pages costs as much as the arithmetic on them.
+inline float* thread_memory(Index floats) {
+    static thread_local struct Held {
+        float* memory = nullptr;
+        Index size = 0;
+        ~Held() { free(memory); }
+    } held;
+#ifdef __SANITIZE_ADDRESS__
+    held.size = 0;  // an exact fit, so that the sanitiser sees every overrun
+#endif
+    if (floats + 16 > held.size) {
+        free(held.memory);
+        held.memory = static_cast<float*>(aligned_alloc(64, (floats ? floats : 16) * sizeof(float)));
+        held.size = held.memory ? floats + 16 : 0;
+    }
+    return held.memory;
+}
+
+// Each thread makes one Worker(job, scratch) and calls its run(task) until no task is left. Returns 0 on success.
+template <class Worker, class Job> int run_tasks(const Threads& threads, const Job& job, Index tasks) {
+    Scratch measure;
+    Worker{job, measure};
+    struct Shared {
+        const Job& job;
+        Index tasks, floats;
+        std::atomic<Index> next{0};
+    } shared{job, tasks, measure.used};
+
+    auto work = [](int64_t, int64_t, void* context) {
+        Shared& shared = *static_cast<Shared*>(context);
+        Scratch scratch{thread_memory(shared.floats)};
+        if (!scratch.memory) return;
+        Worker worker{shared.job, scratch};
+        for (Index task; (task = shared.next++) < shared.tasks;) worker.run(task);
+    };
+    return threads.parallel_for(0, least(threads.count, tasks), 1, work, &shared) != 0 || shared.next < tasks;
+}
+
+// The start of part `index` when `total` things are shared evenly among `parts`.
+INLINE Index share(Index total, Index parts, Index index) { return total * index / parts; }
