@@ -2,14 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version as installed_version
 from typing import Annotated
 
 import typer
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.cli import output
+from swinkit.cli import check, embed, evaluate, output, predict
 
 app = typer.Typer(
     help="Swin Transformer and ViT: any checkpoint, any image size.",
@@ -18,6 +18,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+COMMANDS: dict[str, Callable[..., None]] = {
+    "predict": predict.predict,
+    "embed": embed.embed,
+    "eval": evaluate.evaluate,
+    "check": check.check,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
 
 
 def _show_version(asked: bool) -> None:

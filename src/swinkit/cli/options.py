@@ -31,6 +31,8 @@ def _numbers(kind: type, example: str) -> Callable[[str], Any]:
     return parse
 
 
+Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")]
+Data = Annotated[str, typer.Argument(metavar="DATA", help="Class folders, or a CSV file of paths and labels.")]
 # A flag with a parser is typed Any, since typer would read a tuple as several words.
 Model = Annotated[
     str, typer.Option("--model", metavar="M", help="A preset, a Hub id, a saved model, a run folder or a checkpoint.")

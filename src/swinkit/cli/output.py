@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from swinkit._errors import SwinkitError
 from swinkit._progress import stderr
 
 stdout = Console(markup=False, emoji=False, highlight=False)  # nothing in users' text is read as markup
@@ -25,6 +26,19 @@ def printable(text: object) -> str:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def print_lines(*lines: object) -> None:
+    print("".join(f"{printable(line)}\n" for line in lines), end="", flush=True)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def exit_if_failed(failed: int) -> None:
+    if failed:
+        raise SwinkitError(f"{count(failed, 'input')} could not be used.")
 
 
 def print_table(header: list[str], rows: list[list[Any]]) -> None:

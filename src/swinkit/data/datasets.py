@@ -92,21 +92,19 @@ def save_held_out(samples: Samples, run: Path) -> None:
         draft.write_text(json.dumps({"format": 1, "sizes": sizes}, indent=0), encoding="utf-8")
 
 
-def find_held_out(samples: Samples, run: Path) -> Samples | None:
-    """Those of the samples that the run held out; None if it held none out or most of them are not among these.
+def find_held_out(samples: Samples, run: Path) -> np.ndarray | None:
+    """A mask of the samples that the run held out; None if most of what it held out is not among them.
 
     Names alone would confuse two data sets whose files are numbered alike, so the sizes must match too.
     """
     record = run / HELD_OUT
-    if not record.is_file():
-        return None
     try:
         sizes = dict(json.loads(record.read_text(encoding="utf-8"))["sizes"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SwinkitError(f"{record} cannot be read ({error}). Use --split all to evaluate every image.") from error
-    named = [index for index in range(len(samples)) if samples.name(index) in sizes]
-    same = sum(_file_size(samples[index]) == sizes[samples.name(index)] for index in named)
-    return samples.select(named) if same > len(sizes) / 2 else None
+    named = np.array([samples.name(index) in sizes for index in range(len(samples))])
+    same = sum(_file_size(samples[index]) == sizes[samples.name(index)] for index in named.nonzero()[0].tolist())
+    return named if same > len(sizes) / 2 else None
 
 
 def _file_size(path: str) -> int | None:

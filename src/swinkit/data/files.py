@@ -1,14 +1,15 @@
 """Finding the images in folders."""
-# ruff: noqa: PTH  (paths stay strings here: a million Path objects would be slow)
+# Paths stay strings here, since a million Path objects would be slow.
+# ruff: noqa: PTH112, PTH118
 
 import os
 import re
 from collections.abc import Iterator
 
 # HEIC is listed, though it cannot be decoded, so that a phone's photos are named instead of passed over in silence.
-IMAGE_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in ["jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "tif", "tiff", "webp", "gif", "bmp", "avif", "pbm", "pgm", "ppm", "pnm", "heic", "heif"]
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".tif", ".tiff", ".webp", ".gif", ".bmp", ".avif"),
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif"),
 )
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 

@@ -1,5 +1,6 @@
 """Data sets laid out as one folder a class, with or without a folder for each split above them."""
-# ruff: noqa: PTH  (paths stay strings here: a million Path objects would be slow)
+# Paths stay strings here, since a million Path objects would be slow.
+# ruff: noqa: PTH118
 
 import logging
 import os

@@ -13,6 +13,7 @@ import torch
 from PIL import ExifTags, Image
 
 from swinkit._errors import SwinkitError
+from swinkit.data.files import list_folder
 
 MAX_PIXELS = 300_000_000
 MAX_BYTES = 4 * 2**30  # of a decoded TIFF, which may have any number of bands
@@ -46,10 +47,6 @@ class UnreadableImage(SwinkitError):
         return f"{self.name}: {self.reason}"
 
 
-def is_path(source: object) -> bool:
-    return isinstance(source, str | os.PathLike)
-
-
 def name_of(source: Source) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "an image in memory"
 
@@ -72,6 +69,9 @@ def read_image(
     """
     try:
         if isinstance(source, str | os.PathLike):
+            if Path(source).is_dir():
+                list_folder(os.fspath(source))  # raises if that is why nothing was found in it
+                raise _Refused("the folder holds no images")
             with Path(source).open("rb") as file:
                 return _from_file(file, channels, short_side, warn)
         if isinstance(source, Image.Image):

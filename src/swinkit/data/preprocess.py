@@ -53,7 +53,7 @@ class ImageLoader:
         """The model's input: float32 (C, H, W), resized, cropped and normalised."""
         steps = self.preprocessing
         needed = max(*steps.size, steps.resize or 0)
-        planes = self._planes(source, math.ceil(JPEG_MARGIN * needed))
+        planes = self.planes(source, math.ceil(JPEG_MARGIN * needed))
         # Numpy, since a torch operation would start a team of threads under each reading thread.
         image = self._stack([_resize_and_crop(plane, steps) for plane in planes])
         x = image.astype(np.float32, order="C")
@@ -68,7 +68,7 @@ class ImageLoader:
 
         An image whose short side is longer than `short_side` is shrunk to that.
         """
-        planes = self._planes(source, short_side)
+        planes = self.planes(source, short_side)
         return torch.from_numpy(self._stack([_shrink(plane, short_side, self.preprocessing) for plane in planes]))
 
     def thumbnail(self, source: Source, long_side: int) -> Image.Image:
@@ -80,7 +80,7 @@ class ImageLoader:
         picture.thumbnail((long_side, long_side))
         return picture
 
-    def _planes(self, source: Source, short_side: int | None) -> Iterator[Image.Image]:
+    def planes(self, source: Source, short_side: int | None = None) -> Iterator[Image.Image]:
         """What Pillow can resize: a plain 8-bit image whole, or else each band in turn, scaled to floats."""
         name, ranges = name_of(source), self.preprocessing.ranges
         warn = partial(self._warn, name)

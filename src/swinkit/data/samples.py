@@ -1,5 +1,6 @@
 """Labelled images, held in a few flat arrays: a million take tens of megabytes, and forked workers share them."""
-# ruff: noqa: PTH  (paths stay strings here: a million Path objects would be slow)
+# Paths stay strings here, since a million Path objects would be slow.
+# ruff: noqa: PTH118
 
 import logging
 import os

@@ -1,5 +1,4 @@
 """Data sets listed in a CSV file: a path and labels on each row, and perhaps a split and a group."""
-# ruff: noqa: PTH  (paths stay strings here: a million Path objects would be slow)
 
 import csv
 import logging
@@ -8,6 +7,7 @@ import posixpath
 import re
 from array import array
 from itertools import islice
+from pathlib import Path
 from typing import TextIO
 
 from swinkit._errors import SwinkitError, suggest
@@ -27,7 +27,7 @@ _HEADER_WITHIN = 50  # lines
 
 def read_table(path: str) -> Dataset:
     try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
+        with Path(path).open(encoding="utf-8-sig", newline="") as file:
             return _read_rows(path, file)
     except UnicodeDecodeError:
         raise SwinkitError(f"{path} is not UTF-8 text. Give a folder, or a table saved as 'CSV UTF-8'.") from None
@@ -55,7 +55,7 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
         log.info(f"{path}: these columns are not used: {', '.join(unused)}.")
     # A class's name may hold a comma, so commas part labels only under a header in the plural.
     between_labels = re.compile("[;|,]" if header[columns["label"]].lower() in _PLURALS else "[;|]")
-    collector, lines = Collector(os.path.dirname(path)), array("i")
+    collector, lines = Collector(os.path.split(path)[0]), array("i")
     rows = csv.reader(file, delimiter=separator, skipinitialspace=True)
     line = header_line + 1
     try:

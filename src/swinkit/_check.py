@@ -1,0 +1,77 @@
+"""`swinkit.check`."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from hashlib import blake2b
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from swinkit._progress import with_progress
+from swinkit.data.datasets import VAL_FRACTION, read_dataset, training_splits
+from swinkit.data.images import Source
+from swinkit.data.preprocess import ImageLoader, adjust, fit_bands
+from swinkit.data.samples import Samples
+from swinkit.data.stream import Input, pick_workers, read_batches
+from swinkit.models import Preprocessing
+
+
+def check(
+    data: str | os.PathLike[str],
+    *,
+    val_fraction: float = VAL_FRACTION,
+    seed: int = 0,
+    range: Sequence[float] | None = None,
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """Decode every image of a data set, and report what training would use and skip, as `check --json` prints it."""
+    workers, given = pick_workers(workers), read_dataset(data)
+    dataset = training_splits(given, val_fraction=val_fraction, seed=seed)
+    channels, ranges = fit_bands(dataset.splits["train"])
+    steps = adjust(Preprocessing(mean=(0.0,) * channels, std=(1.0,) * channels, ranges=ranges), range=range)
+    read = partial(_fingerprint, ImageLoader(steps))
+
+    counts, unreadable, usable = {}, [], {}
+    for split, samples in dataset.splits.items():
+        fingerprints = np.zeros(len(samples), np.uint64)  # stays 0 for an unreadable image
+        batches = read_batches(read, map(Input, samples), batch_size=32, workers=workers, ahead=1)
+        for index, item in enumerate(with_progress(chain.from_iterable(batches), len(samples), f"Checking {split}")):
+            fingerprints[index] = item.value or 0
+            if item.error:
+                unreadable.append({"path": item.input.path, "error": item.error.reason})
+        readable = samples.select(fingerprints != 0)
+        usable[split] = readable, fingerprints[fingerprints != 0]
+        per_class = dict(zip(dataset.classes, readable.counts(len(dataset.classes)).tolist(), strict=True))
+        counts[split] = {"images": len(readable), "per_class": per_class}
+    return {
+        "classes": list(dataset.classes),
+        "multi_label": dataset.multi_label,
+        "channels": channels,
+        "ranges": steps.ranges and [list(limits) for limits in steps.ranges],
+        "val_held_out": "val" not in given.splits,
+        "splits": counts,
+        "unreadable": unreadable,
+        "duplicates": _across_splits(usable),
+    }
+
+
+def _fingerprint(loader: ImageLoader, source: Source) -> int:
+    """A hash of the upright pixels, so that a copy with another name, metadata or lossless format is found too."""
+    digest = blake2b(digest_size=8)
+    for plane in loader.planes(source):
+        digest.update(repr(plane.size).encode())
+        digest.update(plane.tobytes())
+    return int.from_bytes(digest.digest())
+
+
+def _across_splits(usable: dict[str, tuple[Samples, np.ndarray]]) -> list[list[dict[str, str]]]:
+    """The sets of identical images that lie in more than one split."""
+    distinct = np.concatenate([np.unique(fingerprints) for _, fingerprints in usable.values()])
+    values, splits = np.unique(distinct, return_counts=True)
+    sets: dict[int, list[dict[str, str]]] = {}
+    for split, (samples, fingerprints) in usable.items():
+        for index in np.flatnonzero(np.isin(fingerprints, values[splits > 1])):
+            sets.setdefault(int(fingerprints[index]), []).append({"path": samples[index], "split": split})
+    return list(sets.values())

@@ -1,0 +1,42 @@
+from typing import Annotated, Any
+
+import typer
+
+from swinkit.cli import options, output
+
+
+def check(
+    data: options.Data,
+    val_fraction: Annotated[float, typer.Option(metavar="X", help="The share held out where there is no val.")] = 0.2,
+    seed: Annotated[int, typer.Option(metavar="N", help="Chooses the images that are held out.")] = 0,
+    json: options.Json = False,
+    range: options.Range = None,
+    workers: options.Workers = None,
+) -> None:
+    """Report what training would read, skip and warn about."""
+    from swinkit._check import check
+
+    report = check(data, val_fraction=val_fraction, seed=seed, range=range, workers=workers)
+    if json:
+        output.print_json(report)
+    else:
+        _show(report)
+    output.exit_if_failed(len(report["unreadable"]))
+
+
+def _show(report: dict[str, Any]) -> None:
+    splits = report["splits"]
+    rows = [[name, *(f"{split['per_class'][name]:,}" for split in splits.values())] for name in report["classes"]]
+    rows.append(["(all images)", *(f"{split['images']:,}" for split in splits.values())])
+    output.print_table(["class", *splits], rows)
+    labels = "several labels" if report["multi_label"] else "one label"
+    output.print_lines("", f"{len(report['classes']):,} classes, {labels} an image, {report['channels']} channels.")
+    if report["val_held_out"]:
+        output.print_lines("The data has no val split, so that one is held out from it.")
+    for band, (low, high) in enumerate(report["ranges"] or (), 1):
+        output.print_lines(f"Band {band} is scaled from {low:g} to {high:g}.")
+    output.print_lines(f"Unreadable files, which training skips: {len(report['unreadable']):,}")
+    output.print_lines(*(f"  {item['path']}: {item['error']}" for item in report["unreadable"]))
+    output.print_lines(f"Images that lie in more than one split: {len(report['duplicates']):,}")
+    for copies in report["duplicates"]:
+        output.print_lines("  " + " = ".join(f"{copy['path']} ({copy['split']})" for copy in copies))

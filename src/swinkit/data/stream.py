@@ -1,0 +1,112 @@
+"""Reading many images: expand what the user gave, and read it in order on a few threads, a bounded way ahead."""
+
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from swinkit._device import usable_cores
+from swinkit._errors import UsageError
+from swinkit.data.files import walk
+from swinkit.data.images import Source, UnreadableImage
+
+T = TypeVar("T")
+Images: TypeAlias = Source | Iterable[Source]
+
+
+@dataclass(frozen=True)
+class Input:
+    source: Source
+    name: str = ""  # a relative path that no other input of the call has, for what is written about it
+
+    @property
+    def path(self) -> str | None:
+        return self.source if isinstance(self.source, str) else None
+
+
+@dataclass(frozen=True)
+class Read(Generic[T]):
+    input: Input
+    value: T | None = None
+    error: UnreadableImage | None = None
+
+
+def _is_one(images: Any) -> bool:
+    is_array = isinstance(images, np.ndarray | Tensor) and images.ndim not in (1, 4)
+    return is_array or isinstance(images, str | os.PathLike | Image.Image)
+
+
+def expand(images: Images, skip: Path | None = None) -> Iterator[Input]:
+    """Each image in turn, those in folders included. `skip` is a folder of results, which is not read back."""
+    above = frozenset([os.path.realpath(skip)] if skip else [])
+    taken: Counter[str] = Counter()
+    given: Any = (
+        [images] if _is_one(images) or isinstance(images, bytes) or not isinstance(images, Iterable) else images
+    )
+    for number, source in enumerate(given, 1):
+        if not _is_one(source):
+            raise UsageError(f"An image is a path, a PIL image, or an array of 2 or 3 axes, not {source!r:.60}.")
+        name, path = f"image-{number}", None
+        if isinstance(source, str | os.PathLike):
+            source = path = os.fspath(source)
+            name = Path(os.path.normpath(Path(path).absolute())).name or name
+        if skip:  # only results on disk need distinct names, and remembering them takes memory
+            name = _unused(name, taken)
+        if path and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise)
+            found = None
+            for found in walk(path, above):
+                yield Input(found, f"{name}/{found[len(path) :].lstrip(os.sep)}")
+            if found is not None:
+                continue
+        yield Input(source, name)  # reading a folder that holds no images reports just that
+
+
+def _unused(name: str, taken: Counter[str]) -> str:
+    candidate = name
+    while taken[candidate.casefold()]:
+        taken[name.casefold()] += 1
+        candidate = f"{name}-{taken[name.casefold()]}"
+    taken[candidate.casefold()] += 1
+    return candidate
+
+
+def pick_workers(workers: int | None) -> int:
+    if workers is not None and workers < 0:
+        raise UsageError(f"workers must be 0 or more, not {workers}.")
+    return min(usable_cores(), 8) if workers is None else workers
+
+
+def read_batches(
+    read: Callable[[Source], T], inputs: Iterable[Input], *, batch_size: int, workers: int, ahead: int = 0
+) -> Iterator[list[Read[T]]]:
+    """Apply `read` to each input, and give the outcomes in order. `ahead` batches are read while the caller works."""
+
+    def attempt(item: Input) -> Read[T]:
+        try:
+            return Read(item, read(item.source))
+        except UnreadableImage as error:
+            return Read(item, error=UnreadableImage(error.name, error.reason))  # with no traceback to hold its pixels
+
+    def start(item: Input) -> Future[Read[T]] | Read[T]:
+        # An image in memory is read at once: whoever supplies it may close it or reuse its buffer next.
+        return pool.submit(attempt, item) if workers and item.path is not None else attempt(item)
+
+    pool = ThreadPoolExecutor(max(workers, 1), thread_name_prefix="swinkit-reader")
+    started, pending = map(start, inputs), deque[Future[Read[T]] | Read[T]]()
+    try:
+        while True:
+            pending.extend(islice(started, batch_size * (1 + ahead) - len(pending)))
+            if not pending:
+                return
+            batch = [pending.popleft() for _ in range(min(batch_size, len(pending)))]
+            yield [task.result() if isinstance(task, Future) else task for task in batch]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

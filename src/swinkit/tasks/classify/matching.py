@@ -1,0 +1,51 @@
+"""Matching a data set's classes to a model's, by name."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from swinkit._errors import SwinkitError, suggest
+from swinkit.data.datasets import some_of
+from swinkit.data.samples import class_key
+from swinkit.models import Classifier
+from swinkit.tasks.classify.results import class_names
+
+log = logging.getLogger("swinkit")
+
+
+def match_classes(classes: Sequence[str], model: Classifier) -> np.ndarray:
+    """The model's index for each class.
+
+    A class matches a label or a label id (an ImageNet synset). Failing that, it matches a label with underscores for
+    spaces, or one of the synonyms in a label such as "tench, Tinca tinca".
+    """
+    labels = class_names(model)
+    exact: dict[str, set[int]] = {}
+    loose: dict[str, set[int]] = {}
+    for index, label in enumerate(labels):
+        exact.setdefault(class_key(label), set()).add(index)
+        for synonym in {label, *label.split(",")}:
+            loose.setdefault(_loose_key(synonym), set()).add(index)
+    for index, label_id in enumerate((model.label_ids or ()) if labels == tuple(model.labels or ()) else ()):
+        exact.setdefault(class_key(label_id), set()).add(index)
+
+    found = [sorted(exact.get(class_key(name)) or loose.get(_loose_key(name), ())) for name in classes]
+    numbered = all(name.isdecimal() and int(name) < len(labels) for name in classes)
+    if numbered and not all(found) and (not model.labels or not any(label.isdecimal() for label in labels)):
+        log.warning("The classes are numbers, so they are taken for the model's class indices, counted from 0.")
+        return np.array([int(name) for name in classes])
+    if unknown := [name for name, indices in zip(classes, found, strict=True) if not indices]:
+        raise SwinkitError(
+            f"The model has no class called {some_of(unknown)}.{suggest(unknown[0], labels)} "
+            f"Its classes are {some_of(list(labels))}."
+        )
+    for name, indices in zip(classes, found, strict=True):
+        if len(indices) > 1:
+            options = [model.label_ids[index] if model.label_ids else labels[index] for index in indices]
+            raise SwinkitError(f"{name!r} names {len(indices)} of the model's classes. Use one of {some_of(options)}.")
+    return np.array([indices[0] for indices in found])
+
+
+def _loose_key(name: str) -> str:
+    return class_key(name.replace("_", " "))
