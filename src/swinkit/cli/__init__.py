@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.cli import check, embed, evaluate, output, predict
+from swinkit.cli import check, embed, evaluate, output, predict, train
 
 app = typer.Typer(
     help="Swin Transformer and ViT: any checkpoint, any image size.",
@@ -21,6 +21,7 @@ app = typer.Typer(
 COMMANDS: dict[str, Callable[..., None]] = {
     "predict": predict.predict,
     "embed": embed.embed,
+    "train": train.train,
     "eval": evaluate.evaluate,
     "check": check.check,
 }

@@ -1,0 +1,94 @@
+"""A classifier's loss, against the labels and against a teacher."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swinkit._errors import UsageError, suggest
+from swinkit._train_options import TrainOptions
+from swinkit.data.samples import Samples, class_key
+from swinkit.models import Classifier, Preprocessing, ViT
+
+
+class Teacher:
+    """A model that is shown the student's batches, in its own size and scaling."""
+
+    def __init__(self, model: Classifier, columns: Sequence[int], student: Preprocessing, device: torch.device) -> None:
+        if model.config.in_channels != len(student.mean):
+            raise UsageError(
+                f"The teacher takes {model.config.in_channels} channels, and the data has {len(student.mean)}."
+            )
+        self.model, self.columns, self.student = model.to(device).eval(), list(columns), student
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits for the student's classes."""
+        ours, theirs = self.student, self.model.preprocessing
+
+        def bands(values: Sequence[float]) -> Tensor:
+            return images.new_tensor(values)[:, None, None]
+
+        images = images * bands(ours.std) + bands(ours.mean)
+        if ours.ranges and theirs.ranges:
+            (low, high), (new_low, new_high) = (map(bands, zip(*p.ranges or (), strict=True)) for p in (ours, theirs))
+            images = (low + images * (high - low) - new_low) / (new_high - new_low)
+        if theirs.size != ours.size:
+            images = F.interpolate(images, theirs.size, mode="bicubic", antialias=True)
+        return self.model((images - bands(theirs.mean)) / bands(theirs.std))[:, self.columns].float()
+
+
+class Loss:
+    """Targets are (B, classes) and may be soft. The result is a mean over images, so batches can be pooled."""
+
+    def __init__(self, options: TrainOptions, multi_label: bool, weights: Tensor, teacher: Teacher | None) -> None:
+        self.options, self.multi_label, self.weights, self.teacher = options, multi_label, weights, teacher
+
+    def __call__(self, model: nn.Module, images: Tensor, targets: Tensor) -> Tensor:
+        if self.teacher is None:
+            return self._against_labels(model(images).float(), targets)
+        # A distilled ViT has a head for the labels and one for the teacher. In other models one head serves both.
+        heads = (model(images, each_head=True) if isinstance(model, ViT) else model(images)[None]).float()
+        imitation = self._against_teacher(heads[-1], self.teacher(images))
+        assert self.options.distill_weight
+        return self._against_labels(heads[0], targets).lerp(imitation, self.options.distill_weight)
+
+    def _against_labels(self, logits: Tensor, targets: Tensor) -> Tensor:
+        smoothing = self.options.label_smoothing
+        if self.multi_label:
+            smoothed = targets * (1 - smoothing) + smoothing / 2
+            return F.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=self.weights)
+        # Each image takes its own class's weight. torch's `weight` would also pour the smoothing into rare classes.
+        losses = F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="none")
+        return (losses * (targets * self.weights).sum(1)).mean()
+
+    def _against_teacher(self, logits: Tensor, taught: Tensor) -> Tensor:
+        if self.options.distill == "hard":
+            return plain_loss(logits, (taught > 0).float() if self.multi_label else taught.argmax(1), self.multi_label)
+        heat = self.options.temperature
+        assert heat
+        logits, taught = logits / heat, taught / heat
+        if self.multi_label:
+            return heat**2 * F.binary_cross_entropy_with_logits(logits, taught.sigmoid())
+        return heat**2 * F.kl_div(logits.log_softmax(1), taught.log_softmax(1), reduction="batchmean", log_target=True)
+
+
+def plain_loss(logits: Tensor, targets: Tensor, multi_label: bool) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits, targets) if multi_label else F.cross_entropy(logits, targets)
+
+
+def class_weights(choice: str | dict[str, float], classes: Sequence[str], train: Samples, multi_label: bool) -> Tensor:
+    """With one label, each class's weight, which averages 1 over the images. With several, its positives' weight."""
+    counts = train.counts(len(classes))
+    weights = np.ones(len(classes))
+    if choice == "balanced":
+        weights = (np.maximum(len(train) - counts, 1) if multi_label else 1) / np.maximum(counts, 1)
+    elif isinstance(choice, dict):
+        index_of = {class_key(name): index for index, name in enumerate(classes)}
+        for name, weight in choice.items():
+            if class_key(name) not in index_of:
+                raise UsageError(f"class_weights names {name!r}, which is not a class.{suggest(name, classes)}")
+            weights[index_of[class_key(name)]] = weight
+    return torch.from_numpy(weights if multi_label else weights / np.average(weights, weights=counts)).float()

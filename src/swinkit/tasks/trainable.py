@@ -1,0 +1,104 @@
+"""All that the training loop knows of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from swinkit._train_options import TrainOptions
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from PIL.Image import Image
+
+Split = Literal["train", "val", "test"]
+
+
+class Examples(ABC):
+    """One split, ready for the model. Loader workers get a copy, so it holds no model.
+
+    Each method runs with torch's global generator freshly seeded, and takes all its randomness from there.
+    """
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Any:
+        """One image with its target. Raises SwinkitError for a file that cannot be read, which is then skipped."""
+
+    @abstractmethod
+    def collate(self, items: list[Any]) -> Any:
+        """A batch: tensors in any nesting of tuples, lists and dicts."""
+
+    def order(self) -> Tensor:
+        """The indices of one training epoch. Neighbours share a batch."""
+        return torch.randperm(len(self))
+
+
+class Picture(NamedTuple):
+    image: "Image"
+    caption: Sequence[str]  # lines
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of the report. All its text is shown as it is."""
+
+    title: str
+    note: str = ""
+    figure: "Figure | None" = None
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[str | int | float | None]] = ()
+    shaded: bool = False  # each row is a name and counts, shaded by their share of the row
+    pictures: Sequence[Picture] = ()
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, float | None]  # None where the data does not define one
+    sections: Callable[[], list[Section]]  # drawn for the best epoch only
+
+
+class TrainingTask(ABC):
+    """A task's data, model, loss and evaluation. The loop calls `defaults`, `prepare` and then the rest."""
+
+    name: str
+    metrics: Sequence[str]  # the keys of an Evaluation, the default first. Higher is better, except for "loss".
+    counts: Mapping[Split, int]  # images in train, val and, if there is one, test
+    summary: str  # a few words on the data
+    fingerprint: str  # changes when the files, their labels or their splits do
+
+    @abstractmethod
+    def new_model(self, options: TrainOptions) -> nn.Module:
+        """The model to start from: `options.model`, fitted to this data. It is or holds a Swin or a ViT."""
+
+    @abstractmethod
+    def defaults(self, options: TrainOptions, model: nn.Module, device: torch.device) -> TrainOptions:
+        """`options` with the batch size, the epochs and this task's own options decided.
+
+        What stays unset gets the default that all tasks share.
+        """
+
+    @abstractmethod
+    def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
+        """Set the loss up for the resolved options, and give the splits."""
+
+    @abstractmethod
+    def record_split(self, run: Path) -> None:
+        """Note in the run folder which images were held out, if any were, for `eval` to find."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """The mean over a training batch's images."""
+
+    @abstractmethod
+    def predict(self, model: nn.Module, batch: Any) -> Any:
+        """What `score` needs of one batch, on the CPU."""
+
+    @abstractmethod
+    def score(self, split: Split, predictions: list[Any]) -> Evaluation:
+        """From every batch's predictions, in no particular order."""

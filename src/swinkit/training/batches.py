@@ -1,0 +1,123 @@
+"""Which images go into which batch, and reading them.
+
+Every random draw follows from the seed and a position in the run, so a run can be taken up at any step, and by any
+number of workers.
+"""
+
+import hashlib
+import signal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from swinkit._errors import SwinkitError
+from swinkit._train_options import TrainOptions
+from swinkit.tasks.trainable import Examples, Split
+from swinkit.training.processes import Processes
+
+
+def reseed(*position: int | str, device: torch.device | None = None) -> None:
+    """Seed the CPU's generator, and the device's, from the run's seed and a position in the run."""
+    seed = int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=7).digest())
+    torch.default_generator.manual_seed(seed)
+    if device and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+class Request(NamedTuple):
+    split: Split
+    epoch: int
+    indices: list[int]
+
+
+class Batch(NamedTuple):
+    data: Any  # None if it has no images
+    images: int
+    unreadable: list[str]  # a message for each file
+
+
+class _Reader(Dataset[Batch]):
+    def __init__(self, splits: Mapping[Split, Examples], seed: int) -> None:
+        self.splits, self.seed = splits, seed
+
+    def __getitem__(self, request: Request) -> Batch:
+        samples, items, unreadable = self.splits[request.split], [], []
+        for index in request.indices:
+            reseed(self.seed, "image", request.epoch, index)
+            try:
+                items.append(samples[index])
+            except SwinkitError as error:
+                unreadable.append(str(error))
+        reseed(self.seed, "batch", request.epoch, *request.indices[:1])
+        return Batch(samples.collate(items) if items else None, len(items), unreadable)
+
+
+class _Requests:
+    """The loader's sampler. Its contents change, so that one set of workers serves every epoch and split."""
+
+    pending: Iterable[Request] = ()
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.pending)
+
+
+class Batches:
+    def __init__(self, splits: Mapping[Split, Examples], options: TrainOptions, processes: Processes) -> None:
+        self.splits, self.options, self.processes = splits, options, processes
+        self.total_batch = options.batch_size * options.accumulate * processes.count
+        self.steps_per_epoch = -(-len(splits["train"]) // self.total_batch)
+        self._requests = _Requests()
+        self._loader = DataLoader(
+            _Reader(splits, options.seed),
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            num_workers=options.workers,
+            persistent_workers=options.workers > 0,
+            worker_init_fn=_leave_signals_to_the_loop,
+            pin_memory=processes.device.type == "cuda",
+        )
+
+    def training(self, epoch: int, first_step: int) -> Iterator[Batch]:
+        """This process's batches, `accumulate` for each step. Some may be empty.
+
+        The steps share the images out evenly, since a last step of one or two would be mostly noise.
+        """
+        reseed(self.options.seed, "order", epoch)
+        steps = self.splits["train"].order().tensor_split(self.steps_per_epoch)[first_step:]
+        rank, count = self.processes.rank, self.processes.count
+        parts = (part for step in steps for part in step.tensor_split(count * self.options.accumulate)[rank::count])
+        return self._read(Request("train", epoch, part.tolist()) for part in parts)
+
+    def evaluation(self, split: Split) -> Iterator[Batch]:
+        """This process's share of a split. No image is repeated to fill a batch."""
+        parts = torch.arange(len(self.splits[split])).split(self.options.batch_size)
+        return self._read(
+            Request(split, 0, part.tolist()) for part in parts[self.processes.rank :: self.processes.count]
+        )
+
+    def close(self) -> None:
+        """End the workers now: they ignore the signal with which Python would end them at exit."""
+        if workers := self._loader._iterator:
+            workers._shutdown_workers()  # type: ignore[attr-defined]
+
+    def _read(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        from accelerate.utils import send_to_device
+
+        self._requests.pending = requests
+        for batch in self._loader:
+            yield batch._replace(
+                data=send_to_device(batch.data, self.processes.device, non_blocking=self._loader.pin_memory)
+            )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _leave_signals_to_the_loop(worker: int) -> None:
+    """A terminal or a scheduler signals the workers too, and the loop needs them until it has finished its step."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

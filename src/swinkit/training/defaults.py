@@ -1,0 +1,115 @@
+"""The defaults that all tasks share, and the options that a run may change when it resumes."""
+
+import logging
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from swinkit import weights
+from swinkit._device import usable_cores
+from swinkit._errors import UsageError, suggest
+from swinkit._train_options import TrainOptions
+from swinkit.data.datasets import VAL_FRACTION
+from swinkit.tasks.trainable import TrainingTask
+from swinkit.training.processes import Processes
+
+log = logging.getLogger("swinkit")
+
+_OF_THE_MACHINE = ("device", "precision", "workers", "checkpointing", "save_minutes", "tensorboard")
+_MAY_CHANGE = (*_OF_THE_MACHINE, "batch_size", "accumulate", "epochs", "patience")
+
+
+def before_data(options: TrainOptions) -> TrainOptions:
+    """What must be decided to read the data and build the model."""
+    options = options.otherwise(model="swin_t", seed=0, val_fraction=VAL_FRACTION, augment="photo", tune="all")
+    is_bare = (
+        isinstance(options.model, str) and weights.is_preset(options.model) and not weights.has_weights(options.model)
+    )
+    return replace(options, scratch=bool(options.scratch or is_bare))
+
+
+def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, processes: Processes) -> TrainOptions:
+    """Every option decided. Each default may depend on those decided before it."""
+    device = processes.device
+    options = task.defaults(options, model, device).otherwise(
+        task=task.name, metric=task.metrics[0], accumulate=1, optimizer="adamw", schedule="cosine", freeze=0
+    )
+    # Adam's best rate grows with about the square root of the batch.
+    growth = math.sqrt(min(options.lr_batch or options.batch_size * options.accumulate * processes.count, 1024) / 16)
+    lr = (2.5e-4 if options.scratch else 5e-4 if options.tune == "biases" else 5e-5) * growth
+    options = options.otherwise(lr=_rounded(lr), weight_decay=0.05)
+    head_over_backbone = {"all": 20, "biases": 2, "head": 60}[options.tune]
+    cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    options = options.otherwise(
+        head_lr=options.lr if options.scratch else _rounded(head_over_backbone * options.lr),
+        head_weight_decay=options.weight_decay,
+        layer_decay=1.0,
+        warmup_epochs=min(options.epochs / 10, 5.0),
+        restart_epochs=max(math.ceil(options.epochs / 3), 1) if options.schedule == "restarts" else None,
+        plateau_epochs=2 if options.schedule == "plateau" else None,
+        clip=5.0,
+        drop_path=0.0 if options.tune == "head" or (options.scratch and options.epochs < 20) else 0.1,
+        ema=0.0,
+        patience=0,
+        device=device.type,
+        precision="bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32",
+        workers=min(cores // 8 if device.type == "cpu" else max(cores - 1, 0), 8),
+        checkpointing=False,
+        save_minutes=5.0,
+        tensorboard=False,
+    )
+    _check(options, task)
+    return replace(options, model=_located(options.model), teacher=_located(options.teacher))
+
+
+def _check(options: TrainOptions, task: TrainingTask) -> None:
+    if options.metric not in task.metrics:
+        known = ", ".join(task.metrics)
+        raise UsageError(
+            f"metric must be one of {known}, not {options.metric!r}.{suggest(options.metric, task.metrics)}"
+        )
+    needs = {
+        "restart_epochs": (options.schedule == "restarts", "--schedule restarts"),
+        "plateau_epochs": (options.schedule == "plateau", "--schedule plateau"),
+        "crop_scale": (options.augment in ("photo", "aerial"), "--augment photo or aerial"),
+        "distill": (options.teacher is not None, "--teacher"),
+        "distill_weight": (options.teacher is not None, "--teacher"),
+        "temperature": (options.distill == "soft", "--teacher and soft distillation"),
+    }
+    for name, (applies, condition) in needs.items():
+        if name in options.given() and not applies:
+            raise UsageError(f"{name} does nothing without {condition}.")
+    if options.scratch and (options.freeze or options.tune != "all"):
+        log.warning("The model starts from fresh weights, and those that are frozen will stay random.")
+
+
+def resumed(saved: TrainOptions, asked: TrainOptions, run: Path) -> TrainOptions:
+    """The saved options, with those changes that leave it the same run."""
+    asked = replace(asked, model=_located(asked.model), teacher=_located(asked.teacher))
+    for name, value in asked.given().items():
+        before = getattr(saved, name)
+        was_an_object = name in ("model", "teacher") and not isinstance(value, str)
+        if value != before and name not in _MAY_CHANGE and not was_an_object:
+            raise UsageError(
+                f"{run} was started with {name} {before!r}, so it cannot resume with {value!r}. "
+                f"To go on from its weights with other options, start another run with --model {run}."
+            )
+    if asked.epochs and asked.epochs != saved.epochs:
+        log.warning(f"The schedule now spans {asked.epochs} epochs instead of {saved.epochs}.")
+    return asked.otherwise(**saved.given())
+
+
+def _located(source: Any) -> Any:
+    """A local model by its full path, so that the run can resume from any working folder."""
+    is_local = isinstance(source, str) and not weights.is_preset(source) and Path(source).exists()
+    return str(Path(source).resolve()) if is_local else source
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")

@@ -1,0 +1,129 @@
+"""A model with its optimiser and its average: one step of learning, and the tensors that a state holds."""
+
+import copy
+import math
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from swinkit._device import pick_dtype
+from swinkit._train_options import TrainOptions
+from swinkit.models.classifier import drop_path_rates
+from swinkit.tasks.trainable import TrainingTask
+from swinkit.training.batches import Batch, reseed
+from swinkit.training.optimizer import Optimizer, backbone_of, blocks_of, freeze
+from swinkit.training.processes import Processes
+
+
+class Step(NamedTuple):
+    """What one step came to, over all processes."""
+
+    images: int
+    loss: float
+    gradient_norm: float
+    unreadable: list[str]
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
+
+
+class _Objective(nn.Module):
+    """A batch's summed loss as a module, so that DistributedDataParallel sees one call whatever the task makes."""
+
+    def __init__(self, model: nn.Module, task: TrainingTask) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+
+    def forward(self, batch: Batch) -> Tensor:
+        if batch.images:
+            return self.task.loss(self.model, batch.data) * batch.images
+        # The other processes are waiting for a gradient of every parameter.
+        return torch.stack([p.flatten()[0] for p in self.model.parameters() if p.requires_grad]).sum() * 0
+
+
+class Learner:
+    def __init__(self, model: nn.Module, task: TrainingTask, options: TrainOptions, processes: Processes) -> None:
+        self.options, self.processes = options, processes
+        self.total_batch = options.batch_size * options.accumulate * processes.count
+        self.model = model.to(processes.device)
+        freeze(model, options)
+        backbone_of(model).checkpointing = options.checkpointing
+        blocks = blocks_of(model)
+        for block, rate in zip(blocks, drop_path_rates(options.drop_path, len(blocks)), strict=True):
+            block.drop_path = rate if any(parameter.requires_grad for parameter in block.parameters()) else 0.0
+        self.objective = processes.wrap(_Objective(model, task))
+        self.optimizer = Optimizer(model, options, self.total_batch)
+        self.scaler = torch.GradScaler(processes.device.type, enabled=options.precision == "fp16")
+        self.average = copy.deepcopy(model).requires_grad_(False) if options.ema else None
+
+    @property
+    def result(self) -> nn.Module:
+        """The model that is evaluated and saved."""
+        return self.model if self.average is None else self.average
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = pick_dtype(self.options.precision)
+        return nullcontext() if dtype == torch.float32 else torch.autocast(self.processes.device.type, dtype)
+
+    def step(self, batches: Iterable[Batch], number: int, rate_factor: float) -> Step:
+        """Follow the mean gradient over all images of all processes' batches, unless it is not finite."""
+        images, loss_sum, unreadable = self._accumulate(batches, number)
+        images, loss_sum, failures = self.processes.add_up(images, loss_sum, len(unreadable))
+        unreadable = self.processes.gather(unreadable) if failures else []
+        parameters = list(self.optimizer.named.values())
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
+        self.scaler.update()
+        if 0 < images < self.total_batch:
+            torch._foreach_mul_(gradients, self.total_batch / images)
+        norm = nn.utils.get_total_norm(gradients)
+        step = Step(int(images), loss_sum / max(images, 1), norm.item(), unreadable)
+        if images and step.is_finite:
+            if 0 < self.options.clip < step.gradient_norm:
+                nn.utils.clip_grads_with_norm_(parameters, self.options.clip, norm)
+            self.optimizer.step(rate_factor)
+            self._update_average(number)
+        self.model.zero_grad()
+        return step
+
+    def tensors(self) -> dict[str, dict[str, Tensor]]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def restore(self, tensors: dict[str, dict[str, Tensor]]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(tensors.get(name, {}))
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"model": self.model, "optimizer": self.optimizer, "average": self.average}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _accumulate(self, batches: Iterable[Batch], number: int) -> tuple[float, float, list[str]]:
+        images, losses, unreadable = 0, [], []
+        for index, batch in enumerate(batches):
+            part = index * self.processes.count + self.processes.rank
+            reseed(self.options.seed, "model", number, part, device=self.processes.device)
+            objective, is_last = self.objective, index == self.options.accumulate - 1
+            with (
+                objective.no_sync() if isinstance(objective, DistributedDataParallel) and not is_last else nullcontext()
+            ):
+                with self.autocast():
+                    loss = objective(batch)
+                self.scaler.scale(loss * (self.processes.count / self.total_batch)).backward()
+            images += batch.images
+            losses.append(loss.detach())
+            unreadable += batch.unreadable
+        return images, torch.stack(losses).sum().item(), unreadable
+
+    @torch.no_grad()
+    def _update_average(self, number: int) -> None:
+        if self.average is None:
+            return
+        decay = min(self.options.ema, (1 + number) / (10 + number))  # or a short run would average its first weights
+        torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)
+        for averaged, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
+            averaged.copy_(buffer)

@@ -1,0 +1,154 @@
+"""Which parameters learn, at what rate and with what decay; and the optimisers that move them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swinkit._errors import UsageError
+from swinkit._train_options import TrainOptions
+from swinkit.models import Classifier, Swin
+from swinkit.models.layers import Block
+
+_NO_DECAY = ("pos_embed", "cls_token", "dist_token", "relative_position_bias_table", "cpb_mlp", "logit_scale")
+
+
+def backbone_of(model: nn.Module) -> Classifier:
+    return next(module for module in model.modules() if isinstance(module, Classifier))
+
+
+def blocks_of(model: nn.Module) -> list[Block]:
+    return [module for module in model.modules() if isinstance(module, Block)]
+
+
+def stage_ends(backbone: Classifier) -> list[int]:
+    """How many blocks there are up to the end of each stage. A ViT's stages are quarters."""
+    if isinstance(backbone, Swin):
+        return [sum(backbone.config.depths[: stage + 1]) for stage in range(len(backbone.stages))]
+    return [len(blocks_of(backbone)) * quarter // 4 for quarter in (1, 2, 3, 4)]
+
+
+def _depths(backbone: Classifier) -> dict[Tensor, int]:
+    """For each parameter but the head's: 0 in the embedding, n in the nth block, and one more in the final norms."""
+    blocks = blocks_of(backbone)
+    depths: dict[Tensor, int] = {
+        parameter: len(blocks) + 1 if name.startswith(("norm.", "output_norms.")) else 0
+        for name, parameter in backbone.named_parameters()
+        if not name.startswith(("head.", "head_dist."))
+    }
+    for depth, block in enumerate(blocks, 1):
+        depths |= dict.fromkeys(block.parameters(), depth)
+    if isinstance(backbone, Swin):  # a merging goes with the block that it feeds
+        for stage, before in zip(backbone.stages[1:], stage_ends(backbone), strict=False):
+            depths |= dict.fromkeys(stage.get_submodule("downsample").parameters(), before + 1)
+    return depths
+
+
+def freeze(model: nn.Module, options: TrainOptions) -> None:
+    backbone = backbone_of(model)
+    depths, ends = _depths(backbone), stage_ends(backbone)
+    if options.freeze > len(ends):
+        raise UsageError(f"freeze is {options.freeze}, but this model has {len(ends)} stages.")
+    deepest = ends[options.freeze - 1] if options.freeze else -1
+    for name, parameter in backbone.named_parameters():
+        tuned = options.tune == "all" or (options.tune == "biases" and name.endswith("bias"))
+        if parameter in depths and (depths[parameter] <= deepest or not tuned):
+            parameter.requires_grad_(False)
+
+
+class Optimizer:
+    """AdamW, or Muon for the backbone's matrices beside AdamW for the rest."""
+
+    def __init__(self, model: nn.Module, options: TrainOptions, total_batch: int) -> None:
+        self.named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        depths = _depths(backbone_of(model))
+        top = max(depths.values())
+        scale = total_batch / (options.lr_batch or total_batch)
+        groups: dict[tuple[bool, float, float], list[Tensor]] = {}
+        for name, parameter in self.named.items():
+            lr, decay = options.head_lr, options.head_weight_decay
+            if parameter in depths:
+                lr, decay = options.lr * options.layer_decay ** (top - depths[parameter]), options.weight_decay
+            decays = parameter.ndim > 1 and not any(word in name for word in _NO_DECAY)
+            muon = options.optimizer == "muon" and decays and parameter.ndim == 2 and parameter in depths
+            groups.setdefault((muon, lr * scale, decay if decays else 0.0), []).append(parameter)
+
+        def of_kind(muon: bool) -> list[dict[str, Any]]:
+            return [
+                {"params": members, "lr": lr, "peak_lr": lr, "weight_decay": decay}
+                for (kind, lr, decay), members in groups.items()
+                if kind == muon
+            ]
+
+        self.peak_lr = options.lr * scale
+        self.parts: list[torch.optim.Optimizer] = [torch.optim.AdamW(of_kind(False), fused=True)]
+        if matrices := of_kind(True):
+            self.parts.append(Muon(matrices))
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for part in self.parts for group in part.param_groups]
+
+    def step(self, factor: float) -> None:
+        """One update, with every rate at `factor` times its peak."""
+        for group in self.param_groups:
+            group["lr"] = group["peak_lr"] * factor
+        for part in self.parts:
+            part.step()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Moments under their parameters' names, so that a saved state does not depend on the order of groups."""
+        return {
+            f"{name}/{key}": tensor
+            for name, parameter in self.named.items()
+            for part in self.parts
+            for key, tensor in part.state.get(parameter, {}).items()
+        }
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        owners = {
+            parameter: part for part in self.parts for group in part.param_groups for parameter in group["params"]
+        }
+        for path, tensor in tensors.items():
+            name, key = path.split("/")
+            parameter = self.named[name]
+            owners[parameter].state[parameter][key] = tensor.to(parameter.device, copy=True)
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum, orthogonalised, and scaled to the size of AdamW's steps so that the same rates suit both.
+
+    torch.optim.Muon always iterates in bf16, which most CPUs only emulate.
+    """
+
+    MOMENTUM = 0.95
+
+    def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
+        super().__init__(groups, {})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                state = self.state[weight]
+                if not state:
+                    state["momentum"] = torch.zeros_like(weight)
+                momentum = state["momentum"].lerp_(weight.grad, 1 - self.MOMENTUM)
+                update = _orthogonalise(weight.grad.lerp(momentum, self.MOMENTUM))
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.add_(update, alpha=-group["lr"] * 0.2 * math.sqrt(max(weight.shape)))
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring all singular values close to 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalise(matrix.T).T
+    x = matrix / matrix.norm().clamp(min=1e-7)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x

@@ -1,0 +1,49 @@
+"""The rate and the best epoch, as functions of a run's record. They keep no state, so there is none to save."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from swinkit._train_options import TrainOptions
+
+FLOOR = 0.01  # of the peak
+
+History = Sequence[Mapping[str, Any]]  # the lines of metrics.jsonl
+
+
+def rate_factor(options: TrainOptions, step: int, steps_per_epoch: int, history: History) -> float:
+    """The rate over its peak at a step, counted from 0 over the whole run."""
+    warmup = round(options.warmup_epochs * steps_per_epoch)
+    if step < warmup:
+        return (step + 1) / (warmup + 1)
+    if options.schedule == "plateau":
+        assert options.plateau_epochs
+        stale = epochs_without_gain(history, options.metric)[math.ceil(options.warmup_epochs) :]
+        return max(0.5 ** sum(count > 0 and count % options.plateau_epochs == 0 for count in stale), FLOOR)
+    period = options.epochs * steps_per_epoch - warmup
+    if options.schedule == "restarts":
+        assert options.restart_epochs
+        period = options.restart_epochs * steps_per_epoch
+        step, period = (step, period - warmup) if step < period else (step % period + warmup, period)
+    return FLOOR + (1 - FLOOR) * (1 + math.cos(math.pi * (step - warmup) / period)) / 2
+
+
+def epochs_without_gain(history: History, metric: str) -> list[int]:
+    """After each epoch, how many have passed since the metric last rose above its best."""
+    counts: list[int] = []
+    best = -math.inf
+    for line in history:
+        merit = _merit(line, metric)
+        counts.append(0 if merit > best or not counts else counts[-1] + 1)
+        best = max(best, merit)
+    return counts
+
+
+def best_epoch(history: History, metric: str) -> int:
+    """Counted from 1. The lower validation loss breaks a tie."""
+    return max(history, key=lambda line: (_merit(line, metric), _merit(line, "loss")))["epoch"]
+
+
+def _merit(line: Mapping[str, Any], metric: str) -> float:
+    value = line.get(f"val_{metric}")
+    return -math.inf if value is None else -value if metric == "loss" else value
