@@ -33,6 +33,7 @@ struct AttentionWorker {
     float *q_inverse, *k_inverse;  // V2: one over each length
     float *offsets, *bias;         // this head's table; (count, lanes)
     float *columns, *weights, *inverse_total, *result;  // (size, QUERIES); (count, QUERIES); (QUERIES,); (QUERIES, size)
+    Upcoming upcoming;
 
     AttentionWorker(const AttentionJob& job, Scratch& s)
         : job(job), count(job.window * job.window), lanes(round_up(count, LANES)), size(round_up(job.size, LANES)),
@@ -40,7 +41,8 @@ struct AttentionWorker {
           region(s.take(lanes)), q(s.take(count * size)), k(s.take(count * size)), v(s.take(count * size)),
           q_inverse(s.take(count)), k_inverse(s.take(count)), offsets(s.take(table_rows())),
           bias(s.take(count * lanes)), columns(s.take(size * QUERIES)), weights(s.take(count * QUERIES)),
-          inverse_total(s.take(QUERIES)), result(s.take(QUERIES * size)) {}
+          inverse_total(s.take(QUERIES)), result(s.take(QUERIES * size)),
+          upcoming{s.take<const float*>(7 * count), 0, job.size} {}
 
     Index table_rows() const { return (2 * job.window - 1) * (2 * job.window - 1); }
     Index windows_down() const { return ceil_div(job.height, job.window); }
@@ -51,6 +53,7 @@ struct AttentionWorker {
     void run(Index task) {
         use_head(task % job.heads);
         for (Index w = first_window(task / job.heads), end = first_window(task / job.heads + 1); w < end; w++) {
+            if (w + 1 < end) expect(w + 1);
             read_window(w);
             for (Index first = 0; first < count; first += QUERIES) attend(first, least(QUERIES, count - first));
         }
@@ -84,6 +87,21 @@ struct AttentionWorker {
         for (; i < lanes; i++) region[i] = 0;
     }
 
+    // A head's slice of a token is too short for the processor to see the next one coming.
+    void expect(Index index, const float* like_qkv = nullptr) {
+        locate(index);
+        upcoming.count = 0;
+        for (Index i = 0; i < count; i++) {
+            if (token[i] < 0) continue;
+            upcoming.rows[upcoming.count++] = job.out + token[i] * channels + head * job.size;
+            for (Index which = 0; which < 3; which++) {
+                const Index at = (3 * token[i] + which) * channels + head * job.size;
+                upcoming.rows[upcoming.count++] = job.qkv + at;
+                if (like_qkv) upcoming.rows[upcoming.count++] = like_qkv + at;
+            }
+        }
+    }
+
     void read_window(Index index) {
         locate(index);
         const float factor = query_factor() * LOG2_E;
@@ -111,13 +129,13 @@ struct AttentionWorker {
     void dot_products(const float* keys, const float* queries, Index n, float* out) {
         transpose_rows(queries, size, n, size, columns, QUERIES, QUERIES);
         multiply({keys, size, 1}, count, job.size, Panels::row_major(columns, QUERIES), ceil_div(n, LANES),
-                 Panels::row_major(out, QUERIES), false);
+                 Panels::row_major(out, QUERIES), false, &upcoming);
     }
 
     // result[query] = sum over keys of pairs[key][query] * rows[key]
     void mix_keys(const float* pairs, float* rows, Index n) {
         multiply({pairs, 1, QUERIES}, n, count, Panels::row_major(rows, size), size / LANES,
-                 Panels::row_major(result, size), false);
+                 Panels::row_major(result, size), false, &upcoming);
     }
 
     // Writes the output of `n` queries. Their probabilities are left as `weights` times `inverse_total`.

@@ -28,6 +28,7 @@ struct AttentionBackwardWorker : AttentionWorker {
         run_index = task / job.heads;
         memset(grad_bias, 0, count * lanes * sizeof(float));
         for (Index w = first_window(run_index), end = first_window(run_index + 1); w < end; w++) {
+            if (w + 1 < end) expect(w + 1, backward.grad_qkv);
             read_window(w);
             for (Index i = 0; i < count; i++)
                 read_row(token[i] < 0 ? nullptr : backward.grad + token[i] * channels + head * job.size, 1,
@@ -80,7 +81,7 @@ struct AttentionBackwardWorker : AttentionWorker {
     // out[key] (+)= sum over queries of pairs[key][query] * rows[query]
     void mix_queries(const float* pairs, float* rows, Index n, float* out, bool add) {
         multiply({pairs, QUERIES, 1}, count, n, Panels::row_major(rows, size), size / LANES,
-                 Panels::row_major(out, size), add);
+                 Panels::row_major(out, size), add, &upcoming);
     }
 
     // Takes out of `grad` its part along `row`, whose length is `length`, and returns the size of that part.

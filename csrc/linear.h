@@ -26,9 +26,9 @@ struct Tile {
     Index first, tokens, vectors;
 
     Tile(Index total, Index tiles, Index index) {
-        const Index all = ceil_div(total, LANES);
-        first = share(all, tiles, index) * LANES;
-        tokens = least(share(all, tiles, index + 1) * LANES, total) - first;
+        const Index all = ceil_div(total, PANEL);
+        first = share(all, tiles, index) * PANEL;
+        tokens = least(share(all, tiles, index + 1) * PANEL, total) - first;
         vectors = ceil_div(tokens, LANES);
     }
 };
@@ -98,7 +98,7 @@ inline void write_tile(const Panels from, const Tile tile, const Layer layer, In
 inline void apply(const Layer& layer, Index first, Index channels, Panels x, Index vectors, Panels out) {
     for (Index k = 0; k < layer.inputs; k += DEPTH)
         multiply({layer.weight + first * layer.inputs + k, layer.inputs, 1}, channels, least(DEPTH, layer.inputs - k),
-                 x.from_row(k), vectors, out, k > 0, true);
+                 x.from_row(k), vectors, out, k > 0);
 }
 
 struct LinearJob {
@@ -196,7 +196,7 @@ struct MlpWorker {
             if (job.hidden) write_tile(hidden, tile, fc1, first, channels, {job.hidden, {}, nullptr});
             add_bias_and_gelu(hidden, tile.vectors, fc1.bias ? fc1.bias + first : nullptr, channels);
             multiply({fc2.weight + first, fc2.inputs, 1}, fc2.outputs, channels, hidden, tile.vectors, result,
-                     first > 0, true);
+                     first > 0);
         }
         write_tile(result, tile, fc2, 0, fc2.outputs, job.output);
     }

@@ -9,6 +9,10 @@
 constexpr int ROWS = REGISTERS == 32 ? 8 : 6;     // of the block of results held in registers,
 constexpr int VECTORS = REGISTERS == 32 ? 3 : 2;  // and its width
 constexpr int PANEL = VECTORS * LANES;
+constexpr int LINE = 16;  // floats in a cache line
+#ifndef T_LINES
+#define T_LINES 4
+#endif
 
 struct Scalars {
     const float* data;
@@ -28,21 +32,45 @@ struct Panels {
     }
 };
 
+// Scattered rows that will be wanted soon. A few are requested before each block of a product: a burst of requests
+// would be dropped, or would stall as long as the reads themselves.
+struct Upcoming {
+    const float** rows;
+    Index count, length;
+
+    INLINE void request() {
+        for (int n = 0; n < T_LINES && count > 0; n++) {
+            const float* row = rows[--count];
+            for (Index at = 0; at < length; at += LINE) __builtin_prefetch(row + at, 0, 2);
+        }
+    }
+};
+
+// `next` is two rows of `a` that a later block will need.
 template <int R, int V>
 __attribute__((noinline)) void multiply_block(const Scalars& a, const float* b, Index b_row, Index depth, float* out,
-                                              Index out_row, bool add) {
+                                              Index out_row, bool add, const float* const (&next)[2]) {
     Vec sums[R][V];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Vec{};
-    const float* column = a.data;
+    const float *column = a.data, *next0 = next[0], *next1 = next[1];
     const Index a_row = a.row, a_step = a.step;
-    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++, column += a_step, b += b_row) {
+    auto step = [&]() __attribute__((always_inline)) {
         Vec lanes[V];
         UNROLL for (int v = 0; v < V; v++) lanes[v] = load(b + v * LANES);
         UNROLL for (int r = 0; r < R; r++) {
             Vec scalar = splat(column[r * a_row]);
             UNROLL for (int v = 0; v < V; v++) sums[r][v] += scalar * lanes[v];
         }
+        column += a_step, b += b_row;
+    };
+    Index k = 0;
+    for (; k + 4 <= depth; k += 4) {
+        __builtin_prefetch(next0 + k, 0, 2);
+        step(), step();
+        __builtin_prefetch(next1 + k, 0, 2);
+        step(), step();
     }
+    for (; k < depth; k++) step();
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
         float* to = out + r * out_row + v * LANES;
         store(to, add ? sums[r][v] + load(to) : sums[r][v]);
@@ -56,21 +84,20 @@ INLINE void multiply_block_of(Index rows, Index vectors, const Arguments&... arg
     multiply_block<R, V>(arguments...);
 }
 
-// Sets `out`, or adds to it. With `prefetch`, `a` is a weight matrix far from the core, and each block's rows are
-// requested while the block before them is worked on.
+// Sets `out`, or adds to it. Weights come from far away, so each block of rows requests the block after it.
 inline void multiply(Scalars a, Index rows, Index depth, Panels b, Index vectors, Panels out, bool add,
-                     bool prefetch = false) {
-    const Index panels = ceil_div(vectors, VECTORS), rows_a_panel = ceil_div(ROWS, panels);
+                     Upcoming* upcoming = nullptr) {
+    const Index panels = ceil_div(vectors, VECTORS);
     for (Index first = 0, count; first < rows; first += count) {
-        Index left = rows - first;
+        const Index left = rows - first, last_wanted = least<Index>(2 * ROWS, left) - 1;
         count = left <= ROWS ? left : least<Index>(ROWS, (left + 1) / 2);  // two middling blocks beat one thin one
-        Scalars block{a.data + first * a.row, a.row, a.step};
-        Index ahead = count;
+        const Scalars block{a.data + first * a.row, a.row, a.step};
         for (Index p = 0; p < panels; p++) {
-            for (Index n = 0; prefetch && n < rows_a_panel && ahead < least(count + ROWS, left); n++, ahead++)
-                for (Index k = 0; k < depth; k += 16) __builtin_prefetch(block.data + ahead * a.row + k, 0, 2);
+            const float* const next[2] = {block.data + least(count + p, last_wanted) * a.row,
+                                          block.data + least(count + p + panels, last_wanted) * a.row};
+            if (upcoming) upcoming->request();
             multiply_block_of(count, vectors - p * VECTORS, block, b.data + p * b.panel, b.row, depth,
-                              out.data + first * out.row + p * out.panel, out.row, add);
+                              out.data + first * out.row + p * out.panel, out.row, add, next);
         }
     }
 }

@@ -1,6 +1,7 @@
 """What Swin and ViT have in common."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,7 @@ class Classifier(nn.Module):
         if config.in_channels != 3:
             half = (0.5,) * config.in_channels
             self.preprocessing = Preprocessing(size=config.image_size, resize=None, mean=half, std=half)
+        self.source: Path | None = None  # the file or folder it was loaded from
         self.checkpointing = False  # recompute each block in the backward pass
 
     def features(self, x: Tensor) -> list[Tensor]:

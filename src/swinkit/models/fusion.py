@@ -1,6 +1,6 @@
 """The one place that decides whether a module may read its layers' weights instead of calling them."""
 
-from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,39 +9,51 @@ from torch.nn.modules import module as torch_module
 from swinkit import ops
 from swinkit.ops.selection import needs_standard_ops
 
+_TENSORS = (nn.Parameter, Tensor)
 
-def fused_steps(owner: nn.Module, x: Tensor, parts: Mapping[str, type[nn.Module]]) -> ops.Steps | None:
+
+class Part(NamedTuple):
+    """A submodule whose call would be skipped: its name, its exact class and its own parts."""
+
+    name: str
+    kind: type[nn.Module]
+    parts: "Parts" = ()
+
+
+Parts = tuple[Part, ...]
+
+
+def fused_steps(owner: nn.Module, x: Tensor, parts: Parts) -> ops.Steps | None:
     """The steps that may replace `owner`'s calls to `parts`, or None if anyone could tell the difference.
 
-    `parts` gives the exact class expected at each path, parents first. An adapter, a quantiser or a parametrisation
-    changes a layer's class or its tensors' class; a hook or a replaced `forward` must run.
+    An adapter, a quantiser or a parametrisation changes a layer's class or its tensors' class. A hook or a replaced
+    `forward` must run.
     """
     if torch.compiler.is_compiling() or needs_standard_ops() or type(x) is not Tensor:
         return None
     steps = ops.steps_for(x)
     if steps is None or torch_module._has_any_global_hook():
         return None
-    found: dict[str, nn.Module] = {"": owner}
-    for path, kind in parts.items():
-        parent, _, name = path.rpartition(".")
-        part = found[parent]._modules.get(name)
-        if part is None or type(part) is not kind or not _is_plain(part, x):
-            return None
-        found[path] = part
-    return steps
+    device, dtype = x.device, None if torch.is_autocast_enabled(x.device.type) else x.dtype
+    return steps if _are_plain(owner, parts, device, dtype) else None
 
 
-def _is_plain(part: nn.Module, x: Tensor) -> bool:
-    if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks:
-        return False
-    if "forward" in part.__dict__ or (type(part) is nn.LayerNorm and part.bias is None):
-        return False
-    autocast = torch.is_autocast_enabled(x.device.type)
-    return all(
-        type(tensor) in (nn.Parameter, Tensor) and tensor.device == x.device and (autocast or tensor.dtype == x.dtype)
-        for tensor in part._parameters.values()
-        if tensor is not None
-    )
+def _are_plain(owner: nn.Module, parts: Parts, device: torch.device, dtype: torch.dtype | None) -> bool:
+    for name, kind, inner in parts:
+        part = owner._modules.get(name)
+        if part is None or type(part) is not kind or "forward" in part.__dict__:
+            return False
+        if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks:
+            return False
+        for tensor in part._parameters.values():
+            if tensor is None:
+                if kind is nn.LayerNorm:
+                    return False
+            elif type(tensor) not in _TENSORS or tensor.device != device or (dtype and tensor.dtype is not dtype):
+                return False
+        if inner and not _are_plain(part, inner, device, dtype):
+            return False
+    return True
 
 
 def linear(layer: nn.Linear) -> ops.Linear:

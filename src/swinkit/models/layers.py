@@ -8,6 +8,7 @@ from swinkit import ops
 from swinkit._errors import UsageError
 from swinkit.models import fusion
 from swinkit.models.config import Config
+from swinkit.models.fusion import Part
 from swinkit.ops.reference import add_branch
 
 
@@ -25,7 +26,7 @@ class PatchEmbed(nn.Module):
             raise UsageError(f"The model takes a float tensor (batch, channels, height, width), not {_describe(x)}.")
         size = self.patch_size
         x = pad_to_multiple(x, size, channels_last=False)
-        steps = fusion.fused_steps(self, x, {"proj": nn.Conv2d, "norm": nn.LayerNorm})
+        steps = fusion.fused_steps(self, x, (Part("proj", nn.Conv2d), Part("norm", nn.LayerNorm)))
         if steps and self.norm and self._is_patchwise(x):
             patches = x.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5).flatten(3)
             proj = ops.Linear(self.proj.weight.flatten(1), self.proj.bias)
@@ -78,12 +79,12 @@ class Block(nn.Module):
         self.attn = attn
         self.norm2 = nn.LayerNorm(width, config.norm_eps)
         self.mlp = Mlp(width, config)
-        self._parts: dict[str, type[nn.Module]] = {
-            "attn": type(attn),
-            "mlp": Mlp,
-            **dict.fromkeys(("norm1", "norm2"), nn.LayerNorm),
-            **dict.fromkeys(("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"), nn.Linear),
-        }
+        self._parts = (
+            Part("norm1", nn.LayerNorm),
+            Part("attn", type(attn), (Part("qkv", nn.Linear), Part("proj", nn.Linear))),
+            Part("norm2", nn.LayerNorm),
+            Part("mlp", Mlp, (Part("fc1", nn.Linear), Part("fc2", nn.Linear))),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         keep1, keep2 = self._keep(x), self._keep(x)

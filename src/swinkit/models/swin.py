@@ -10,6 +10,7 @@ from swinkit import ops
 from swinkit.models import fusion
 from swinkit.models.classifier import Classifier, drop_path_rates, initialise, make_head, run_blocks
 from swinkit.models.config import SwinConfig, patch_grid
+from swinkit.models.fusion import Part
 from swinkit.models.layers import Attention, Block, PatchEmbed, pad_to_multiple, resize_grid
 
 
@@ -95,7 +96,7 @@ class PatchMerging(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = pad_to_multiple(x, 2).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
         x = x.permute(0, 1, 3, 4, 2, 5).flatten(3)  # (B, H/2, W/2, 4C): top left, bottom left, top right, bottom right
-        if steps := fusion.fused_steps(self, x, {"norm": nn.LayerNorm, "reduction": nn.Linear}):
+        if steps := fusion.fused_steps(self, x, (Part("norm", nn.LayerNorm), Part("reduction", nn.Linear))):
             return steps.norm_linear(x, fusion.norm(self.norm), fusion.linear(self.reduction), self.post_norm)
         return self.norm(self.reduction(x)) if self.post_norm else self.reduction(self.norm(x))
 

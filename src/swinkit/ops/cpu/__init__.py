@@ -43,10 +43,16 @@ def window_attention(
     return torch.ops.swinkit.window_attention(*operands, heads, *window).to(qkv.dtype)
 
 
+def _attention_in_step(*arguments: Any) -> Tensor:
+    """The operator without its autograd layer, which a fused step has no use for."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.swinkit.window_attention.default(*arguments[:-1], *arguments[-1])
+
+
 _KERNEL = _open()
 _BUILT = _KERNEL is not None
 # With 128-bit vectors, torch's own matrix products are the faster ones, so only attention is replaced.
-_STEPS = CpuSteps(_KERNEL, window_attention) if _KERNEL and _KERNEL.name != "portable" else None
+_STEPS = CpuSteps(_KERNEL, _attention_in_step) if _KERNEL and _KERNEL.name != "portable" else None
 
 _OPERANDS = "Tensor qkv, Tensor? pad, Tensor? table, Tensor? scale, int heads, int size, int shift, bool keep_shift"
 _LIBRARY = torch.library.Library("swinkit", "FRAGMENT")

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from swinkit.ops.contract import Linear, Norm, Window
@@ -35,7 +36,7 @@ class Kernel(Library):
         gelu_input: Tensor | None = None,
     ) -> Tensor:
         """layer(norm(x)), then one of: a residual sum, GELU, or the product with GELU's slope at `gelu_input`."""
-        out = self.empty(*x.shape[:-1], len(layer.weight))
+        out = self.empty(*x.shape[:-1], layer.weight.shape[0])
         source = (x.contiguous(), _tokens(x), *_norm(norm, x), *_layer(layer, x.shape[-1]))
         self.run("linear", *source, gelu, out, *_residual(residual, out), _shaped(gelu_input, *out.shape))
         return out
@@ -46,9 +47,9 @@ class Kernel(Library):
         """residual + fc2(gelu(fc1(norm(x)))), and fc1's result if it is asked for."""
         if not (keep_hidden or self.plan("mlp_suits", _tokens(x))):
             return self.linear(self.linear(x, fc1, norm, gelu=True), fc2, residual=residual), None
-        out = self.empty(*x.shape[:-1], len(fc2.weight))
-        hidden = self.empty(*x.shape[:-1], len(fc1.weight)) if keep_hidden else None
-        layers = (*_norm(norm, x), *_layer(fc1, x.shape[-1]), *_layer(fc2, len(fc1.weight)))
+        out = self.empty(*x.shape[:-1], fc2.weight.shape[0])
+        hidden = self.empty(*x.shape[:-1], fc1.weight.shape[0]) if keep_hidden else None
+        layers = (*_norm(norm, x), *_layer(fc1, x.shape[-1]), *_layer(fc2, fc1.weight.shape[0]))
         self.run("mlp", x.contiguous(), _tokens(x), *layers, out, *_residual(residual, out), None, hidden)
         return out, hidden
 
@@ -125,7 +126,7 @@ def _attention(
     runs = max(-(-windows // 16), min(windows, -(-48 // heads)))
     operands = (_shaped(pad, channels), _shaped(table, (2 * window.size - 1) ** 2, heads), _shaped(scale, heads))
     geometry = (batch, height, width, heads, channels // (3 * heads), window.size, *window.shifts(height, width))
-    return (qkv.contiguous(), *operands, *geometry, runs), runs
+    return (_shaped(qkv, *qkv.shape), *operands, *geometry, runs), runs
 
 
 def _tokens(x: Tensor) -> int:
@@ -135,13 +136,14 @@ def _tokens(x: Tensor) -> int:
 def _shaped(tensor: Tensor | None, *shape: int) -> Tensor | None:
     if tensor is None:
         return None
-    if tensor.shape != shape:
-        raise RuntimeError(f"Expected a tensor of shape {shape}, not {tuple(tensor.shape)}.")
+    if tensor.shape != shape or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        found = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
+        raise RuntimeError(f"The CPU kernel expected torch.float32 {shape}, not {found}.")
     return tensor.contiguous()
 
 
 def _layer(layer: Linear, inputs: int) -> tuple[Field, ...]:
-    outputs = len(layer.weight)
+    outputs = layer.weight.shape[0]
     return _shaped(layer.weight, outputs, inputs), _shaped(layer.bias, outputs), outputs, inputs
 
 
@@ -154,4 +156,4 @@ def _norm(norm: Norm | None, x: Tensor) -> tuple[Field, ...]:
 def _residual(residual: Residual | None, out: Tensor) -> tuple[Field, ...]:
     if residual is None:
         return None, None, 1
-    return _shaped(residual.base, *out.shape), _shaped(residual.keep, len(out)), _tokens(out) // len(out)
+    return _shaped(residual.base, *out.shape), _shaped(residual.keep, out.shape[0]), out.shape[1:-1].numel()

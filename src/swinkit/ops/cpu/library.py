@@ -3,11 +3,14 @@
 import ctypes
 import struct
 from importlib.resources import files
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_CPU = torch.device("cpu")
+_KINDS = {int: "q", bool: "q", float: "d", type(None): "Q"}
 
 
 class Library:
@@ -20,12 +23,12 @@ class Library:
         parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
         self._parallel_for = ctypes.cast(parallel_for, ctypes.c_void_p).value
 
-    def run(self, name: str, *fields: Tensor | float | None) -> None:
-        """Run the job whose struct has these fields, on torch's threads."""
-        job = b"".join(map(_pack, fields))
-        if getattr(self._library, f"swinkit_{name}")(
-            struct.pack("Pq", self._parallel_for, torch.get_num_threads()), job
-        ):
+    def run(self, name: str, *fields: Any) -> None:
+        """Run the job whose struct has these fields (tensors, None, ints and floats), on torch's threads."""
+        kinds = "".join([_KINDS.get(type(field), "Q") for field in fields])
+        values = [(field or 0) if type(field) in _KINDS else field.data_ptr() for field in fields]
+        threads = struct.pack("Pq", self._parallel_for, torch.get_num_threads())
+        if getattr(self._library, f"swinkit_{name}")(threads, struct.pack(kinds, *values)):
             raise MemoryError(f"The CPU kernel could not get scratch memory for {name}.")
 
     def plan(self, name: str, *sizes: int) -> int:
@@ -33,18 +36,10 @@ class Library:
         return getattr(self._library, f"swinkit_{name}")(*map(ctypes.c_int64, (*sizes, torch.get_num_threads())))
 
     def empty(self, *shape: int) -> Tensor:
-        tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
+        tensor = torch.empty(shape, dtype=torch.float32, device=_CPU)
         if tensor.nbytes >= 2 * _HUGE_PAGE:
             self._library.swinkit_use_huge_pages(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes))
         return tensor
-
-
-def _pack(field: Tensor | float | None) -> bytes:
-    if isinstance(field, Tensor):
-        if not (field.is_cpu and field.dtype == torch.float32 and field.is_contiguous()):
-            raise RuntimeError(f"The CPU kernel takes contiguous float32 tensors, not {field.dtype} on {field.device}.")
-        return struct.pack("Q", field.data_ptr())
-    return struct.pack("d", field) if isinstance(field, float) else struct.pack("q", field or 0)
 
 
 def runnable() -> dict[str, str]:
