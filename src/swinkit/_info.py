@@ -1,0 +1,99 @@
+"""`swinkit.info`."""
+
+from dataclasses import asdict
+from os import PathLike
+from typing import Any
+
+from torch import nn
+
+from swinkit import ops
+from swinkit._device import pick_device
+from swinkit.models import Config, Preprocessing, SwinConfig
+from swinkit.weights import PRESETS, adapt, is_preset, loading, saved
+from swinkit.weights.architecture import map_sizes
+from swinkit.weights.checkpoint import Checkpoint, skeleton
+
+
+def info(
+    model: nn.Module | str | PathLike[str] = "swin_t", *, device: str | None = None, **overrides: Any
+) -> dict[str, Any]:
+    """A model's stages, shapes, parameters and multiply-adds; the kernel in use on `device`; and the presets.
+
+    `model` is a model or whatever `load` takes, and `overrides` are those of `load`, such as `size`. A preset's
+    weights are not downloaded.
+    """
+    chosen = pick_device(device)
+    config, preprocessing = _architecture(model, overrides)
+    stages = _stages(config, preprocessing.size)
+    preset = PRESETS[str(model)] if is_preset(model) else None
+    return {
+        "model": type(model).__name__ if isinstance(model, nn.Module) else str(model),
+        "source": preset and preset.source,
+        "licence": preset and preset.licence,
+        "architecture": saved.describe(config),
+        "preprocessing": asdict(preprocessing),
+        "size": preprocessing.size,
+        "stages": stages,
+        "parameters": _parameters(config),
+        "multiply_adds": _multiply_adds(config, preprocessing.size),
+        "device": str(chosen),
+        "kernel": ops.kernel_name(chosen),
+        "presets": [
+            {
+                "name": name,
+                "size": preset.preprocessing.size,
+                "parameters": _parameters(preset.config),
+                "multiply_adds": _multiply_adds(preset.config, preset.preprocessing.size),
+                "source": preset.source,
+                "licence": preset.licence,
+            }
+            for name, preset in PRESETS.items()
+        ],
+    }
+
+
+def _architecture(model: nn.Module | str | PathLike[str], overrides: dict[str, Any]) -> tuple[Config, Preprocessing]:
+    checked = adapt.Overrides.of(overrides)
+    if isinstance(model, nn.Module):
+        checkpoint = adapt.apply(Checkpoint.from_model(model), checked)
+    elif is_preset(model):
+        return loading.design(str(model), {name: value for name, value in vars(checked).items() if name != "new_head"})
+    else:
+        checkpoint = loading.read(model, overrides)
+    return checkpoint.config, checkpoint.preprocessing
+
+
+def _parameters(config: Config) -> int:
+    return sum(parameter.numel() for parameter in skeleton(config).parameters())
+
+
+def _stages(config: Config, size: tuple[int, int]) -> list[dict[str, Any]]:
+    """Multiply-adds are counted as in the papers: linear layers and attention's two products, for real tokens."""
+    swin = isinstance(config, SwinConfig)
+    if isinstance(config, SwinConfig):
+        plan: list[Any] = list(zip(config.widths, config.depths, config.heads, config.window, strict=True))
+        prefix = 0
+    else:
+        plan, prefix = [(config.width, config.depth, config.heads, None)], 1 + config.distilled
+    stages = []
+    for index, (rows, columns) in enumerate(map_sizes(size, config.patch_size, len(plan))):
+        width, blocks, heads, window = plan[index]
+        tokens = rows * columns + prefix
+        fan_in = 2 * width if index else config.in_channels * config.patch_size**2  # of patch merging, or embedding
+        block = 4 * width + 2 * int(width * config.mlp_ratio) + 2 * (window**2 if swin else tokens)
+        stages.append(
+            {
+                "shape": (width, rows, columns),
+                "stride": config.patch_size << index,
+                "blocks": blocks,
+                "heads": heads,
+                "window": window,
+                "multiply_adds": width * (rows * columns * fan_in + blocks * tokens * block),
+            }
+        )
+    return stages
+
+
+def _multiply_adds(config: Config, size: tuple[int, int]) -> int:
+    stages, heads = _stages(config, size), 1 + getattr(config, "distilled", False)
+    return sum(stage["multiply_adds"] for stage in stages) + heads * stages[-1]["shape"][0] * config.num_classes

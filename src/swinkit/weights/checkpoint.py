@@ -1,0 +1,124 @@
+"""A model as plain data: what every reader gives, every adaptation changes and every writer takes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swinkit._errors import SwinkitError, UsageError
+from swinkit.models import Classifier, Config, Preprocessing, build
+from swinkit.weights import values
+
+State = dict[str, Tensor]
+
+
+class Unusable(SwinkitError):
+    """What is wrong with a checkpoint. The verb that catches it adds which checkpoint that is."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    state: State
+    preprocessing: Preprocessing
+    labels: tuple[str, ...] | None = None
+    label_ids: tuple[str, ...] | None = None
+    multi_label: bool = False
+    source: Path | None = None  # the local folder or file that it was read from
+
+    def __post_init__(self) -> None:
+        values.check_preprocessing(self.preprocessing, self.config.in_channels)
+        for name, names in (("labels", self.labels), ("label_ids", self.label_ids)):
+            if names is not None and len(names) != self.config.num_classes:
+                raise UsageError(f"There are {len(names)} {name} for a head of {self.config.num_classes} classes.")
+
+    def to_model(self) -> Classifier:
+        """The tensors are copied: a reader's may be views of a mapped file, or of each other."""
+        model = skeleton(self.config)
+        copy: dict[str, Any] = {"dtype": torch.float32, "memory_format": torch.contiguous_format, "copy": True}
+        model.load_state_dict({key: tensor.to(**copy) for key, tensor in self.state.items()}, assign=True)
+        model.preprocessing, model.multi_label = self.preprocessing, self.multi_label
+        model.labels, model.label_ids, model.source = self.labels, self.label_ids, self.source
+        return model.eval()
+
+    @staticmethod
+    def from_model(wrapped: nn.Module) -> "Checkpoint":
+        """Sees through compilation, data parallelism and PEFT, and follows a replaced head or first layer."""
+        model = _unwrap(wrapped)
+        layers = {name.replace("._orig_mod", ""): layer for name, layer in model.named_modules()}
+        state = {key.replace("._orig_mod", ""): tensor.detach().cpu() for key, tensor in model.state_dict().items()}
+        in_channels = getattr(layers["patch_embed.proj"], "in_channels", model.config.in_channels)
+        config = replace(model.config, in_channels=in_channels, num_classes=getattr(model.head, "out_features", 0))
+        expected = skeleton(config)
+        for name, layer in list(expected.named_modules())[1:]:
+            found = layers.get(name)
+            if type(found) is not type(layer) or found.extra_repr() != layer.extra_repr():  # type: ignore[union-attr]
+                raise Unusable(
+                    f"its `{name}` was changed to a {type(found).__name__} that a config cannot describe. "
+                    "Keep such a model with torch.save(model.state_dict(), ...)."
+                )
+        check_tensors(state, expected.state_dict())
+
+        def of_this_head(names: Iterable[object] | None) -> tuple[str, ...] | None:
+            names = None if names is None else tuple(map(str, names))
+            stale = names is not None and len(names) == model.config.num_classes != config.num_classes
+            return None if stale else names
+
+        labels, label_ids = of_this_head(model.labels), of_this_head(model.label_ids)
+        return Checkpoint(config, state, model.preprocessing, labels, label_ids, bool(model.multi_label))
+
+
+def _unwrap(model: Any) -> Classifier:
+    while not isinstance(model, Classifier):
+        inner = [getattr(model, "_modules", {}).get(name) for name in ("_orig_mod", "module")]
+        if found := next((module for module in inner if module is not None), None):
+            model = found
+        elif hasattr(model, "merge_and_unload"):  # PEFT merges in place
+            model = deepcopy(model).merge_and_unload()
+        else:
+            raise UsageError(f"This takes a model from swinkit.load or swinkit.create, not a {type(model).__name__}.")
+    return model
+
+
+def skeleton(config: Config) -> Classifier:
+    """A model whose tensors have shapes and no memory."""
+    values.check_limits(config)
+    with torch.device("meta"):
+        return build(config)
+
+
+def check_tensors(
+    state: State, expected: Mapping[str, Tensor], spell: Callable[[str], str] = str, unknown: Iterable[str] = ()
+) -> None:
+    """Raise unless `state` has exactly the expected tensors. `spell` gives the name that the file has for a key."""
+    shared = [key for key in expected if key in state]
+    faults = {
+        "missing": [spell(key) for key in expected if key not in state],
+        "unexpected": [*unknown, *(spell(key) for key in state if key not in expected)],
+        "misshapen": [
+            f"{spell(key)} (it is {tuple(state[key].shape)}, not {tuple(expected[key].shape)})"
+            for key in shared
+            if state[key].shape != expected[key].shape
+        ],
+        "quantised or integer": [spell(key) for key in shared if state[key].dtype not in _FLOATS],
+    }
+    if not any(faults.values()):
+        faults = {"NaN or infinite values in": [spell(key) for key in shared if not _is_finite(state[key])]}
+    if any(faults.values()):
+        raise Unusable("; ".join(f"{fault} {listing(keys)}" for fault, keys in faults.items() if keys) + ".")
+
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.sum(dtype=torch.float32).isfinite())
+
+
+def listing(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

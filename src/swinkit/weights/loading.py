@@ -1,0 +1,169 @@
+"""`load` and `create`."""
+
+import logging
+import os
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from swinkit._errors import SwinkitError, UsageError
+from swinkit.data.preprocess import adjust
+from swinkit.models import Classifier, Config, Preprocessing, SwinConfig, build
+from swinkit.weights import adapt, foreign, imagenet, published, saved, sources, values
+from swinkit.weights.checkpoint import Checkpoint, Unusable
+from swinkit.weights.presets import PRESETS, is_preset, suggest_preset
+
+logger = logging.getLogger("swinkit")
+
+Source = str | os.PathLike[str]
+
+_HUB_ID = re.compile(r"(?:hf[-_]hub:|https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
+
+
+def load(source: Source, **overrides: Any) -> Classifier:
+    """A model with trained weights, in eval mode on the CPU.
+
+    `source` is a preset, a Hugging Face id, a folder (a saved model, a run, transformers' or timm's) or one checkpoint
+    file in the layout of the authors, timm, torchvision, transformers or OpenMMLab. No code in it is run.
+
+    These overrides adapt the weights, and say what they did. None leaves a thing as it is.
+        num_classes: an untrained head of another size; 0 for none; 1000 cuts a 22K head to ImageNet-1K.
+        new_head: True for an untrained head even of the same size.
+        in_channels: the first layer's filters, summed or repeated.
+        size: the input's side or (height, width); absolute positions are resized to it.
+        window: one number, or one a stage; V1's bias tables are resized to it.
+        keep_shift, dropout, drop_path: the config fields of those names.
+
+    These tell what a bare file cannot: `heads`, `pretrained_window`, `mean`, `std`, and `window` for a V2 file that
+    does not record its own.
+    """
+    return read(source, overrides).to_model()
+
+
+def read(source: Source, given: dict[str, Any]) -> Checkpoint:
+    overrides = adapt.Overrides.of(given)
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise UsageError(f"A model is loaded from a preset, a Hugging Face id or a path, not {source!r:.60}.")
+    try:
+        checkpoint = _read_preset(str(source), overrides) if is_preset(source) else _read_named(source, overrides)
+    except Unusable as error:
+        raise SwinkitError(f"Cannot load {source}: {error}") from error.__cause__
+    except OSError as error:
+        raise SwinkitError(f"Cannot load {source}: {error.strerror or error}.") from error
+    return adapt.apply(checkpoint, overrides)
+
+
+def _read_preset(name: str, overrides: adapt.Overrides) -> Checkpoint:
+    config, preprocessing, repository, _ = PRESETS[name]
+    if Path(name).exists():
+        logger.warning(f"{name} means the preset. For the file or folder of that name, write ./{name}.")
+    tensors = sources.read_weights(sources.hub_folder(repository, trust_cache=True))
+    if tensors is None:
+        raise Unusable(f"Hugging Face has no weights at {repository}.")
+    known = published.Published(asdict(config), None, preprocessing, imagenet.names())
+    return foreign.read(tensors, known, overrides, name)
+
+
+def _read_named(source: Source, overrides: adapt.Overrides) -> Checkpoint:
+    name, path = os.fspath(source), Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown ~user)
+    if path.exists():
+        path = _model_folder(path) if path.is_dir() else path
+        return replace(_read_local(path, overrides, name), source=path.resolve())
+    hub_id = _HUB_ID.fullmatch(name) if isinstance(source, str) and path.suffix not in sources.SUFFIXES else None
+    if hub_id:
+        return _read_folder(sources.hub_folder(hub_id[1], trust_cache=False), overrides, name)
+    if path.name != name or path.suffix in sources.SUFFIXES:
+        raise UsageError(f"There is no file or folder {name}.")
+    raise UsageError(
+        f"{name} is not a preset, a file or a folder.{suggest_preset(name)} `swinkit info` lists the presets."
+    )
+
+
+def _read_local(path: Path, overrides: adapt.Overrides, name: str) -> Checkpoint:
+    if path.is_dir():
+        return _read_folder(sources.local_folder(path), overrides, name)
+    if path.name not in (*sources.WEIGHT_FILES, "config.json"):
+        return foreign.read(sources.read_tensors(path), published.Published(), overrides, name)
+    # A file with one of these names is described by the files beside it.
+    folder = sources.local_folder(path.parent)
+    other_weights = set(sources.WEIGHT_FILES) - {path.name} if path.name != "config.json" else set()
+    return _read_folder(lambda file: None if file in other_weights else folder(file), overrides, name)
+
+
+def _model_folder(path: Path) -> Path:
+    """A run folder stands for its best weights."""
+    if not any((path / name).is_file() for name in sources.WEIGHT_FILES):
+        for name in ("best", "last"):
+            if (path / name).is_dir():
+                if name == "last":
+                    logger.warning(f"{path} has no best/, so its last/ is used.")
+                return path / name
+    return path
+
+
+def _read_folder(folder: sources.Folder, overrides: adapt.Overrides, name: str) -> Checkpoint:
+    path = folder("config.json")
+    record = sources.read_json(path) if path else None
+    if record is not None and ("format_version" in record or isinstance(record.get("architecture"), dict)):
+        return saved.read(record, folder)
+    known = published.Published() if record is None else published.read(record, folder)
+    tensors = sources.read_weights(folder)
+    if tensors is None:
+        raise Unusable(
+            "found no model.safetensors or pytorch_model.bin there. Check the name, or give the checkpoint's own path."
+        )
+    try:
+        return foreign.read(tensors, known, overrides, name)
+    except UsageError as error:
+        if not known.fields:
+            raise
+        raise Unusable(f"its config does not fit. {error}") from None
+
+
+def create(preset: str, **fields: Any) -> Classifier:
+    """A preset's architecture with fresh weights, in training mode.
+
+    `fields` are those of `SwinConfig` or `ViTConfig`, and `size`, `mean` and `std` as in `load`.
+    """
+    config, preprocessing = design(preset, fields)
+    model = build(config)
+    model.preprocessing = preprocessing
+    return model
+
+
+def design(preset: str, given: dict[str, Any]) -> tuple[Config, Preprocessing]:
+    if not is_preset(preset):
+        raise UsageError(f"{preset!r:.60} is not a preset.{suggest_preset(str(preset))} `swinkit info` lists them.")
+    base, preprocessing, *_ = PRESETS[preset]
+    fields = {name: value for name, value in given.items() if value is not None}
+    mean, std = fields.pop("mean", None), fields.pop("std", None)
+    size = fields.pop("size", fields.get("image_size"))
+    if size is not None:
+        fields["image_size"] = size = values.each("size", size, 2)
+    if isinstance(base, SwinConfig):
+        config: Config = _swin_design(base, fields, size)
+    else:
+        config = values.make(type(base), asdict(base) | fields)
+    values.check_limits(config)
+    if config.in_channels != 3:
+        preprocessing = replace(preprocessing, mean=(0.5,) * config.in_channels, std=(0.5,) * config.in_channels)
+    preprocessing = adapt.normalising(adjust(preprocessing, size=config.image_size), mean, std)
+    values.check_preprocessing(preprocessing, config.in_channels)
+    return config, preprocessing
+
+
+def _swin_design(base: SwinConfig, fields: dict[str, Any], size: tuple[int, int] | None) -> SwinConfig:
+    """Fewer `depths` than the preset has stages keep its first heads and windows."""
+    window, pretrained = fields.pop("window", None), fields.pop("pretrained_window", None)
+    stages = len(values.typed("depths", fields.get("depths", base.depths), tuple[int, ...]))
+    if "heads" in fields and stages:
+        fields["heads"] = values.each("heads", fields["heads"], stages)
+    inherited = {"heads": base.heads[:stages], "window": (base.window + base.window[-1:] * stages)[:stages]}
+    kept = base.pretrained_window if window is None and stages == len(base.depths) else None
+    config = values.make(SwinConfig, asdict(base) | inherited | {"pretrained_window": kept} | fields)
+    if window is not None:
+        config = replace(config, window=adapt.fitted_windows(config, window, size))
+    if pretrained is not None:
+        config = replace(config, pretrained_window=adapt.pretrained_windows(config, pretrained))
+    return config

@@ -1,0 +1,114 @@
+"""Reading what `torch.save` wrote, without running any of it.
+
+`weights_only=True` refuses a whole training checkpoint for the config object beside its weights. This unpickler
+imports nothing: the few names that make tensors map to functions here, and every other name to an inert stand-in.
+"""
+
+import logging
+import pickle
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from swinkit.weights.checkpoint import State, Unusable, listing
+
+logger = logging.getLogger("swinkit")
+
+
+class _StandIn(dict):
+    """Any class, function or object. It keeps items and attributes as data, since weights may be among them."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __call__(self, *args: Any) -> "_StandIn":
+        return _StandIn()
+
+    def append(self, item: Any) -> None:
+        pass
+
+    extend = add = append
+
+
+def _tensor(storage: Any, offset: int, size: tuple, stride: tuple, *ignored: Any) -> Tensor:
+    return torch.empty(0, dtype=storage.dtype).set_(storage._untyped_storage).as_strided(size, stride, offset)
+
+
+_KNOWN = {
+    ("torch._utils", "_rebuild_tensor"): _tensor,
+    ("torch._utils", "_rebuild_tensor_v2"): _tensor,
+    ("torch._utils", "_rebuild_parameter"): lambda tensor, *ignored: tensor,
+    ("torch._utils", "_rebuild_parameter_with_state"): lambda tensor, *ignored: tensor,
+    ("torch._tensor", "_rebuild_from_type_v2"): lambda rebuild, kind, args, state: rebuild(*args),
+}
+
+
+class _Unpickler(pickle._Unpickler):  # the Python class, whose opcodes can be replaced
+    def find_class(self, module: str, name: str) -> Any:
+        return _KNOWN.get((module, name), _StandIn)
+
+    def _build(self: Any) -> None:
+        """The opcode that would set attributes on any object, functions and classes included."""
+        attributes = self.stack.pop()
+        if isinstance(self.stack[-1], _StandIn) and isinstance(attributes, dict):
+            self.stack[-1].update(attributes)
+
+    dispatch: ClassVar = {**pickle._Unpickler.dispatch, pickle.BUILD[0]: _build}  # type: ignore[misc]
+
+
+_PICKLE: Any = SimpleNamespace(
+    __name__=__name__, Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load()
+)
+
+
+def read(path: Path) -> State:
+    """The largest set of named tensors in the file, wherever a training script has put it."""
+    with path.open("rb") as file:
+        try:
+            names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+            if any(name.endswith("constants.pkl") for name in names):  # torch.load would hand it to torch.jit.load
+                raise Unusable("it is a TorchScript program. Save the model's state_dict() instead.")
+            file.seek(0)
+            found = dict(_states(torch.load(file, "cpu", _PICKLE, weights_only=False), "", set()))
+        except Unusable:
+            raise
+        except Exception as error:  # a damaged pickle can raise anything
+            raise Unusable("it is not a PyTorch or safetensors checkpoint, or it is cut off.") from error
+    if not found:
+        raise Unusable("it holds no named tensors.")
+    chosen, *others = sorted(found, key=lambda place: (-len(found[place]), "ema" in place.lower()))
+    if rivals := [place for place in others if len(found[place]) == len(found[chosen])]:
+        logger.warning(f"{path.name} holds several sets of weights. Took {chosen}, and left {listing(rivals)}.")
+    return found[chosen]
+
+
+def _states(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, State]]:
+    if not isinstance(value, dict | list | tuple) or id(value) in seen:
+        return
+    if isinstance(value, dict) and "_modules" in value:
+        yield place, dict(_parameters(value, "", seen))
+        return
+    seen.add(id(value))
+    items = list(value.items() if isinstance(value, dict) else enumerate(value))
+    if state := {key: item for key, item in items if isinstance(key, str) and isinstance(item, Tensor)}:
+        yield place, state
+    for key, item in items:
+        yield from _states(item, f"{place}/{key}" if place else str(key), seen)
+
+
+def _parameters(module: dict, prefix: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+    """The tensors of a module that was pickled whole."""
+    seen.add(id(module))
+    for name, tensor in (*module["_parameters"].items(), *module["_buffers"].items()):
+        if isinstance(tensor, Tensor):
+            yield prefix + name, tensor
+    for name, child in module["_modules"].items():
+        if child is not None and id(child) not in seen:
+            yield from _parameters(child, f"{prefix}{name}.", seen)

@@ -1,0 +1,96 @@
+"""The named models. timm's repositories hold the authors' weights, and their names say how each was trained."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from swinkit._errors import suggest
+from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig
+
+
+class Preset(NamedTuple):
+    config: Config
+    preprocessing: Preprocessing
+    source: str  # a Hugging Face repository with an ImageNet-1K classifier
+    licence: str
+
+
+_T = SwinConfig()
+_S = replace(_T, depths=(2, 2, 18, 2))
+_B = replace(_S, width=128, heads=(4, 8, 16, 32))
+_L = replace(_S, width=192, heads=(6, 12, 24, 48))
+_VIT_TI = ViTConfig(width=192, heads=3)
+_VIT_S = ViTConfig(width=384, heads=6)
+_VIT_B = ViTConfig()
+_VIT_L = ViTConfig(width=1024, depth=24, heads=16)
+
+_HALF = Preprocessing(resize=248, mean=(0.5,) * 3, std=(0.5,) * 3)
+
+
+def paper_preprocessing(size: tuple[int, int]) -> Preprocessing:
+    """As the Swin authors evaluate: a crop of 7/8, but the whole image from 384 px."""
+    return Preprocessing(size=size, resize=None if min(size) >= 384 else min(size) * 8 // 7)
+
+
+def _swin(base: SwinConfig, size: int, window: int, source: str, version: int = 1, from_22k: bool = False) -> Preset:
+    fields: dict = {"version": version, "window": (window, window, window, min(window, size // 32))}
+    config = replace(base, image_size=(size, size), pretrained_window=(12, 12, 12, 6) if from_22k else None, **fields)
+    return Preset(config, paper_preprocessing((size, size)), source, "MIT")
+
+
+def _vit(config: ViTConfig, source: str) -> Preset:
+    return Preset(config, _HALF, f"timm/{source}.augreg_in21k_ft_in1k", "Apache-2.0")
+
+
+def _deit(config: ViTConfig, name: str, distilled: bool = False) -> Preset:
+    source = f"timm/deit_{name}{'_distilled' * distilled}_patch16_224.fb_in1k"
+    return Preset(replace(config, distilled=distilled), Preprocessing(), source, "Apache-2.0")
+
+
+PRESETS = {
+    "swin_t": _swin(_T, 224, 7, "microsoft/swin-tiny-patch4-window7-224"),
+    "swin_s": _swin(_S, 224, 7, "timm/swin_small_patch4_window7_224.ms_in1k"),
+    "swin_b": _swin(_B, 224, 7, "timm/swin_base_patch4_window7_224.ms_in1k"),
+    "swin_b_384": _swin(_B, 384, 12, "timm/swin_base_patch4_window12_384.ms_in1k"),
+    "swin_l": _swin(_L, 224, 7, "timm/swin_large_patch4_window7_224.ms_in22k_ft_in1k"),
+    "swin_l_384": _swin(_L, 384, 12, "timm/swin_large_patch4_window12_384.ms_in22k_ft_in1k"),
+    "swinv2_t": _swin(_T, 256, 8, "timm/swinv2_tiny_window8_256.ms_in1k", 2),
+    "swinv2_s": _swin(_S, 256, 8, "timm/swinv2_small_window8_256.ms_in1k", 2),
+    "swinv2_b": _swin(_B, 256, 8, "timm/swinv2_base_window8_256.ms_in1k", 2),
+    "swinv2_b_384": _swin(_B, 384, 24, "timm/swinv2_base_window12to24_192to384.ms_in22k_ft_in1k", 2, from_22k=True),
+    "swinv2_l": _swin(_L, 256, 16, "timm/swinv2_large_window12to16_192to256.ms_in22k_ft_in1k", 2, from_22k=True),
+    "swinv2_l_384": _swin(_L, 384, 24, "timm/swinv2_large_window12to24_192to384.ms_in22k_ft_in1k", 2, from_22k=True),
+    "vit_ti16": _vit(_VIT_TI, "vit_tiny_patch16_224"),
+    "vit_s16": _vit(_VIT_S, "vit_small_patch16_224"),
+    "vit_b16": Preset(
+        replace(_VIT_B, norm_eps=1e-12, antialias=False),
+        replace(_HALF, resize=None, interpolation="bilinear"),
+        "google/vit-base-patch16-224",
+        "Apache-2.0",
+    ),
+    "vit_l16": _vit(_VIT_L, "vit_large_patch16_224"),
+    "deit_ti": _deit(_VIT_TI, "tiny"),
+    "deit_s": _deit(_VIT_S, "small"),
+    "deit_b": _deit(_VIT_B, "base"),
+    "deit_ti_distilled": _deit(_VIT_TI, "tiny", distilled=True),
+    "deit_s_distilled": _deit(_VIT_S, "small", distilled=True),
+    "deit_b_distilled": _deit(_VIT_B, "base", distilled=True),
+}
+
+
+def is_preset(name: object) -> bool:
+    """A `Path` never is one: it means the file or folder of that name."""
+    return isinstance(name, str) and name in PRESETS
+
+
+def has_weights(name: object) -> bool:
+    """False only for a preset with no published weights."""
+    return not is_preset(name) or bool(PRESETS[str(name)].source)
+
+
+def suggest_preset(name: str) -> str:
+    """A sentence for the error about a name that is no preset. It knows the presets by timm's names too."""
+    name = name.lower().replace("-", "_")
+    for preset, (*_, source, _) in PRESETS.items():
+        if source.partition("/")[2].replace("-", "_").startswith(name) and name.count("_"):
+            return f" Did you mean {preset!r}?"
+    return suggest(name, PRESETS)

@@ -1,0 +1,96 @@
+"""Our own format: a folder of model.safetensors and config.json. Every later release must read what this writes."""
+
+from dataclasses import asdict, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from swinkit._errors import SwinkitError, UsageError
+from swinkit._files import atomic_path
+from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig
+from swinkit.weights import sources, values
+from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, skeleton
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+_TYPES: dict[str, type[Config]] = {"swin": SwinConfig, "vit": ViTConfig}
+# A field that is added to a config or to Preprocessing goes here, with the value that older files mean by its absence.
+_ADDED_LATER: dict[type, dict[str, Any]] = {}
+
+
+def save(model: nn.Module, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+    """Write a folder that holds all that `load` and `predict` need: weights, architecture, labels and preprocessing."""
+    try:
+        checkpoint = Checkpoint.from_model(model)
+    except Unusable as error:
+        raise SwinkitError(f"Cannot save the model to {folder}: {error}") from None
+    write(checkpoint, Path(folder).expanduser(), overwrite)
+
+
+def write(checkpoint: Checkpoint, folder: Path, overwrite: bool) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "task": "classify",
+        "architecture": describe(checkpoint.config),
+        "preprocessing": asdict(values.make(Preprocessing, vars(checkpoint.preprocessing))),
+        "multi_label": checkpoint.multi_label,
+        "labels": checkpoint.labels,
+        "label_ids": checkpoint.label_ids,
+    }
+    write_folder(folder, checkpoint.state, {"config.json": record}, overwrite)
+
+
+def write_folder(folder: Path, state: State, records: dict[str, dict[str, Any]], overwrite: bool) -> None:
+    if folder.is_file() or (folder.suffix.lower() in sources.SUFFIXES and not folder.is_dir()):
+        raise UsageError(f"This model is written as a folder, but {folder} names a file. Give a folder's name.")
+    with atomic_path(folder.resolve(), overwrite) as draft:
+        draft.mkdir()
+        sources.write_safetensors(draft / "model.safetensors", state)
+        for name, record in records.items():
+            sources.write_json(draft / name, record)
+
+
+def describe(config: Config) -> dict[str, Any]:
+    return {"type": "swin" if isinstance(config, SwinConfig) else "vit", **asdict(config)}
+
+
+def read(record: dict[str, Any], folder: sources.Folder) -> Checkpoint:
+    try:
+        version = values.typed("format_version", record["format_version"], int)
+        if version != FORMAT_VERSION:
+            raise Unusable(
+                f"it has format version {version}, and this swinkit reads {FORMAT_VERSION}. Upgrade swinkit."
+            )
+        if record["task"] != "classify":
+            raise Unusable(f"its task is {record['task']!r:.60}, which this swinkit does not know. Upgrade swinkit.")
+        architecture = values.typed("architecture", record["architecture"], dict)
+        kind = values.typed("type", architecture.pop("type"), str)
+        if kind not in _TYPES:
+            raise Unusable(f"its architecture is {kind!r:.60}, which this swinkit does not know. Upgrade swinkit.")
+        config = _complete(_TYPES[kind], architecture)
+        expected = skeleton(config).state_dict()
+        preprocessing = _complete(Preprocessing, values.typed("preprocessing", record["preprocessing"], dict))
+        labels, label_ids = (values.typed(key, record[key], tuple[str, ...] | None) for key in ("labels", "label_ids"))
+        multi_label = values.typed("multi_label", record["multi_label"], bool)
+        checkpoint = Checkpoint(config, {}, preprocessing, labels, label_ids, multi_label)
+    except KeyError as error:
+        raise Unusable(f"config.json lacks {error}.") from None
+    except UsageError as error:
+        raise Unusable(f"config.json is not valid. {error}") from None
+    path = folder("model.safetensors")
+    if path is None:
+        raise Unusable("model.safetensors is missing.")
+    checkpoint.state.update(sources.read_tensors(path))
+    check_tensors(checkpoint.state, expected)
+    return checkpoint
+
+
+def _complete(kind: type[T], record: dict[str, Any]) -> T:
+    """No field takes its default, which may be wrong for these weights without any tensor showing it."""
+    record = _ADDED_LATER.get(kind, {}) | record
+    if absent := [field.name for field in fields(kind) if field.name not in record]:  # type: ignore[arg-type]
+        raise Unusable(f"config.json lacks {listing(absent)}.")
+    return values.make(kind, record)

@@ -1,0 +1,112 @@
+"""Where a model's files are, on disk or on the Hugging Face Hub, and the tensors and JSON in them."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from swinkit._errors import SwinkitError, UsageError
+from swinkit.weights import pickles
+from swinkit.weights.checkpoint import State, Unusable, listing
+
+Folder = Callable[[str], Path | None]  # a file's name to its place on disk; None where there is no such file
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
+MAX_JSON_BYTES = 64 * 2**20
+
+
+def local_folder(path: Path) -> Folder:
+    return lambda name: path / name if (path / name).is_file() else None
+
+
+def hub_folder(repository: str, trust_cache: bool) -> Folder:
+    """With `trust_cache`, a file that was downloaded once costs no request."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    def fetch(name: str) -> Path | None:
+        cached = None
+        try:
+            cached = try_to_load_from_cache(repository, name)
+            return Path(cached if trust_cache and isinstance(cached, str) else hf_hub_download(repository, name))
+        except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
+            raise UsageError(
+                f"{repository} is not a file or folder here, nor a Hugging Face model that you can read. "
+                "Check the name; for a private or gated model, run `hf auth login`."
+            ) from error
+        except Exception as error:  # the Hub's client lets its HTTP library's errors through
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            status = getattr(response, "status_code", None)
+            if status == 404 or not isinstance(cached, str | None):  # the cache also records that a file is absent
+                return None
+            cause = f"it answered {status}" if status else "no connection"
+            if isinstance(error, OSError) and error.errno and error.filename:
+                cause = f"{error.strerror}: {error.filename}"
+            raise SwinkitError(
+                f"Could not download {repository} from Hugging Face ({cause}). Check the name and the network, "
+                "or copy the model's folder to this machine and give its path."
+            ) from error
+
+    return fetch
+
+
+def read_weights(folder: Folder) -> State | None:
+    path = next(filter(None, map(folder, WEIGHT_FILES)), None)
+    if path is None or path.suffix != ".json":
+        return path and read_tensors(path)
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
+        raise Unusable(f"{path.name} has no `weight_map` of files beside it.")
+    paths = {name: folder(name) for name in sorted(set(shards.values()))}
+    if absent := [name for name, shard in paths.items() if shard is None]:
+        raise Unusable(f"it lacks {listing(absent)}, which {path.name} names.")
+    return {key: tensor for shard in filter(None, paths.values()) for key, tensor in read_tensors(shard).items()}
+
+
+def read_tensors(path: Path) -> State:
+    """By content, since `.bin` and `.pth` are used for either format."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise Unusable(f"{path.name} is a Git LFS pointer. Fetch the weights with `git lfs pull`.")
+    if start[8:9] != b"{" or start.startswith(b"PK\x03\x04"):
+        return pickles.read(path)
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise Unusable(f"{path.name} is damaged or cut off ({error}).") from error
+
+
+def write_safetensors(path: Path, state: State) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors makes a file that only its owner can read
+    try:
+        save_file({key: tensor.contiguous().clone() for key, tensor in state.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(mode)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise Unusable(f"{path.name} is larger than {MAX_JSON_BYTES // 2**20} MB.")
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Unusable(f"{path.name} is not valid JSON ({error}).") from error
+    if not isinstance(record, dict):
+        raise Unusable(f"{path.name} does not hold a JSON object.")
+    return record
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")  # a lone surrogate becomes its JSON escape
