@@ -56,9 +56,7 @@ def evaluate(
         workers=workers,
         **overrides,
     )
-    split, samples = _choose(
-        dataset, split and known[split.lower()], _run_folder(getattr(runner.model, "source", None))
-    )
+    split, samples = _choose(dataset, split and known[split.lower()], _run_folder(runner.model.source))
     return {"split": split, **_score(runner, dataset, samples)}
 
 

@@ -62,7 +62,7 @@ class Runner:
             raise UsageError(f"batch_size must be 1 or more, not {batch_size}.")
         self.workers, self.precision, self.device = pick_workers(workers), pick_dtype(precision), pick_device(device)
         if isinstance(model, str | os.PathLike):
-            self.model = weights.load(os.fspath(model), **overrides).to(self.device)
+            self.model = weights.load(model, size=size, **overrides).to(self.device)
         else:
             if not hasattr(model, "preprocessing"):
                 raise UsageError(
@@ -90,7 +90,7 @@ class Runner:
         def read(source: Source) -> tuple[Tensor, Image.Image | None]:
             return self.loader.prepare(source), self.loader.thumbnail(source, thumbnail) if thumbnail else None
 
-        # On a CPU, reading and computing take turns: a reader that displaces one of the model's threads stalls them all.
+        # On a CPU, reading and computing take turns: a reader that displaces one model thread stalls them all.
         ahead = 0 if self.device.type == "cpu" else 2
         for batch in read_batches(read, inputs, batch_size=self.batch_size, workers=self.workers, ahead=ahead):
             images = [item.value[0] for item in batch if item.value]

@@ -1,5 +1,6 @@
 """The command line: arguments in, text out. A command imports its verb when it runs, so `--help` needs no torch."""
 
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.cli import check, embed, evaluate, output, predict, train
+from swinkit.cli import check, convert, embed, evaluate, info, output, predict, train
 
 app = typer.Typer(
     help="Swin Transformer and ViT: any checkpoint, any image size.",
@@ -24,6 +25,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "eval": evaluate.evaluate,
     "check": check.check,
+    "convert": convert.convert,
+    "info": info.info,
 }
 for name, command in COMMANDS.items():
     app.command(name)(command)
@@ -44,9 +47,11 @@ def _top_level(
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command and exit: 0 all done, 1 some input failed, 2 wrong usage, 130 interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may be in a script that the terminal lacks
     try:
         with output.showing_notices():
             app(args, prog_name="swinkit")
-    except SwinkitError as error:
+    except (SwinkitError, OSError) as error:
         output.notify(error, logging.ERROR)
         sys.exit(2 if isinstance(error, UsageError) else 1)

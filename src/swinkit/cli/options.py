@@ -62,8 +62,8 @@ def _override(help: str, metavar: str = "N", **settings: Any) -> Any:
     return typer.Option(help=help, metavar=metavar, rich_help_panel="Loading the model", **settings)
 
 
-_PER_STAGE = {"parser": _numbers(int, "3,6,12,24"), "metavar": "N[,N...]"}
-_PER_CHANNEL = {"parser": _numbers(float, "0.485,0.456,0.406"), "metavar": "X[,X...]"}
+_PER_STAGE: dict[str, Any] = {"parser": _numbers(int, "3,6,12,24"), "metavar": "N[,N...]"}
+_PER_CHANNEL: dict[str, Any] = {"parser": _numbers(float, "0.485,0.456,0.406"), "metavar": "X[,X...]"}
 _OVERRIDES = {
     "num_classes": Annotated[int | None, _override("Classes in the head; 1000 cuts a 22K head to 1K.", min=0)],
     "in_channels": Annotated[int | None, _override("Adapt the first layer to this many channels.", min=1)],

@@ -34,6 +34,8 @@ _TURNS = {  # what each EXIF orientation asks for
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SWAPS, _FLIPS_DOWN, _FLIPS_ACROSS = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)  # the same, as steps in that order
+_EXTENT = "swinkit_extent"
 
 
 class UnreadableImage(SwinkitError):
@@ -53,6 +55,11 @@ def name_of(source: Source) -> str:
 
 def bands_of(pixels: Pixels) -> int:
     return len(pixels.getbands()) if isinstance(pixels, Image.Image) else pixels.shape[2]
+
+
+def extent_of(image: Image.Image) -> tuple[float, float, float, float]:
+    """Left, top, width and height of the picture: all of the image, unless it is a JPEG that was decoded small."""
+    return image.info.get(_EXTENT, (0, 0, *image.size))
 
 
 def white_of(dtype: np.dtype) -> float:
@@ -112,9 +119,17 @@ def _from_file(file: BinaryIO, channels: int | None, short_side: int | None, war
         return _finish(bands, orientation, channels, warn, alpha=bands.shape[2] in (2, 4))
     if image.format != "MPO" and getattr(image, "is_animated", False):  # a phone's MPO adds only a preview
         warn("it has several pages or frames, and only the first is read")
-    if short_side:
-        image.draft(None, (short_side, short_side))
-    return _from_pillow(image, channels, warn)
+    reduced = image.draft(None, (short_side, short_side)) if short_side else None
+    pixels = _from_pillow(image, channels, warn)
+    if reduced and isinstance(pixels, Image.Image):
+        # The reduced size is rounded up, so the stored last row and column lie partly outside the picture.
+        orientation, (_, _, width, height) = image.getexif().get(ExifTags.Base.Orientation), reduced[1]
+        if orientation in _SWAPS:
+            width, height = height, width
+        left = pixels.width - width if orientation in _FLIPS_ACROSS else 0
+        top = pixels.height - height if orientation in _FLIPS_DOWN else 0
+        pixels.info[_EXTENT] = left, top, width, height
+    return pixels
 
 
 def _open(file: BinaryIO, header: bytes) -> Image.Image:
@@ -221,9 +236,9 @@ def _finish(
             warn("its last band is taken for transparency, but may be data; a model with one more channel would use it")
         if channels or is_mask:
             bands = _on_white(bands, premultiplied)
-    if orientation in (5, 6, 7, 8):
+    if orientation in _SWAPS:
         bands = bands.swapaxes(0, 1)
-    bands = bands[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    bands = bands[:: -1 if orientation in _FLIPS_DOWN else 1, :: -1 if orientation in _FLIPS_ACROSS else 1]
     if bands.dtype == np.uint8 and bands.shape[2] in (1, 3):
         return Image.fromarray(bands if bands.shape[2] == 3 else bands[..., 0])
     return bands

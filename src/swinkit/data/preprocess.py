@@ -13,7 +13,17 @@ from PIL import Image
 from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.data.images import Pixels, Source, UnreadableImage, Warn, bands_of, name_of, read_image, white_of
+from swinkit.data.images import (
+    Pixels,
+    Source,
+    UnreadableImage,
+    Warn,
+    bands_of,
+    extent_of,
+    name_of,
+    read_image,
+    white_of,
+)
 from swinkit.models import Preprocessing
 
 log = logging.getLogger("swinkit")
@@ -85,7 +95,8 @@ class ImageLoader:
         name, ranges = name_of(source), self.preprocessing.ranges
         warn = partial(self._warn, name)
         pixels = read_image(source, channels=self.channels, short_side=short_side, warn=warn)
-        check_bands(name, bands_of(pixels), self.channels)
+        if (count := bands_of(pixels)) != self.channels and {count, self.channels} != {1, 3}:
+            raise UnreadableImage(name, f"it has {count} band{'s' * (count > 1)}, and the model takes {self.channels}")
         if isinstance(pixels, Image.Image) and ranges is None:
             yield pixels.convert("L") if self.channels == 1 else pixels
             return
@@ -94,16 +105,14 @@ class ImageLoader:
             warn("it has 8 bits, but the range in use is for deeper images; give --range 0 255")
         limits = ranges or (_full_range(name, bands, warn),) * self.channels
         for channel, (low, high) in enumerate(limits):
-            if self.channels == 1 and bands.shape[2] == 3:
-                stored = bands @ np.array(_LUMA, np.float32)
-            else:
-                stored = bands[..., channel % bands.shape[2]]
-            plane = stored.astype(np.float32, order="C")
-            plane -= low
-            plane /= high - low
+            to_grey = self.channels == 1 and bands.shape[2] == 3
+            stored = bands if to_grey else bands[..., channel % bands.shape[2]]
             if stored.dtype.kind == "f" and not (known := _known(stored)).all():
                 warn("it has missing values (NaN, infinite or no-data), which are read as black")
-                plane[~known] = 0
+                stored = np.where(known, stored, np.float32(low))
+            plane = (stored @ np.array(_LUMA, np.float32) if to_grey else stored).astype(np.float32, order="C")
+            plane -= low
+            plane /= high - low
             yield Image.fromarray(plane.clip(0, 1, out=plane) if ranges else plane)
 
     def _stack(self, planes: list[Image.Image]) -> np.ndarray:
@@ -116,11 +125,6 @@ class ImageLoader:
         if kind not in self._warned:
             self._warned.add(kind)
             log.warning(f"{name}: {text}. Other such images are not named.")
-
-
-def check_bands(name: str, bands: int, channels: int) -> None:
-    if bands != channels and {bands, channels} != {1, 3}:
-        raise UnreadableImage(name, f"it has {bands} band{'s' * (bands > 1)}, and the model takes {channels}")
 
 
 def _known(values: np.ndarray) -> np.ndarray:
@@ -160,22 +164,26 @@ def _shrink(plane: Image.Image, short_side: int | None, steps: Preprocessing) ->
 
 
 def _resize_and_crop(plane: Image.Image, steps: Preprocessing) -> Image.Image:
-    """Resample only the part that the crop keeps, so that a long thin image costs no more than another."""
     height, width = steps.size
-    if steps.resize is None:
-        return _resize(plane, (width, height), steps, None)
-    # The crop with its margin must fit in the resized image. For a square crop, the short side becomes `resize`.
-    full_height, full_width = (max(side, side * steps.resize // min(steps.size)) for side in steps.size)
-    if full_height * plane.width >= full_width * plane.height:
-        full_width = full_height * plane.width // plane.height
-    else:
-        full_height = full_width * plane.height // plane.width
+    x, y, across, down = extent_of(plane)
+    full_height, full_width = height, width
+    if steps.resize is not None:
+        # The crop with its margin must fit in the resized image. For a square crop, the short side becomes `resize`.
+        full_height, full_width = (max(side, side * steps.resize // min(steps.size)) for side in steps.size)
+        if full_height * across >= full_width * down:
+            full_width = int(full_height * across // down)
+        else:
+            full_height = int(full_width * down // across)
     left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+    if full_height * full_width <= 4 * height * width:
+        whole = _resize(plane, (full_width, full_height), steps, (x, y, x + across, y + down))
+        return whole.crop((left, top, left + width, top + height))
+    # Of a long thin image, resample only the part that is kept. Pillow may then round differently.
     box = (
-        left * plane.width / full_width,
-        top * plane.height / full_height,
-        (left + width) * plane.width / full_width,
-        (top + height) * plane.height / full_height,
+        x + left * across / full_width,
+        y + top * down / full_height,
+        x + (left + width) * across / full_width,
+        y + (top + height) * down / full_height,
     )
     return _resize(plane, (width, height), steps, box)
 

@@ -61,6 +61,8 @@ def expand(images: Images, skip: Path | None = None) -> Iterator[Input]:
         if skip:  # only results on disk need distinct names, and remembering them takes memory
             name = _unused(name, taken)
         if path and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise)
+            if os.path.realpath(path) in above:
+                raise UsageError(f"{path} is an input, so the results need another folder.")
             found = None
             for found in walk(path, above):
                 yield Input(found, f"{name}/{found[len(path) :].lstrip(os.sep)}")

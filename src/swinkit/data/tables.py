@@ -60,12 +60,9 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
     line = header_line + 1
     try:
         for row in rows:
-            cells = [cell.strip() for cell in row]
+            cells = [cell.rstrip("\0").strip() for cell in row]
             if any(cells) and cells != header:
-                if any(cell and not name for cell, name in zip(cells[1:], header[1:], strict=False)) or any(
-                    cells[len(header) :]
-                ):
-                    raise ValueError('a cell has no header. Put several labels in one cell, as in "cat;dog"')
+                _check_shape(cells, header, separator, columns)
                 cells += [""] * (len(header) - len(cells))
                 _add_row(collector, {role: cells[index] for role, index in columns.items()}, between_labels)
                 lines.append(line)
@@ -73,7 +70,7 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
     except UnicodeDecodeError:
         raise
     except (ValueError, csv.Error) as error:
-        raise SwinkitError(f"{path}, line {line}: {str(error).rstrip('.')}.".replace("?.", "?")) from None
+        raise SwinkitError(f"{path}, line {line}: {error}") from None
     if not collector.has_labels:
         raise SwinkitError(f"{path} has no labelled rows below its header.")
     if conflict := collector.conflict():
@@ -87,11 +84,19 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
     return data
 
 
+def _check_shape(cells: list[str], header: list[str], separator: str, columns: dict[str, int]) -> None:
+    for index, cell in enumerate(cells):
+        if cell and index and not (index < len(header) and header[index]):  # pandas leaves the first one unnamed
+            raise ValueError('a cell has no header. Put several labels in one cell, as in "cat;dog".')
+        if "\n" in cell or "\r" in cell:  # a note may do that, unless its later lines look like rows
+            swallowed = any(line.count(separator) >= len(header) - 1 for line in cell.splitlines()[1:])
+            if swallowed or index in columns.values():
+                raise ValueError("a cell runs over several lines. Is a quotation mark left open?")
+
+
 def _add_row(collector: Collector, cells: dict[str, str], between_labels: re.Pattern[str]) -> None:
     if not cells["path"]:
-        raise ValueError("the path is empty")
-    if any("\n" in cell or "\r" in cell for cell in cells.values()):
-        raise ValueError("a cell runs over several lines. Is a quotation mark left open?")
+        raise ValueError("the path is empty.")
     split = SPLIT_NAMES.get(cells["split"].lower()) if "split" in cells else "all"
     if split is None:
         raise ValueError(

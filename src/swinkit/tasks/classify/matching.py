@@ -30,7 +30,7 @@ def match_classes(classes: Sequence[str], model: Classifier) -> np.ndarray:
     for index, label_id in enumerate((model.label_ids or ()) if labels == tuple(model.labels or ()) else ()):
         exact.setdefault(class_key(label_id), set()).add(index)
 
-    found = [sorted(exact.get(class_key(name)) or loose.get(_loose_key(name), ())) for name in classes]
+    found = [sorted(exact.get(class_key(name)) or loose.get(_loose_key(name), set())) for name in classes]
     numbered = all(name.isdecimal() and int(name) < len(labels) for name in classes)
     if numbered and not all(found) and (not model.labels or not any(label.isdecimal() for label in labels)):
         log.warning("The classes are numbers, so they are taken for the model's class indices, counted from 0.")

@@ -1,0 +1,213 @@
+import struct
+import zlib
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+import torch
+from image_files import picture
+from PIL import Image, ImageOps
+
+from swinkit.data import images
+from swinkit.data.images import UnreadableImage, read_image
+
+RGB = picture()
+DEEP = np.random.default_rng(0).integers(0, 65536, (20, 30, 6), np.uint16)
+
+
+def read(source, **options):
+    return np.atleast_3d(np.asarray(read_image(source, **options)))
+
+
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags
+
+
+@pytest.mark.parametrize("kind", ["PNG", "BMP", "TIFF", "PPM", "WEBP"])
+def test_the_content_decides_the_format_not_the_name(tmp_path, kind):
+    Image.fromarray(RGB).save(tmp_path / "фото 猫.JPG", kind, lossless=True)
+    assert np.array_equal(read(tmp_path / "фото 猫.JPG"), RGB)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        *[("P", kind) for kind in ("PNG", "GIF", "BMP", "TIFF")],
+        *[("CMYK", "TIFF"), ("1", "PNG"), ("1", "TIFF"), ("L", "PNG"), ("L", "TIFF")],
+        *[("RGBA", "PNG"), ("RGBA", "TIFF"), ("LA", "PNG"), ("LA", "TIFF")],
+    ],
+)
+def test_each_mode_gives_the_colours_that_it_shows(tmp_path, mode, kind):
+    image = Image.fromarray(RGB).convert(mode)
+    image.save(tmp_path / "a", kind)
+    assert (read(tmp_path / "a") == np.asarray(image.convert("RGB"))).all()
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("CMYK", "JPEG"), ("YCbCr", "TIFF"), ("RGB", "AVIF")])
+def test_lossy_kinds_come_close(tmp_path, mode, kind):
+    Image.fromarray(RGB).convert(mode).save(tmp_path / "a", kind, compression="jpeg")
+    assert np.abs(read(tmp_path / "a").astype(int) - RGB).mean() < 12
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "palette TIFF", "16-bit TIFF", "16-bit PNG"])
+def test_every_orientation_is_turned_upright(tmp_path, kind, orientation):
+    path, stored = tmp_path / "a", Image.fromarray(RGB).convert("P" if "palette" in kind else "RGB")
+    if kind == "16-bit TIFF":
+        tifffile.imwrite(path, RGB * np.uint16(257), extratags=[(274, "H", 1, orientation)])
+    elif kind == "16-bit PNG":
+        png = imagecodecs.png_encode(RGB * np.uint16(257))
+        path.write_bytes(png[:33] + chunk(b"eXIf", exif(orientation).tobytes()[6:]) + png[33:])
+    else:
+        stored.save(path, kind.split()[-1], exif=exif(orientation), lossless=True)
+    if kind == "JPEG":
+        stored = Image.open(path)
+    stored.getexif()[0x0112] = orientation
+    expected = np.asarray(ImageOps.exif_transpose(stored).convert("RGB")).astype(int)
+    assert np.array_equal(read(path), expected * (257 if "16" in kind else 1))
+    if " " not in kind:  # Pillow itself misreads the others
+        assert np.array_equal(read(Image.open(path)), expected)
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+@pytest.mark.parametrize("encode", [imagecodecs.png_encode, imagecodecs.tiff_encode])
+def test_sixteen_bits_are_all_kept(tmp_path, encode, bands):
+    (tmp_path / "a").write_bytes(encode(DEEP[..., :bands].squeeze().copy()))
+    assert np.array_equal(read(tmp_path / "a"), DEEP[..., :bands])
+
+
+def test_a_sixteen_bit_pgm(tmp_path):
+    (tmp_path / "a").write_bytes(b"P5 30 20 65535\n" + DEEP[..., 0].astype(">u2").tobytes())
+    pixels = read(tmp_path / "a")
+    assert pixels.dtype == np.uint16 and np.array_equal(pixels, DEEP[..., :1])
+
+
+@pytest.mark.parametrize(
+    ("bands_first", "options"),
+    [
+        (False, {"photometric": "minisblack", "planarconfig": "contig"}),
+        (False, {"photometric": "minisblack", "planarconfig": "contig", "byteorder": ">", "compression": "lzw"}),
+        (True, {"photometric": "minisblack", "planarconfig": "separate", "tile": (16, 16), "bigtiff": True}),
+        (True, {"imagej": True, "metadata": {"axes": "CYX"}}),
+        (True, {"ome": True, "metadata": {"axes": "CYX"}}),
+        (True, {}),
+        (False, {}),
+    ],
+)
+def test_bands_in_each_tiff_layout(tmp_path, bands_first, options):
+    tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(DEEP, 2, 0) if bands_first else DEEP, **options)
+    assert np.array_equal(read(tmp_path / "a.tif"), DEEP)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (1, 9, 3), (9, 1, 3), (9, 7, 1), (1, 9, 7)])
+def test_thin_tiffs(tmp_path, shape):
+    values = np.arange(np.prod(shape), dtype=np.uint16).reshape(shape)
+    tifffile.imwrite(tmp_path / "a.tif", values)
+    assert np.array_equal(read(tmp_path / "a.tif"), np.atleast_3d(values[0] if shape == (1, 9, 7) else values))
+
+
+def test_min_is_white(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", 65535 - DEEP[..., 0], photometric="miniswhite")
+    assert np.array_equal(read(tmp_path / "a.tif"), DEEP[..., :1])
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("TIFF", "RGB"), ("TIFF", "L"), ("GIF", "L"), ("PNG", "RGB")])
+def test_only_the_first_page_is_read_and_that_is_said(tmp_path, kind, mode):
+    pages, said = [Image.fromarray(picture(seed=seed)).convert(mode) for seed in range(3)], []
+    pages[0].save(tmp_path / "a", kind, save_all=True, append_images=pages[1:])
+    assert (read(tmp_path / "a", warn=said.append) == np.atleast_3d(pages[0])).all()
+    assert "only the first" in said[0]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "16-bit PNG", "premultiplied", "array"])
+def test_transparent_parts_are_white(tmp_path, kind):
+    alpha = np.full((*RGB.shape[:2], 1), 255, np.uint8)
+    alpha[:10], alpha[10:12] = 0, 102
+    rgba, path = np.dstack([RGB, alpha]), tmp_path / "a"
+    if kind == "16-bit PNG":
+        path.write_bytes(imagecodecs.png_encode(rgba * np.uint16(257)))
+    elif kind == "premultiplied":
+        tifffile.imwrite(path, np.asarray(Image.fromarray(rgba).convert("RGBa")), extrasamples=["assocalpha"])
+    elif kind != "array":
+        Image.fromarray(rgba).save(path, kind)
+    pixels = read(rgba if kind == "array" else path, channels=3) / (257 if "16" in kind else 1)
+    assert np.abs(pixels - (RGB * (alpha / 255) + 255 - alpha)).max() <= 1
+
+
+def test_a_transparent_palette_entry_is_white(tmp_path):
+    image = Image.fromarray(RGB).quantize(4)
+    image.save(tmp_path / "a.gif", transparency=0)
+    assert (read(tmp_path / "a.gif")[np.asarray(image) == 0] == 255).all()
+
+
+def test_a_fourth_band_marked_as_alpha_is_kept_when_it_is_data(tmp_path):
+    said = []
+    tifffile.imwrite(tmp_path / "a.tif", DEEP[..., :4], photometric="rgb", extrasamples=["unassalpha"])
+    assert np.array_equal(read(tmp_path / "a.tif"), DEEP[..., :4])
+    assert np.array_equal(read(tmp_path / "a.tif", channels=4), DEEP[..., :4])
+    assert read(tmp_path / "a.tif", channels=3, warn=said.append).shape[2] == 3
+    assert "transparency" in said[0]
+
+
+def test_no_data_values_become_nan(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.int16([[5, -9999]]), extratags=[(42113, "s", 0, "-9999")])
+    assert np.array_equal(read(tmp_path / "a.tif").ravel(), [5, np.nan], equal_nan=True)
+
+
+def test_arrays_and_tensors_in_either_order():
+    planar = np.moveaxis(RGB, 2, 0).copy()
+    for source in RGB, planar, torch.from_numpy(RGB), torch.from_numpy(planar):
+        assert np.array_equal(read(source), RGB)
+    assert np.array_equal(read(DEEP, channels=6), DEEP)
+    assert np.array_equal(read(np.moveaxis(DEEP, 2, 0), channels=6), DEEP)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.5, 0.9])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "deep PNG", "deep TIFF"])
+def test_a_cut_off_file_is_refused_by_name(tmp_path, kind, share):
+    path = tmp_path / "cut"
+    if kind == "deep PNG":
+        path.write_bytes(imagecodecs.png_encode(DEEP[..., :3].copy()))
+    elif kind == "deep TIFF":
+        tifffile.imwrite(path, DEEP, planarconfig="contig", compression="zlib")
+    else:
+        Image.fromarray(RGB).save(path, kind)
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(UnreadableImage, match=r"cut: .*cut off"):
+        read_image(path)
+
+
+@pytest.mark.parametrize(("content", "reason"), [(b"", "empty"), (b"<html>", "not a JPEG"), (None, "No such file")])
+def test_other_unreadable_files(tmp_path, content, reason):
+    if content is not None:
+        (tmp_path / "a.jpg").write_bytes(content)
+    with pytest.raises(UnreadableImage, match=reason):
+        read_image(tmp_path / "a.jpg")
+
+
+def test_too_many_pixels_are_refused_from_the_header(tmp_path):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 60_000, 50_000, 8, 2, 0, 0, 0))
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b"no pixels here"))
+    with pytest.raises(UnreadableImage, match="60,000 x 50,000 pixels"):
+        read_image(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize(("limit", "reason"), [("MAX_PIXELS", "30 x 20 pixels"), ("MAX_BYTES", "GiB")])
+def test_tiff_limits(tmp_path, monkeypatch, limit, reason):
+    tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(DEEP, 2, 0), planarconfig="separate")
+    monkeypatch.setattr(images, limit, 599)
+    with pytest.raises(UnreadableImage, match=reason):
+        read_image(tmp_path / "a.tif")
+
+
+def test_a_200_megapixel_photo_is_decoded_small(tmp_path):
+    Image.new("L", (16_320, 12_240), 90).save(tmp_path / "a.jpg")
+    image = read_image(tmp_path / "a.jpg", short_side=384)
+    assert image.size == (2040, 1530) and image.getextrema() == (90, 90)

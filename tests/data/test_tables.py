@@ -1,0 +1,95 @@
+import pytest
+
+from swinkit._errors import SwinkitError
+from swinkit.data.datasets import read_dataset, training_splits
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "data.csv").write_bytes(text.encode(encoding))
+        return read_dataset(tmp_path / "data.csv")
+
+    return read
+
+
+def listing(data):
+    return {
+        samples.name(index): (split, *(data.classes[label] for label in samples.labels[index] if label >= 0))
+        for split, samples in data.splits.items()
+        for index in range(len(samples))
+    }
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label,split\nx/a.jpg,café,train\nb.jpg,dog,val\n",
+        "\ufeffPath;Label;Split\r\nx\\a.jpg;café;Train\r\nb.jpg;dog;VALID",
+        "split\tfile name\tclass\rtraining\t./x/a.jpg\tcafé\rvalidation\tb.jpg\tdog\r",
+        'My "pets,,\n\npath , label , split\n\n x/a.jpg , "café" ,train\n,,\nb.jpg,dog,val,\n',
+        ',image,label,split,age\n0,x/a.jpg,café,train,"3,\nor 4"\n1,b.jpg,dog,val\n',
+        "sep=|\npath|label|split\nx/a.jpg|café|train\npath|label|split\nb.jpg|dog|val\nb.jpg|Dog|val\n",
+    ],
+)
+def test_tables_as_people_save_them(read, tmp_path, text):
+    data = read(text)
+    assert listing(data) == {"x/a.jpg": ("train", "café"), "b.jpg": ("val", "dog")}
+    assert not data.multi_label and data.splits["val"][0] == str(tmp_path / "b.jpg")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label\na,dog; cat\nb,cat\nc,\n",
+        "path,label\na,cat|dog\nb,cat|cat\nc\n",
+        'path,labels\na,"cat, dog"\nb,cat\nc,\n',
+        "path,label\na,\"['cat', 'dog']\"\nb,['cat']\nc,[]\n",
+        "path,label\na,cat\nb,cat\nc,\na,dog\n",
+    ],
+)
+def test_several_labels(read, text):
+    data = read(text)
+    assert data.multi_label and listing(data) == {"a": ("all", "cat", "dog"), "b": ("all", "cat"), "c": ("all",)}
+    assert data.splits["all"].multi_hot(2).tolist() == [[True, True], [True, False], [False, False]]
+
+
+def test_doubtful_cells_are_pointed_out(read, caplog):
+    data = read('path,label\n/x/a,"tench, Tinca tinca"\nb,\nc,1.0\nd,1\n')
+    assert listing(data) == {"/x/a": ("all", "tench, Tinca tinca"), "c": ("all", "1"), "d": ("all", "1")}
+    assert data.splits["all"][0] == "/x/a"
+    assert "1 of its images have no label" in caplog.text and "read as one class" in caplog.text
+
+
+def test_a_group_is_held_out_whole(read):
+    rows = "".join(f"{index},{'ab'[index % 2]},{'pP'[index % 2]}{index // 4}\n" for index in range(20))
+    val = training_splits(read("path,label,group\n" + rows)).splits["val"]
+    assert len(val) == 4 and len({int(val.name(index)) // 4 for index in range(4)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no header"),
+        ("a.jpg,cat\n", "no header"),
+        ("path,label\n", "no labelled rows"),
+        ("path,label,Label\na,b,c\n", "two columns"),
+        ("title\npath,label\na,cat\nb,cat,dog\n", "line 4: a cell has no header"),
+        ("path,label\n,cat\n", "line 2: the path is empty"),
+        ('path,label\na,"cat\nb,dog\n', "line 2: .*quotation mark"),
+        ('path,label,note\na,cat,"big\nb,dog,small\n', "line 2: .*quotation mark"),
+        ("path,label,split\na,cat,trian\n", "line 2: .*Did you mean 'train'"),
+        ("path,label,split\na,cat,\n", "line 2: the split is ''"),
+        ("path,label,split\na,cat,train\n\na,cat,val\n", "lines 2 and 4"),
+        ("path,label,split,group\na,cat,train,7\nb,cat,train,8\nc,dog,test,7\n", "lines 2 and 4"),
+    ],
+)
+def test_mistakes_are_named(read, text, message):
+    with pytest.raises(SwinkitError, match=rf"data\.csv.*{message}"):
+        read(text)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_other_encodings_are_refused(read, encoding):
+    with pytest.raises(SwinkitError, match="UTF-8"):
+        read("path,label\na,café\n", encoding)

@@ -1,0 +1,158 @@
+import csv
+import itertools
+import os
+
+import numpy as np
+import pytest
+import torch
+from helpers import tiny_swin, tiny_vit
+from image_files import picture, write_images
+from PIL import Image
+from torchvision import transforms
+
+import swinkit
+from swinkit._errors import UsageError
+
+
+@pytest.fixture
+def model():
+    model = tiny_swin()
+    model.labels = ("ant", "bee", "cat", "=1+1", "$猫$")
+    return model
+
+
+def scores(results):
+    return np.array([[label.score for label in sorted(r.labels, key=lambda label: label.index)] for r in results])
+
+
+@pytest.mark.parametrize("make", [tiny_swin, tiny_vit])
+@pytest.mark.parametrize(("batch_size", "workers"), [(1, 0), (2, 3), (None, None)])
+def test_equals_the_model_on_torchvision_s_input(tmp_path, make, batch_size, workers):
+    model, names = make(), ["a.png", "b.jpg", "c.PNG", "sub/a.png", "sub/deep/e.png"]
+    write_images(tmp_path, [*names, ".hidden/a.png"])
+    steps = model.preprocessing
+    prepare = transforms.Compose(
+        [
+            transforms.Resize(steps.resize, transforms.InterpolationMode.BICUBIC),
+            transforms.CenterCrop(steps.size),
+            transforms.ToTensor(),
+            transforms.Normalize(steps.mean, steps.std),
+        ]
+    )
+    expected = model(torch.stack([prepare(Image.open(tmp_path / name)) for name in names])).softmax(1).detach()
+    results = list(swinkit.predict(model, tmp_path, batch_size=batch_size, workers=workers))
+    assert [result.path for result in results] == [str(tmp_path / name) for name in names]
+    assert [[label.index for label in r.labels] for r in results] == expected.argsort(descending=True).tolist()
+    np.testing.assert_allclose(scores(results), expected, atol=1e-3)
+
+
+def test_every_kind_of_input_alone_or_in_a_list(model, tmp_path):
+    array, path = picture(), tmp_path / "a.png"
+    Image.fromarray(array).save(path)
+    kinds = [path, str(path), tmp_path, Image.open(path), array, torch.from_numpy(array).permute(2, 0, 1)]
+    together = scores(swinkit.predict(model, kinds))
+    for source, row in zip([*kinds, array[None], np.array([str(path)])], itertools.cycle(together)):
+        np.testing.assert_allclose(scores(swinkit.predict(model, source)), [row], atol=1e-5)
+    assert np.ptp(together, axis=0).max() < 1e-5
+
+
+def test_it_streams_and_copes_with_a_reused_buffer(model):
+    buffer, made = picture(), []
+
+    def frames():
+        for seed in itertools.count():
+            buffer[:] = picture(seed=seed)
+            made.append(seed)
+            yield buffer
+
+    first = list(itertools.islice(swinkit.predict(model, frames(), batch_size=4, device="cpu"), 3))
+    assert len(made) == 4 and torch.is_grad_enabled()
+    expected = scores(swinkit.predict(model, [picture(seed=seed) for seed in range(3)]))
+    np.testing.assert_allclose(scores(first), expected, atol=1e-5)
+
+
+def test_bad_inputs_are_named_and_the_rest_done(model, tmp_path, caplog):
+    write_images(tmp_path, ["a.png", "c.png"])
+    (tmp_path / "b.png").touch()
+    (tmp_path / "void").mkdir()
+    results = list(swinkit.predict(model, [tmp_path, tmp_path / "gone", tmp_path / "void"], batch_size=3))
+    errors = [None, "the file is empty", None, "No such file or directory", "the folder holds no images"]
+    assert [result.error for result in results] == errors and "b.png" in caplog.text
+    np.testing.assert_allclose(scores(results[2:3]), scores(swinkit.predict(model, tmp_path / "c.png")), atol=1e-5)
+
+
+def test_the_caller_s_model_is_left_as_it_was():
+    model = tiny_swin(drop_path=0.5, dropout=0.5)
+    expected = scores(swinkit.predict(model, picture()))
+    model.double().train().head.eval()
+    modes = [module.training for module in model.modules()]
+    for precision in None, "fp32":
+        np.testing.assert_allclose(scores(swinkit.predict(model, picture(), precision=precision)), expected, atol=1e-5)
+    assert [module.training for module in model.modules()] == modes
+    assert model.head.weight.dtype == torch.float64
+
+
+def test_size_precision_and_batch_size_reach_the_model(model):
+    seen = []
+    model.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0].shape, output.dtype)))
+    list(swinkit.predict(model, [picture()] * 3, size=(24, 40), precision="bf16", batch_size=2))
+    assert seen == [((2, 3, 24, 40), torch.bfloat16), ((1, 3, 24, 40), torch.bfloat16)]
+    assert model.preprocessing.size == (32, 32)
+
+
+def test_top_k_and_multi_label():
+    model = tiny_swin(num_classes=8)
+    assert [len(next(swinkit.predict(model, picture(), top_k=k)).labels) for k in (None, 2, 99)] == [5, 2, 8]
+    logits = []
+    model.multi_label = True
+    model.register_forward_hook(lambda _, inputs, output: logits.append(output.cpu()))
+    np.testing.assert_allclose(scores(swinkit.predict(model, picture())), logits[0].sigmoid(), atol=1e-6)
+
+
+def test_a_non_finite_output_is_an_error(model):
+    with torch.no_grad():
+        model.head.bias[0] = torch.nan
+    assert "not finite" in next(swinkit.predict(model, picture())).error
+
+
+def test_the_table_is_written_without_iterating_and_holds_no_formula(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_images(tmp_path, ["@a,.png", os.fsdecode(b"\xff.png")]))
+    results = swinkit.predict(model, ["@a,.png", "gone.png", os.fsdecode(b"\xff.png")], csv="t.csv")
+    with (tmp_path / "t.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["path"] for row in rows] == ["'@a,.png", "gone.png", "\\udcff.png"]
+    assert {"'=1+1", "$猫$"} < set(rows[0].values()) and rows[1]["error"] and not rows[1]["label"]
+    assert float(rows[0]["score_2"]) == pytest.approx(next(results).labels[1].score, abs=1e-6)
+    with pytest.raises(UsageError, match="already exists"):
+        swinkit.predict(model, "gone.png", csv="t.csv")
+
+
+def test_pictures_of_the_same_name_are_all_kept(model, tmp_path):
+    write_images(tmp_path, ["x/a.png", "y/A.png", "x/pets/a.png", "x/pets/a.jpg", "y/pets/a.png"])
+    inputs = [*(tmp_path / name for name in ("x/a.png", "y/A.png", "x/pets", "y/pets")), picture()]
+    out = tmp_path / "x" / "pets" / "out"  # inside an input, and not to be read back
+    for overwrite in False, True:
+        assert len(list(swinkit.predict(model, inputs, out=out, overwrite=overwrite, batch_size=1))) == 6
+    written = {str(path.relative_to(out)) for path in out.rglob("*.png")}
+    assert written == {f"{n}.png" for n in ("a.png", "A.png-2", "pets/a.png", "pets/a.jpg", "pets-2/a.png", "image-5")}
+    assert np.array_equal(np.asarray(Image.open(out / "image-5.png"))[:40, 152:208], picture())
+    with pytest.raises(UsageError, match="already exists"):
+        swinkit.predict(model, inputs, out=out)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"top_k": 0}, {"batch_size": 0}, {"workers": -1}, {"device": "gpu9"}, {"precision": "int3"}, {"window": 5}],
+)
+def test_wrong_options_fail_at_the_call(model, options):
+    with pytest.raises(UsageError, match=next(iter(options))):
+        swinkit.predict(model, picture(), **options)
+
+
+def test_wrong_arguments(model):
+    with pytest.raises(UsageError, match="no head"):
+        swinkit.predict(tiny_swin(num_classes=0), picture())
+    with pytest.raises(UsageError, match="first argument"):
+        swinkit.predict(picture(), model)
+    with pytest.raises(UsageError, match="An image is"):
+        list(swinkit.predict(model, None))
