@@ -121,7 +121,7 @@ class Runner:
 
 def tracked(results: Iterable[T], images: Images, description: str, skip: Path | None = None) -> Iterator[T]:
     """The results, under a progress bar. Counting takes a pass over the folders, so only a terminal gets one."""
-    countable = stderr.is_terminal and not isinstance(images, Iterator)
+    countable = stderr.is_terminal and isinstance(images, str | os.PathLike | list | tuple)
     return with_progress(results, sum(1 for _ in expand(images, skip)) if countable else None, description)
 
 

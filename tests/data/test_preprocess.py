@@ -51,11 +51,20 @@ def test_equals_torchvision_on_real_photos(real_data):
         assert (ImageLoader(steps).prepare(path) - expected).abs().mean() < 1e-5
 
 
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("shape", [(867, 1153), (1200, 800)])
+def test_a_megapixel_jpeg_differs_from_torchvision_only_in_rounding(tmp_path, shape, interpolation):
+    Image.fromarray(picture(*shape)).save(tmp_path / "a.jpg")
+    steps = plain(size=(224, 224), resize=256, interpolation=interpolation)
+    expected = torchvision_input(Image.open(tmp_path / "a.jpg"), steps)
+    assert (ImageLoader(steps).prepare(tmp_path / "a.jpg") - expected).abs().max() < 2.01 * LEVEL
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_large_jpeg_decoded_small_stays_close(tmp_path, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    Image.fromarray(picture(301, 401)).save(tmp_path / "a.jpg", exif=exif)
+    Image.fromarray(picture(401, 533)).save(tmp_path / "a.jpg", exif=exif)
     expected = torchvision_input(ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg")), plain())
     assert 0 < (ImageLoader(plain()).prepare(tmp_path / "a.jpg") - expected).abs().mean() < 0.6 * LEVEL
 

@@ -61,6 +61,18 @@ def test_doubtful_cells_are_pointed_out(read, caplog):
     assert "1 of its images have no label" in caplog.text and "read as one class" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("path,label\na,cat\nb,dog\nb,cat\n", "multi-label, since 1 of its images have several labels, such as b"),
+        ("path,tags\na,haze road\nb,road\n", "'haze road' is read as one class"),
+    ],
+)
+def test_a_doubtful_count_of_labels_is_pointed_out(read, caplog, text, warning):
+    read(text)
+    assert warning in caplog.text
+
+
 def test_a_group_is_held_out_whole(read):
     rows = "".join(f"{index},{'ab'[index % 2]},{'pP'[index % 2]}{index // 4}\n" for index in range(20))
     val = training_splits(read("path,label,group\n" + rows)).splits["val"]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ log = logging.getLogger("swinkit")
 
 Ranges = tuple[tuple[float, float], ...]
 MAX_SIDE = 16_384  # of a model's input
-JPEG_MARGIN = 1.5  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this many times larger than needed
+JPEG_MARGIN = 2.5  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this many times larger than needed
 _LUMA = (0.299, 0.587, 0.114)  # Pillow's weights
 
 
@@ -104,6 +105,8 @@ class ImageLoader:
         if ranges and bands.dtype == np.uint8 and max(high for _, high in ranges) > 2 * 255:
             warn("it has 8 bits, but the range in use is for deeper images; give --range 0 255")
         limits = ranges or (_full_range(name, bands, warn),) * self.channels
+        if bands.shape[2] == 1 and len(set(limits)) == 1:
+            limits = limits[:1]  # grey is repeated after it is resized
         for channel, (low, high) in enumerate(limits):
             to_grey = self.channels == 1 and bands.shape[2] == 3
             stored = bands if to_grey else bands[..., channel % bands.shape[2]]
@@ -149,11 +152,19 @@ def _full_range(name: str, bands: np.ndarray, warn: Warn) -> tuple[float, float]
 def _resize(
     plane: Image.Image, size: tuple[int, int], steps: Preprocessing, box: tuple[float, float, float, float] | None
 ) -> Image.Image:
+    # On a large photo torch's filter is several times as fast as Pillow's and differs only in rounding.
+    # It needs a copy, which a huge one cannot afford.
+    is_large_photo = plane.mode == "RGB" and 500_000 < plane.width * plane.height < 16_000_000
+    if is_large_photo and box in (None, (0, 0, *plane.size)) and steps.interpolation in ("bilinear", "bicubic"):
+        x = torch.from_numpy(np.array(plane)[None]).permute(0, 3, 1, 2)
+        x = torch.nn.functional.interpolate(x, size[::-1], mode=steps.interpolation, antialias=True)
+        return Image.fromarray(x[0].permute(1, 2, 0).numpy())
     resized = plane.resize(size, Image.Resampling[steps.interpolation.upper()], box)
     if plane.mode != "F":
         return resized
-    stored = np.asarray(plane)  # the filter overshoots at edges: cut that off, as 8 bits do, and keep real values
-    return Image.fromarray(np.asarray(resized).clip(min(stored.min(), 0), max(stored.max(), 1)))
+    # The filter overshoots at edges. Cut that off, as 8 bits do, but no value that was there before.
+    low, high = cast(tuple[float, float], plane.getextrema())
+    return Image.fromarray(np.asarray(resized).clip(min(low, 0), max(high, 1)))
 
 
 def _shrink(plane: Image.Image, short_side: int | None, steps: Preprocessing) -> Image.Image:

@@ -54,7 +54,8 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
     if unused := [name for index, name in enumerate(header) if name and index not in columns.values()]:
         log.info(f"{path}: these columns are not used: {', '.join(unused)}.")
     # A class's name may hold a comma, so commas part labels only under a header in the plural.
-    between_labels = re.compile("[;|,]" if header[columns["label"]].lower() in _PLURALS else "[;|]")
+    plural = header[columns["label"]].lower() in _PLURALS
+    between_labels = re.compile("[;|,]" if plural else "[;|]")
     collector, lines = Collector(os.path.split(path)[0]), array("i")
     rows = csv.reader(file, delimiter=separator, skipinitialspace=True)
     line = header_line + 1
@@ -79,9 +80,22 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
             "one group, and a group in one split. Change one of the lines."
         )
     data = collector.finish(path)
-    if with_comma := next((name for name in data.classes if "," in name), None):
-        log.warning(f"{path}: {with_comma!r} is read as one class. For several, part them with ';'.")
+    _point_out_doubts(data, plural)
     return data
+
+
+def _point_out_doubts(data: Dataset, plural: bool) -> None:
+    known = set(data.classes)
+    for name in data.classes:
+        if "," in name or (plural and not data.multi_label and " " in name and known.intersection(name.split())):
+            log.warning(f"{data.path}: {name!r} is read as one class. For several, part them with ';'.")
+            break
+    if data.multi_label and not plural:  # one stray row is enough to change the task
+        several = [samples.select(samples.labels[:, 1] >= 0) for samples in data.splits.values()]
+        log.warning(
+            f"{data.path} is read as multi-label, since {sum(map(len, several)):,} of its images have several labels, "
+            f"such as {max(several, key=len).name(0)}. If that is meant, call the column 'labels'."
+        )
 
 
 def _check_shape(cells: list[str], header: list[str], separator: str, columns: dict[str, int]) -> None:
