@@ -1,6 +1,7 @@
 """`swinkit.info`."""
 
 from dataclasses import asdict
+from functools import cache
 from os import PathLike
 from typing import Any
 
@@ -8,10 +9,11 @@ from torch import nn
 
 from swinkit import ops
 from swinkit._device import pick_device
-from swinkit.models import Config, Preprocessing, SwinConfig
+from swinkit._errors import SwinkitError
+from swinkit.models import Config, SwinConfig
 from swinkit.weights import PRESETS, adapt, is_preset, loading, saved
 from swinkit.weights.architecture import map_sizes
-from swinkit.weights.checkpoint import Checkpoint, skeleton
+from swinkit.weights.checkpoint import Checkpoint, Unusable, skeleton
 
 
 def info(
@@ -23,7 +25,8 @@ def info(
     weights are not downloaded.
     """
     chosen = pick_device(device)
-    config, preprocessing = _architecture(model, overrides)
+    outline = _outline(model, overrides)
+    config, preprocessing = outline.config, outline.preprocessing
     stages = _stages(config, preprocessing.size)
     preset = PRESETS[str(model)] if is_preset(model) else None
     return {
@@ -52,17 +55,22 @@ def info(
     }
 
 
-def _architecture(model: nn.Module | str | PathLike[str], overrides: dict[str, Any]) -> tuple[Config, Preprocessing]:
-    checked = adapt.Overrides.of(overrides)
+def _outline(model: nn.Module | str | PathLike[str], overrides: dict[str, Any]) -> Checkpoint:
+    """What `load` would give. A preset's tensors have shapes and no values."""
     if isinstance(model, nn.Module):
-        checkpoint = adapt.apply(Checkpoint.from_model(model), checked)
+        try:
+            checkpoint = Checkpoint.from_model(model)
+        except Unusable as error:
+            raise SwinkitError(f"Cannot describe the model: {error}") from None
     elif is_preset(model):
-        return loading.design(str(model), {name: value for name, value in vars(checked).items() if name != "new_head"})
+        config, preprocessing, *_ = PRESETS[str(model)]
+        checkpoint = Checkpoint(config, skeleton(config).state_dict(), preprocessing)
     else:
-        checkpoint = loading.read(model, overrides)
-    return checkpoint.config, checkpoint.preprocessing
+        return loading.read(model, overrides)
+    return adapt.apply(checkpoint, adapt.Overrides.of(overrides))
 
 
+@cache
 def _parameters(config: Config) -> int:
     return sum(parameter.numel() for parameter in skeleton(config).parameters())
 

@@ -82,6 +82,8 @@ class _Reader:
         fields = architecture.swin_fields(self.state, self.buffers) | self.published.fields
         stages = len(values.typed("depths", fields["depths"], tuple[int, ...]))
         fields["patch_norm"] |= self.layout.name in ("timm", "torchvision", "transformers")
+        if not fields["patch_norm"]:
+            self.assumptions.append("that it was made with no norm after the patch embedding")
         self._final_norms(fields, stages)
         if "window" not in fields:
             self._v2_window(fields, stages)

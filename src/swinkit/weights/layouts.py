@@ -127,7 +127,7 @@ TORCHVISION_VIT = Layout(
 
 
 def transformers_layout(model_type: str, base: bool = True) -> Layout:
-    """A model with a head keeps the rest under its type's name, the `base`. Second spellings are those of 5.x modules."""
+    """A model with a head keeps the rest under a `base`, its type's name. Second spellings are 5.x's modules'."""
     swin, root = model_type.startswith("swin"), f"{model_type}." if base else ""
     attention = "attention.self" if swin else "attention.attention"
     rules = {

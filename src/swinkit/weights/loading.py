@@ -9,7 +9,7 @@ from typing import Any
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.preprocess import adjust
-from swinkit.models import Classifier, Config, Preprocessing, SwinConfig, build
+from swinkit.models import Classifier, Config, SwinConfig, build
 from swinkit.weights import adapt, foreign, imagenet, published, saved, sources, values
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 from swinkit.weights.presets import PRESETS, is_preset, suggest_preset
@@ -58,7 +58,7 @@ def _read_preset(name: str, overrides: adapt.Overrides) -> Checkpoint:
     config, preprocessing, repository, _ = PRESETS[name]
     if Path(name).exists():
         logger.warning(f"{name} means the preset. For the file or folder of that name, write ./{name}.")
-    tensors = sources.read_weights(sources.hub_folder(repository, trust_cache=True))
+    tensors = sources.read_weights(sources.hub_folder(repository, preset=True))
     if tensors is None:
         raise Unusable(f"Hugging Face has no weights at {repository}.")
     known = published.Published(asdict(config), None, preprocessing, imagenet.names())
@@ -72,7 +72,7 @@ def _read_named(source: Source, overrides: adapt.Overrides) -> Checkpoint:
         return replace(_read_local(path, overrides, name), source=path.resolve())
     hub_id = _HUB_ID.fullmatch(name) if isinstance(source, str) and path.suffix not in sources.SUFFIXES else None
     if hub_id:
-        return _read_folder(sources.hub_folder(hub_id[1], trust_cache=False), overrides, name)
+        return _read_folder(sources.hub_folder(hub_id[1], preset=False), overrides, name)
     if path.name != name or path.suffix in sources.SUFFIXES:
         raise UsageError(f"There is no file or folder {name}.")
     raise UsageError(
@@ -110,8 +110,8 @@ def _read_folder(folder: sources.Folder, overrides: adapt.Overrides, name: str) 
     known = published.Published() if record is None else published.read(record, folder)
     tensors = sources.read_weights(folder)
     if tensors is None:
-        raise Unusable(
-            "found no model.safetensors or pytorch_model.bin there. Check the name, or give the checkpoint's own path."
+        raise UsageError(
+            f"Found no model.safetensors or pytorch_model.bin in {name}. Check the name, or give a checkpoint's path."
         )
     try:
         return foreign.read(tensors, known, overrides, name)
@@ -126,17 +126,10 @@ def create(preset: str, **fields: Any) -> Classifier:
 
     `fields` are those of `SwinConfig` or `ViTConfig`, and `size`, `mean` and `std` as in `load`.
     """
-    config, preprocessing = design(preset, fields)
-    model = build(config)
-    model.preprocessing = preprocessing
-    return model
-
-
-def design(preset: str, given: dict[str, Any]) -> tuple[Config, Preprocessing]:
     if not is_preset(preset):
         raise UsageError(f"{preset!r:.60} is not a preset.{suggest_preset(str(preset))} `swinkit info` lists them.")
     base, preprocessing, *_ = PRESETS[preset]
-    fields = {name: value for name, value in given.items() if value is not None}
+    fields = {name: value for name, value in fields.items() if value is not None}
     mean, std = fields.pop("mean", None), fields.pop("std", None)
     size = fields.pop("size", fields.get("image_size"))
     if size is not None:
@@ -150,7 +143,9 @@ def design(preset: str, given: dict[str, Any]) -> tuple[Config, Preprocessing]:
         preprocessing = replace(preprocessing, mean=(0.5,) * config.in_channels, std=(0.5,) * config.in_channels)
     preprocessing = adapt.normalising(adjust(preprocessing, size=config.image_size), mean, std)
     values.check_preprocessing(preprocessing, config.in_channels)
-    return config, preprocessing
+    model = build(config)
+    model.preprocessing = preprocessing
+    return model
 
 
 def _swin_design(base: SwinConfig, fields: dict[str, Any], size: tuple[int, int] | None) -> SwinConfig:

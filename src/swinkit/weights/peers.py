@@ -201,7 +201,7 @@ def _tensors(checkpoint: Checkpoint, layout: layouts.Layout, buffers: State | No
 
 def _buffers(config: SwinConfig, authors: bool) -> State:
     """What the authors' classes and torchvision's need in a file that they load strictly."""
-    buffers = {}
+    buffers: State = {}
     for stage, ((rows, columns), size) in enumerate(zip(_maps(config), config.window, strict=True)):
         index = relative_bias(torch.arange((2 * size - 1) ** 2)[:, None], size)[0]
         shared = {"attn.relative_position_index": index if authors else index.flatten()}

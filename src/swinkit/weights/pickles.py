@@ -60,7 +60,7 @@ class _Unpickler(pickle._Unpickler):  # the Python class, whose opcodes can be r
         if isinstance(self.stack[-1], _StandIn) and isinstance(attributes, dict):
             self.stack[-1].update(attributes)
 
-    dispatch: ClassVar = {**pickle._Unpickler.dispatch, pickle.BUILD[0]: _build}  # type: ignore[misc]
+    dispatch: ClassVar = {**pickle._Unpickler.dispatch, pickle.BUILD[0]: _build}
 
 
 _PICKLE: Any = SimpleNamespace(
@@ -106,7 +106,8 @@ def _states(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, State
 def _parameters(module: dict, prefix: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
     """The tensors of a module that was pickled whole."""
     seen.add(id(module))
-    for name, tensor in (*module["_parameters"].items(), *module["_buffers"].items()):
+    telling = {"relative_coords_table": module["_buffers"].get("relative_coords_table")}  # the only buffer of use
+    for name, tensor in (*module["_parameters"].items(), *telling.items()):
         if isinstance(tensor, Tensor):
             yield prefix + name, tensor
     for name, child in module["_modules"].items():

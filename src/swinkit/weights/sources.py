@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,18 @@ def local_folder(path: Path) -> Folder:
     return lambda name: path / name if (path / name).is_file() else None
 
 
-def hub_folder(repository: str, trust_cache: bool) -> Folder:
-    """With `trust_cache`, a file that was downloaded once costs no request."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+def hub_folder(repository: str, preset: bool) -> Folder:
+    """A preset's weights do not change, so once downloaded they cost no request."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     def fetch(name: str) -> Path | None:
         cached = None
         try:
             cached = try_to_load_from_cache(repository, name)
-            return Path(cached if trust_cache and isinstance(cached, str) else hf_hub_download(repository, name))
+            if not isinstance(cached, str):
+                with suppress(errors.HfHubHTTPError):  # with no network, the download would retry for half a minute
+                    get_hf_file_metadata(hf_hub_url(repository, name))
+            return Path(cached if preset and isinstance(cached, str) else hf_hub_download(repository, name))
         except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
             raise UsageError(
                 f"{repository} is not a file or folder here, nor a Hugging Face model that you can read. "
@@ -50,9 +54,10 @@ def hub_folder(repository: str, trust_cache: bool) -> Folder:
             cause = f"it answered {status}" if status else "no connection"
             if isinstance(error, OSError) and error.errno and error.filename:
                 cause = f"{error.strerror}: {error.filename}"
+            nor_here = "" if preset else ", and there is no folder of that name"
             raise SwinkitError(
-                f"Could not download {repository} from Hugging Face ({cause}). Check the name and the network, "
-                "or copy the model's folder to this machine and give its path."
+                f"Could not download {repository} from Hugging Face ({cause}){nor_here}. "
+                "Check the name and the network, or copy the model's folder to this machine and give its path."
             ) from error
 
     return fetch
@@ -60,8 +65,10 @@ def hub_folder(repository: str, trust_cache: bool) -> Folder:
 
 def read_weights(folder: Folder) -> State | None:
     path = next(filter(None, map(folder, WEIGHT_FILES)), None)
-    if path is None or path.suffix != ".json":
-        return path and read_tensors(path)
+    if path is None:
+        return None
+    if path.suffix != ".json":
+        return read_tensors(path)
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
         raise Unusable(f"{path.name} has no `weight_map` of files beside it.")

@@ -41,9 +41,9 @@ def typed(name: str, value: Any, hint: Any) -> Any:
         wanted = "one of " + ", ".join(map(str, args))
     else:
         kind, wanted = _SCALARS[hint]
-        if isinstance(value, kind) and isinstance(value, bool) == (hint is bool):
-            if hint is not float or abs(value) < 1e300:  # NaN fails too
-                return hint(value)
+        fits = isinstance(value, kind) and isinstance(value, bool) == (hint is bool)
+        if fits and (hint is not float or abs(value) < 1e300):  # NaN fails too
+            return hint(value)
     raise UsageError(f"{name} takes {wanted}, not {value!r:.60}.")
 
 

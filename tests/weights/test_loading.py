@@ -1,0 +1,165 @@
+"""Presets, names and the Hub."""
+
+import socket
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import huggingface_hub
+import peer_models as peers
+import pytest
+import timm
+import transformers
+from huggingface_hub import constants, errors
+from peer_models import assert_same_logits, images
+from timm.models._hub import save_for_hf
+
+import swinkit
+from swinkit import SwinkitError
+from swinkit._errors import UsageError
+from swinkit.weights import PRESETS, architecture, layouts
+from swinkit.weights.checkpoint import skeleton
+
+
+def load_or_skip(name):
+    try:
+        return swinkit.load(name)
+    except SwinkitError as error:
+        if "Could not download" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize(("preset", "size"), [("swin_t", (225, 259)), ("vit_b16", (64, 96))])
+def test_real_weights_give_transformers_logits(preset, size, caplog):
+    model, source = load_or_skip(preset), PRESETS[preset].source
+    by_id = load_or_skip(source)
+    assert not [record for record in caplog.records if record.name == "swinkit"]
+    peer = transformers.AutoModelForImageClassification.from_pretrained(source).eval()
+    assert_same_logits(by_id, peer, images(*size), interpolate_pos_encoding=preset == "vit_b16")
+    assert_same_logits(model, peer, images(224))  # last, since the peer's Swin then drops a shift for good
+
+    assert by_id.config == model.config
+    assert by_id.labels == tuple(peer.config.id2label.values())
+    assert (model.labels[0], model.label_ids[0], by_id.label_ids) == ("tench", "n01440764", model.label_ids)
+    assert model.preprocessing.resize == {"swin_t": 256, "vit_b16": None}[preset]
+    assert by_id.preprocessing == replace(model.preprocessing, resize=None)
+
+
+@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.source.startswith("timm/")])
+def test_a_preset_matches_timms_record_of_its_source(name):
+    config, preprocessing, source, licence = PRESETS[name]
+    record = timm.get_pretrained_cfg(source.removeprefix("timm/"))
+    assert (record.hf_hub_id, record.license, record.num_classes) == (source, licence.lower(), 1000)
+    assert (record.input_size[1:], record.mean, record.std) == (
+        preprocessing.size,
+        preprocessing.mean,
+        preprocessing.std,
+    )
+    peer, model = timm.create_model(record.architecture, device="meta"), skeleton(config)
+    *_, names = layouts.recognise(list(peer.state_dict()))
+    shapes = {names[key]: tensor.shape for key, tensor in peer.state_dict().items()}
+    assert shapes == {key: tensor.shape for key, tensor in model.state_dict().items()}
+    if not name.startswith("swin"):
+        assert peer.blocks[0].attn.num_heads == config.heads
+        return
+    assert not architecture.shifts_padded_map(config)
+    attention = [stage.blocks[0].attn for stage in peer.layers]
+    assert tuple(attn.window_size[0] for attn in attention) == config.window
+    if config.version == 2:
+        assert tuple(attn.pretrained_window_size[0] for attn in attention) == (config.pretrained_window or (0,) * 4)
+
+
+def test_create():
+    model = swinkit.create("swin_t", width=12, depths=[1, 2], num_classes=10, in_channels=4, size=32, window=8, std=2)
+    assert model(images(32, channels=4)).shape == (2, 10)
+    assert (model.config.heads, model.config.window, model.labels, model.training) == ((3, 6), (8, 4), None, True)
+    assert (model.preprocessing.size, model.preprocessing.resize, model.preprocessing.std) == ((32, 32), 37, (2,) * 4)
+    assert swinkit.create("deit_ti_distilled", depth=1, image_size=(32, 48)).pos_embed.shape == (1, 8, 192)
+    with pytest.raises(UsageError, match="Did you mean 'num_classes'"):
+        swinkit.create("swin_t", numclasses=3)
+
+
+@pytest.mark.parametrize("verb", ["load", "create"])
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("Swin-T", "swin_t"),
+        ("swin_tiny", "swin_t"),
+        ("swin_small_patch4_window7_224", "swin_s"),
+        ("vit_b_16", "vit_b16"),
+    ],
+)
+def test_a_mistyped_preset_gets_a_suggestion(verb, typed, meant):
+    with pytest.raises(UsageError, match=f"Did you mean '{meant}'"):
+        getattr(swinkit, verb)(typed)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty cache, and a Hub that is offline. `hub(id)` gives the folder in which to cache a repository's files."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def snapshot(repository):
+        root = tmp_path / "cache" / f"models--{repository.replace('/', '--')}"
+        (root / "refs").mkdir(parents=True)
+        (root / "refs" / "main").write_text("0" * 40)
+        return root / "snapshots" / ("0" * 40)
+
+    return snapshot
+
+
+@pytest.mark.parametrize("source", ["a.pth", "runs/a.safetensors", "./runs/a", "/no/such", Path("runs/a"), "a/b/c"])
+def test_a_missing_path_is_not_looked_for_on_the_hub(hub, source):
+    with pytest.raises(UsageError, match="no file or folder"):
+        swinkit.load(source)
+
+
+@pytest.mark.parametrize("source", ["swin_s", "someone/some-swin"])
+def test_no_network_gets_one_line(hub, source, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("waited to try again"))
+    with (
+        socket.socket() as deaf,
+        pytest.raises(SwinkitError, match=r"^Could not download .* \(no connection\).* Check .*path\.$"),
+    ):
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/" + "{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        swinkit.load(source)
+
+
+def test_an_unknown_hub_id_gets_one_line(hub, monkeypatch):
+    def refuse(*args):
+        raise errors.RepositoryNotFoundError.__new__(errors.RepositoryNotFoundError)
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(UsageError, match=r"^someone/typo is not a file or folder here, nor .*`hf auth login`\.$"):
+        swinkit.load("someone/typo")
+
+
+def test_a_cached_hub_id_loads_offline(hub):
+    peer = peers.timm_swin(2)
+    save_for_hf(peer, hub("someone/swin"), safe_serialization=True)
+    for name in ("someone/swin", "hf-hub:someone/swin", "https://huggingface.co/someone/swin"):
+        assert_same_logits(swinkit.load(name), peer, images(64))
+
+
+def test_a_cached_preset_makes_no_request(hub, monkeypatch):
+    peer, preset = peers.timm_swin(2, num_classes=1000), PRESETS["swinv2_t"]
+    config = replace(preset.config, width=8, depths=(2, 2, 2), heads=(1, 2, 4), window=(4, 4, 4))
+    monkeypatch.setitem(PRESETS, "swinv2_t", preset._replace(config=config))
+    save_for_hf(peer, hub(preset.source), safe_serialization=True)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: pytest.fail("asked the Hub"))
+    assert_same_logits(swinkit.load("swinv2_t"), peer, images(64))
+
+
+def test_a_shard_outside_the_folder_is_refused(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b.safetensors"}}')
+    with pytest.raises(SwinkitError, match="files beside it"):
+        swinkit.load(tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    with pytest.raises(SwinkitError, match=r"Found no model\.safetensors"):
+        swinkit.load(tmp_path)
