@@ -24,6 +24,8 @@ _CHANCE: Limit = ("from 0 to 1", lambda x: 0 <= x <= 1)
 _MAGNITUDE: Limit = ("from 0 to 10", lambda x: 0 <= x <= 10)
 _SEED: Limit = ("from 0 to 2**63 - 1", lambda x: 0 <= x < 2**63)
 
+_OTHER_NAMES = {"learning_rate": "lr", "img_size": "size", "image_size": "size", "imgsz": "size", "amp": "precision"}
+
 
 def _sizes(value: Any) -> tuple[int, ...]:
     sizes = tuple(value) if isinstance(value, list | tuple) else (value,)
@@ -156,7 +158,8 @@ class TrainOptions:
         known = {option.name: option for option in fields(cls)}
         for name in values:
             if name not in known:
-                raise UsageError(f"There is no training option {name!r}.{suggest(name, known)}")
+                hint = suggest(_OTHER_NAMES.get(name, name), known)
+                raise UsageError(f"There is no training option {name!r}.{hint}")
         return cls(**{name: _checked(known[name], value) for name, value in values.items() if value is not None})
 
     def given(self) -> dict[str, Any]:
@@ -202,9 +205,9 @@ def _checked(option: Field[Any], value: Any) -> Any:
         if parse:
             return parse(value)
         if get_origin(kind) is Literal:
-            if value not in get_args(kind):
+            if str(value).lower() not in get_args(kind):
                 raise ValueError(f"one of {', '.join(get_args(kind))}")
-            return value
+            return value.lower()
         if kind is str:
             return str(value)
         if kind is bool and not isinstance(value, bool):
@@ -223,4 +226,5 @@ def _is_number(value: Any) -> bool:
 def _toml(value: Any) -> str:
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + " }"
-    return json.dumps(value, ensure_ascii=False)  # TOML writes strings, numbers, booleans and lists as JSON does
+    # TOML writes strings, numbers, booleans and lists as JSON does, but for one control character.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

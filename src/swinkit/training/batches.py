@@ -100,7 +100,7 @@ class Batches:
 
     def close(self) -> None:
         """End the workers now: they ignore the signal with which Python would end them at exit."""
-        if workers := self._loader._iterator:
+        if (workers := self._loader._iterator) is not None:
             workers._shutdown_workers()  # type: ignore[attr-defined]
 
     def _read(self, requests: Iterable[Request]) -> Iterator[Batch]:

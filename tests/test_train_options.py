@@ -1,0 +1,73 @@
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from swinkit._errors import UsageError
+from swinkit._train_options import TrainOptions, read_config
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epoch = 3", "no training option 'epoch'. Did you mean 'epochs'"),
+        ("learning_rate = 0.1", "Did you mean 'lr'"),
+        ("epochs = 2.5", "epochs must be a whole number, above 0, not 2.5"),
+        ("epochs = true", "epochs must be"),
+        ("lr = nan", "lr must be a number"),
+        ('lr = "1e-3"', "lr must be a number"),
+        ("ema = 1", "ema must be a number, at least 0 and below 1"),
+        ('scratch = "no"', "scratch must be true or false"),
+        ('augment = "areal"', "one of photo, medical, aerial, none"),
+        ("size = [1, 2, 3]", "size must be"),
+        ("range = [5, 5]", "range must be"),
+        ('class_weights = "cat=-1"', "class_weights must be"),
+        ("class_weights = [1, 2]", "class_weights must be"),
+        ("model = 3", "model must be"),
+        ("[train]\nepochs = 3", "no training option 'train'"),
+        ("epochs: 3", r"not UTF-8 TOML.*line 1"),
+        ("batch-size = 1\nbatch_size = 2", "set twice"),
+    ],
+)
+def test_a_wrong_config_is_refused_by_name(tmp_path, text, message):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(UsageError, match=rf"a\.toml.*{message}"):
+        read_config(tmp_path / "a.toml")
+
+
+def test_a_config_as_people_save_it(tmp_path):
+    text = '\ufeff# mine\r\n\r\nBatch-Size = 8.0\r\nsize = 96\r\nlr = 1\r\noptimizer = "AdamW"\r\n[class_weights]\r\n"a b" = 2\r\n'
+    (tmp_path / "a.toml").write_bytes(text.encode())
+    expected = TrainOptions(batch_size=8, size=(96, 96), lr=1.0, optimizer="adamw", class_weights={"a b": 2.0})
+    assert repr(read_config(tmp_path / "a.toml")) == repr(expected)
+    with pytest.raises(UsageError, match=r"Could not read .*b\.toml"):
+        read_config(tmp_path / "b.toml")
+
+
+@given(st.text(), st.floats(1e-30, 1e30))
+def test_what_is_written_is_read_back(tmp_path_factory, name, rate):
+    options = TrainOptions.parse({"model": name, "lr": rate, "window": [7, 4], "class_weights": {name: rate}})
+    path = tmp_path_factory.getbasetemp() / "written.toml"
+    path.write_text(options.to_toml(), encoding="utf-8")
+    assert read_config(path) == options
+
+
+def test_the_imagenet_recipe_holds_the_papers_values():
+    recipe = read_config(ROOT / "recipes/imagenet_swin_t.toml")
+    assert (recipe.epochs, recipe.warmup_epochs, recipe.lr, recipe.lr_batch, recipe.drop_path) == (
+        300,
+        20,
+        1e-3,
+        1024,
+        0.2,
+    )
+    assert all(read_config(path).model for path in ROOT.glob("recipes/*.toml"))
+
+
+def test_every_option_is_in_the_manual():
+    manual = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    assert not [field.name for field in fields(TrainOptions) if f"`--{field.name.replace('_', '-')}" not in manual]

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from swinkit._train_options import TrainOptions
+from swinkit.training.schedule import FLOOR, best_epoch, rate_factor
+
+
+def ours(steps, history=(), **options):
+    options = TrainOptions(**{"epochs": 6, "warmup_epochs": 0, "metric": "top1"} | options)
+    return [rate_factor(options, step, 5, history) for step in steps]
+
+
+def torchs(kind, period, count):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    scheduler, rates = kind(optimizer, period, eta_min=FLOOR), []
+    for _ in range(count):
+        rates += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    return rates
+
+
+def test_warm_up_then_cosine():
+    expected = [1 / 5, 2 / 5, 3 / 5, 4 / 5, *torchs(lr_scheduler.CosineAnnealingLR, 26, 26)]
+    assert ours(range(30), schedule="cosine", warmup_epochs=0.8) == pytest.approx(expected)
+
+
+def test_restarts_fall_on_epochs_whatever_the_warm_up():
+    expected = torchs(lr_scheduler.CosineAnnealingWarmRestarts, 10, 30)
+    assert ours(range(30), schedule="restarts", restart_epochs=2) == pytest.approx(expected)
+    warmed = ours(range(30), schedule="restarts", restart_epochs=2, warmup_epochs=0.6)
+    assert (warmed[3], warmed[10:]) == (1, pytest.approx(expected[10:]))
+
+
+@pytest.mark.parametrize("wait", [1, 2, 3])
+def test_plateau(wait):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, wait - 1, threshold=0, min_lr=FLOOR)
+    history = []
+    for score in (torch.rand(25) + torch.arange(25) / 20).round(decimals=1).tolist():
+        history.append({"val_top1": score})
+        scheduler.step(score)
+        assert ours([99], history, schedule="plateau", plateau_epochs=wait) == [optimizer.param_groups[0]["lr"]]
+    assert optimizer.param_groups[0]["lr"] < 1
+
+
+def test_the_loss_breaks_ties_and_stands_in_for_an_undefined_metric():
+    scores = [(0.5, 0.1), (0.9, 0.7), (0.9, 0.3), (0.9, 0.3)]
+    history = [{"epoch": n, "val_top1": a, "val_loss": b, "val_auroc": None} for n, (a, b) in enumerate(scores, 1)]
+    assert [best_epoch(history, metric) for metric in ("top1", "loss", "auroc")] == [3, 1, 1]
