@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import torch
 import torchvision
 import transformers
 from helpers import tiny_swin, tiny_vit
+from hypothesis import HealthCheck, Phase, given, reject, settings
+from hypothesis import strategies as st
 from peer_models import assert_same_logits, images
 from PIL import Image
 from torchvision.models import swin_transformer
@@ -36,6 +39,8 @@ MODELS = {
     "swin-output-norms": (lambda: tiny_swin(output_norms=(0, 1)), ""),
     "v2": (lambda: tiny_swin(version=2), "timm torchvision transformers"),
     "v2-moved": (lambda: tiny_swin(version=2, window=(8, 4), pretrained_window=(4, 2)), "timm transformers"),
+    "v2-moved-wide": (lambda: tiny_swin(version=2, window=(4, 2), image_size=(16, 32)), ""),
+    "v2-moved-kept-shift": (lambda: tiny_swin(version=2, window=(8, 4), keep_shift=True), ""),
     "vit": (tiny_vit, "timm torchvision transformers"),
     "vit-eps": (lambda: tiny_vit(norm_eps=0.01, mlp_ratio=1.3), "timm torchvision transformers"),
     "vit-wide": (lambda: tiny_vit(image_size=(16, 40)), "timm transformers"),
@@ -76,6 +81,26 @@ def test_a_peer_gives_our_logits_or_is_refused(tmp_path, peer_of, name, to):
     assert_same_logits(model, peer_of(model, to), x)
     if name != "vit-eps" or to == "transformers":  # the others' files have no place for it
         assert_same_logits(swinkit.load(tmp_path / "out", heads=model.config.heads), model, x)
+
+
+@settings(max_examples=30, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@given(
+    to=st.sampled_from(["timm", "torchvision", "transformers"]),
+    version=st.sampled_from([1, 2]),
+    window=st.sampled_from([(2, 2), (3, 3), (4, 4), (4, 2), (6, 3), (2, 4)]),
+    image_size=st.tuples(*[st.sampled_from([8, 16, 20, 24, 30, 32, 48])] * 2),
+    keep_shift=st.sampled_from([False, False, False, True]),
+    position=st.sampled_from(["relative", "relative", "both"]),
+)
+def test_whatever_is_not_refused_gives_our_logits(peer_of, tmp_path, to, **fields):
+    model = tiny_swin(**fields)
+    try:
+        peer = peer_of(model, to, name := uuid4().hex)
+    except SwinkitError:
+        reject()
+    x = images(*model.config.image_size)
+    assert_same_logits(model, peer, x)
+    assert_same_logits(swinkit.load(tmp_path / name), peer, x)
 
 
 @pytest.mark.parametrize("name", ["a.pth", "a.safetensors"])

@@ -123,7 +123,7 @@ def test_a_timm_folder(tmp_path, make, side):
         (peers.transformers_swin, 64),
         (lambda: peers.transformers_swin(use_absolute_embeddings=True, qkv_bias=False, num_channels=1), 64),
         (lambda: peers.transformers_swin("Swinv2ForImageClassification", window_size=8), 64),
-        (lambda: peers.transformers_swin("Swinv2ForImageClassification", pretrained_window_sizes=(3, 3, 2)), 64),
+        (lambda: peers.transformers_swin("Swinv2ForImageClassification", pretrained_window_sizes=(3, 0, 2, 0)), 64),
         (peers.transformers_vit, 32),
         (lambda: peers.transformers_vit("DeiTForImageClassificationWithTeacher"), 32),
         (lambda: peers.transformers_vit("DeiTForImageClassification"), 32),
@@ -264,6 +264,25 @@ def test_what_the_tensors_cannot_show_is_refused_by_its_config(tmp_path):
     for name in ("relu", "avg", "resnet"):
         with pytest.raises(SwinkitError, match=f"'{name}'"):
             swinkit.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("value", [None, "x", -1, 10**30, [], [1] * 99, {}])
+def test_no_value_in_a_peers_config_gives_a_traceback(tmp_path, value):
+    peers.transformers_swin("Swinv2Model", depths=(1,), num_heads=(1,)).save_pretrained(tmp_path / "a")
+    save_for_hf(peers.timm_vit(depth=1), tmp_path / "b", safe_serialization=True)
+    refused = 0
+    for path in tmp_path.glob("*/config.json"):
+        record = json.loads(path.read_text())
+        for place in (record, record.get("model_args", {}), record.get("pretrained_cfg", {})):
+            for key, good in place.items():
+                place[key] = value
+                path.write_text(json.dumps(record))
+                place[key] = good
+                try:
+                    swinkit.load(path.parent)
+                except SwinkitError:
+                    refused += 1
+    assert refused > 5
 
 
 def test_another_architecture_is_refused(tmp_path):

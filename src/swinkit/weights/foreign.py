@@ -56,6 +56,11 @@ class _Reader:
         except architecture.Untold as error:
             raise Unusable(f"{self._spell(error.args[0])} is missing or misshapen.") from None
         expected = packing.unpack(skeleton(config).state_dict(), self.layout)
+        is_backbone = isinstance(config, SwinConfig) and not config.num_classes
+        if is_backbone and not any(key.startswith("norm.") for key in self.state):
+            shape = expected["norm.weight"].shape
+            self.state |= {"norm.weight": torch.ones(shape), "norm.bias": torch.zeros(shape)}
+            self.assumptions.append("a plain norm before pooling, since it has none (features() is not affected)")
         check_tensors(self.state, expected, self._spell, self.unexpected)
 
         preprocessing = self.published.preprocessing or self._preprocessing(config)
@@ -80,11 +85,11 @@ class _Reader:
 
     def _swin(self) -> SwinConfig:
         fields = architecture.swin_fields(self.state, self.buffers) | self.published.fields
-        stages = len(values.typed("depths", fields["depths"], tuple[int, ...]))
+        stages = values.count_stages(fields["depths"])
         fields["patch_norm"] |= self.layout.name in ("timm", "torchvision", "transformers")
         if not fields["patch_norm"]:
             self.assumptions.append("that it was made with no norm after the patch embedding")
-        self._final_norms(fields, stages)
+        self._output_norms(fields, stages)
         if "window" not in fields:
             self._v2_window(fields, stages)
         if "pos_embed" in self.state:
@@ -99,7 +104,7 @@ class _Reader:
             )
         return config
 
-    def _final_norms(self, fields: dict[str, Any], stages: int) -> None:
+    def _output_norms(self, fields: dict[str, Any], stages: int) -> None:
         """A detection backbone has a norm on each stage's output, and the last of them is our `norm`."""
         normed = {int(key.split(".")[1]) for key in self.state if key.startswith("output_norms.")}
         if normed and self.layout.name == "swinkit":
@@ -112,10 +117,6 @@ class _Reader:
             fields.setdefault("keep_shift", True)
             if self.overrides.keep_shift is None:
                 self.assumptions.append("a backbone that shifts even where one window covers the map (keep_shift)")
-        if not fields["num_classes"] and not any(key.startswith("norm.") for key in self.state):
-            width = values.typed("width", fields["width"], int) * 2 ** min(stages - 1, values.MAX_STAGES)
-            self.state |= {"norm.weight": torch.ones(1).expand(width), "norm.bias": torch.zeros(1).expand(width)}
-            self.assumptions.append("a plain norm before pooling, since it has none (features() is not affected)")
 
     def _v2_window(self, fields: dict[str, Any], stages: int) -> None:
         """V2's weights fit any window, so only a config, the buffers or the user can tell."""
@@ -133,9 +134,11 @@ class _Reader:
                 raise Unusable(f"at its size, {size}, some of its windows are not square.")
             window = tuple(min(window[0], *sides) for sides in maps)
         fields["window"] = window
+        if pretrained := fields.get("pretrained_window"):  # the libraries write 0 for a stage that kept its window
+            fields["pretrained_window"] = [old or new for old, new in zip(pretrained, window, strict=False)]
         if self.published.window is None:
-            pretrained = "" if self.overrides.pretrained_window else ", and pretrained with them"
-            self.assumptions.append(f"that it was made with windows {window}{pretrained} (window, pretrained_window)")
+            also = "" if self.overrides.pretrained_window else ", and pretrained with them"
+            self.assumptions.append(f"that it was made with windows {window}{also} (window, pretrained_window)")
 
     def _vit(self) -> ViTConfig:
         fields = architecture.vit_fields(self.state)

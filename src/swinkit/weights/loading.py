@@ -151,7 +151,7 @@ def create(preset: str, **fields: Any) -> Classifier:
 def _swin_design(base: SwinConfig, fields: dict[str, Any], size: tuple[int, int] | None) -> SwinConfig:
     """Fewer `depths` than the preset has stages keep its first heads and windows."""
     window, pretrained = fields.pop("window", None), fields.pop("pretrained_window", None)
-    stages = len(values.typed("depths", fields.get("depths", base.depths), tuple[int, ...]))
+    stages = values.count_stages(fields.get("depths", base.depths))
     if "heads" in fields and stages:
         fields["heads"] = values.each("heads", fields["heads"], stages)
     inherited = {"heads": base.heads[:stages], "window": (base.window + base.window[-1:] * stages)[:stages]}

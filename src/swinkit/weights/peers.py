@@ -224,9 +224,11 @@ def _maps(config: SwinConfig) -> list[tuple[int, int]]:
 def _one_window(config: SwinConfig) -> int:
     """For a class that takes one window and shrinks it to each stage's map."""
     window = max(config.window)
-    shrunk = tuple(min(window, *sides) for sides in _maps(config))
-    if shrunk != config.window and not (config.keep_shift and len(set(config.window)) == 1):
+    shrunk = tuple(window if config.keep_shift else min(window, *sides) for sides in _maps(config))
+    if shrunk != config.window:
         _refuse(f"would use windows {shrunk} at {config.image_size}, and the model's are {config.window}")
+    if any(own < window and rows != columns for own, (rows, columns) in zip(shrunk, _maps(config), strict=True)):
+        _refuse(f"cannot shrink a window of {window} to a square on the maps {_maps(config)}")
     return window
 
 

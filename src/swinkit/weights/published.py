@@ -177,7 +177,6 @@ def _timm(record: dict[str, Any]) -> Published:
 
 
 def _pretrained_window(record: dict[str, Any]) -> tuple[int, ...] | None:
-    """Both libraries write 0 for a stage that kept its window."""
     sizes = typed("pretrained_window_sizes", record.get("pretrained_window_sizes"), tuple[int, ...] | None)
     return sizes if sizes and any(sizes) else None
 

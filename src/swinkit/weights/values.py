@@ -61,7 +61,16 @@ def make(kind: type[T], fields: Mapping[str, Any]) -> T:
     hints = get_type_hints(kind)
     for name in fields.keys() - hints.keys():
         raise UsageError(f"{kind.__name__} has no field {name!r:.60}.{suggest(name, hints)}")
+    count_stages(fields.get("depths", ()))
     return kind(**{name: typed(name, value, hints[name]) for name, value in fields.items()})
+
+
+def count_stages(depths: Any) -> int:
+    """Checked before a config is made, since each stage doubles a width."""
+    stages = len(typed("depths", depths, tuple[int, ...]))
+    if stages > MAX_STAGES:
+        raise UsageError(f"A model has at most {MAX_STAGES} stages, not {stages}.")
+    return stages
 
 
 def each(name: str, value: Any, count: int, hint: type = int) -> tuple:
@@ -77,8 +86,8 @@ def each(name: str, value: Any, count: int, hint: type = int) -> tuple:
 def check_limits(config: Config) -> None:
     """Far above any published model, and low enough that an absurd config is refused at once."""
     depths = config.depths if isinstance(config, SwinConfig) else (config.depth,)
-    if len(depths) > MAX_STAGES or sum(depths) > MAX_BLOCKS:
-        raise UsageError(f"A model has at most {MAX_STAGES} stages and {MAX_BLOCKS} blocks.")
+    if sum(depths) > MAX_BLOCKS:
+        raise UsageError(f"A model has at most {MAX_BLOCKS} blocks.")
     if config.norm_eps <= 0:
         raise UsageError(f"norm_eps must be above 0, not {config.norm_eps}.")
     for name, limit in _LIMITS.items():
