@@ -64,7 +64,7 @@ def test_a_megapixel_jpeg_differs_from_torchvision_only_in_rounding(tmp_path, sh
 def test_a_large_jpeg_decoded_small_stays_close(tmp_path, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    Image.fromarray(picture(401, 533)).save(tmp_path / "a.jpg", exif=exif)
+    Image.fromarray(picture(601, 803)).save(tmp_path / "a.jpg", exif=exif)
     expected = torchvision_input(ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg")), plain())
     assert 0 < (ImageLoader(plain()).prepare(tmp_path / "a.jpg") - expected).abs().mean() < 0.6 * LEVEL
 

@@ -31,7 +31,7 @@ log = logging.getLogger("swinkit")
 
 Ranges = tuple[tuple[float, float], ...]
 MAX_SIDE = 16_384  # of a model's input
-JPEG_MARGIN = 2.5  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this many times larger than needed
+JPEG_MARGIN = 4  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this many times larger than needed
 _LUMA = (0.299, 0.587, 0.114)  # Pillow's weights
 
 
@@ -64,7 +64,7 @@ class ImageLoader:
         """The model's input: float32 (C, H, W), resized, cropped and normalised."""
         steps = self.preprocessing
         needed = max(*steps.size, steps.resize or 0)
-        planes = self.planes(source, math.ceil(JPEG_MARGIN * needed))
+        planes = self.planes(source, JPEG_MARGIN * needed)
         # Numpy, since a torch operation would start a team of threads under each reading thread.
         image = self._stack([_resize_and_crop(plane, steps) for plane in planes])
         x = image.astype(np.float32, order="C")
