@@ -40,7 +40,8 @@ def test_a_wrong_config_is_refused_by_name(tmp_path, text, message):
 
 
 def test_a_config_as_people_save_it(tmp_path):
-    text = '\ufeff# mine\r\n\r\nBatch-Size = 8.0\r\nsize = 96\r\nlr = 1\r\noptimizer = "AdamW"\r\n[class_weights]\r\n"a b" = 2\r\n'
+    text = "\ufeff# mine\r\n\r\nBatch-Size = 8.0\r\nsize = 96\r\nlr = 1\r\n"
+    text += 'optimizer = "AdamW"\r\n[class_weights]\r\n"a b" = 2\r\n'
     (tmp_path / "a.toml").write_bytes(text.encode())
     expected = TrainOptions(batch_size=8, size=(96, 96), lr=1.0, optimizer="adamw", class_weights={"a b": 2.0})
     assert repr(read_config(tmp_path / "a.toml")) == repr(expected)

@@ -64,7 +64,8 @@ def _set_up(data: str, options: TrainOptions, run: RunFolder, stack: ExitStack) 
     saved, started_as, has_state = processes.on_first(lambda: (run.saved_options(), run.identity(), run.has_state()))
     if saved:
         options = defaults.resumed(saved, options, run.path)
-        processes = Processes(pick_device(options.device))
+        if processes.count == 1:  # a group has already been formed on its devices
+            processes = Processes(pick_device(options.device))
     if options.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise UsageError("--tensorboard needs TensorBoard: pip install tensorboard")
     stack.enter_context(processes.using_device())
@@ -166,7 +167,7 @@ def _explaining_memory() -> Iterator[None]:
             or "out of memory" in text
         ):
             raise SwinkitError(
-                "Out of memory. These change neither the recipe nor its result, and work with --resume: halve "
+                "Out of memory. These keep the recipe as it is, and work with --resume: halve "
                 "--batch-size and double --accumulate, or add --checkpointing. "
                 "Otherwise try --precision bf16 on a GPU, --freeze 2, a smaller --size or a smaller --model."
             ) from error

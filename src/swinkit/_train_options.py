@@ -169,12 +169,15 @@ class TrainOptions:
         """These options, with `defaults` for those that are unset."""
         return replace(self, **(defaults | self.given()))
 
+    def total_batch(self, processes: int) -> int:
+        return self.batch_size * self.accumulate * processes
+
     def to_toml(self) -> str:
-        """A config file that repeats these options. A model that was passed as an object has no name to write."""
+        """A config file that repeats these options."""
         panels: dict[str, str] = {}
         for option in fields(self):
             value, panel = getattr(self, option.name), option.metadata["panel"]
-            if isinstance(value, str | int | float | tuple | dict):
+            if value is not None:
                 panels[panel] = panels.get(panel, f"# {panel}\n") + f"{option.name} = {_toml(value)}\n"
         return "\n".join(panels.values())
 
@@ -226,5 +229,7 @@ def _is_number(value: Any) -> bool:
 def _toml(value: Any) -> str:
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + " }"
+    if not isinstance(value, str | int | float | tuple):
+        value = "(a model passed in Python)"
     # TOML writes strings, numbers, booleans and lists as JSON does, but for one control character.
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

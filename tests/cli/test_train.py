@@ -26,25 +26,9 @@ def test_help_shows_every_option_in_its_panel(capsys, monkeypatch):
 def test_flags_override_the_config_and_mistakes_have_their_status(tmp_path, capsys):
     data, run = write_folders(tmp_path / "data", all=(5, 5)), tmp_path / "[red]run"
     (tmp_path / "a.toml").write_text("epochs = 9\nscratch = true\nmixup = 0.3")
-    flags = [
-        "--epochs",
-        "1",
-        "--no-scratch",
-        "--size",
-        "16x24",
-        "--window",
-        "2,4",
-        "--range",
-        "0",
-        "200",
-        "--class-weights",
-        "blue=2",
-        "--device",
-        "cpu",
-    ]
-    assert (
-        status(data, "--out", run, "--model", save_model(tmp_path / "m"), "--config", tmp_path / "a.toml", *flags) == 0
-    )
+    flags = "--epochs 1 --no-scratch --size 16x24 --window 2,4 --range 0 200 --class-weights blue=2 --device cpu"
+    model = save_model(tmp_path / "model")
+    assert status(data, "--out", run, "--model", model, "--config", tmp_path / "a.toml", *flags.split()) == 0
     options = read_config(run / "config.toml")
     assert (options.epochs, options.scratch, options.mixup, options.size) == (1, False, 0.3, (16, 24))
     assert (options.window, options.range, options.class_weights) == ((2, 4), (0, 200), {"blue": 2})

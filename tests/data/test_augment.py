@@ -21,7 +21,7 @@ def test_any_bands_and_shape(kind, bands, height, width, deep):
     before = image.clone()
     out = make(kind, (12, 20), crop_scale=0.08, magnitude=10)(image)
     assert (out.shape, out.dtype) == ((bands, 12, 20), torch.float32)
-    assert 0 <= out.min() <= out.max() <= 1 + 1e-6
+    assert 0 <= out.min() <= out.max() <= 1
     assert torch.equal(image, before)
 
 
@@ -33,6 +33,14 @@ def test_each_change_reaches_every_band(bands):
             out = change(image, strength)
             assert out.shape == image.shape
             assert (out - image).abs().amax((1, 2)).min() > 0.01
+
+
+def test_no_change_leaves_the_range():
+    image = torch.tensor([0.0, 1.0])[:, None, None].expand(2, 37, 53)
+    for change in augment._PHOTO + augment._AERIAL:
+        for strength in (-0.83, 0.31):
+            out = change(image, strength)
+            assert 0 <= out.min() <= out.max() <= 1
 
 
 @pytest.mark.parametrize(("kind", "count"), [("photo", 2), ("aerial", 8), ("none", 1)])

@@ -123,6 +123,12 @@ def test_model_may_be_an_object_which_is_left_as_it_was(fit):
     assert same(model.state_dict(), before)
 
 
+def test_the_config_of_a_model_object_does_not_fall_back_on_the_default(fit, data, tmp_path):
+    config = fit(model=tiny_swin()).out / "config.toml"
+    with pytest.raises(UsageError, match="a model passed in Python"):
+        swinkit.train(data, tmp_path / "again", config=config)
+
+
 def test_task_and_device(fit):
     assert read_config(fit(device=None).out / "config.toml").task == "classify"
     with pytest.raises(UsageError, match="task must be one of classify"):

@@ -108,7 +108,8 @@ def _warp(
 ) -> Tensor:
     pixels = [shift[0] * image.shape[2], shift[1] * image.shape[1]]
     degrees = [math.degrees(math.atan(slope)) for slope in shear]
-    return TF.affine(image, angle, pixels, scale, degrees, InterpolationMode.BILINEAR, [fill])
+    warped = TF.affine(image, angle, pixels, scale, degrees, InterpolationMode.BILINEAR, [fill])
+    return warped.clamp(0, 1)  # rounding can leave black just below 0, whose power is NaN
 
 
 def _scaled_from(base: Tensor | float, image: Tensor, strength: float) -> Tensor:
@@ -145,7 +146,6 @@ _PHOTO: tuple[Change, ...] = (
     lambda image, strength: _bandwise(TF.equalize, image),
     lambda image, strength: _bandwise(TF.posterize, image, round(8 - 6 * abs(strength))),
     lambda image, strength: TF.solarize(image, 1 - abs(strength)),
-    lambda image, strength: 1 - image,
 )
 
 

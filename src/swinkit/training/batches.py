@@ -66,7 +66,7 @@ class _Requests:
 class Batches:
     def __init__(self, splits: Mapping[Split, Examples], options: TrainOptions, processes: Processes) -> None:
         self.splits, self.options, self.processes = splits, options, processes
-        self.total_batch = options.batch_size * options.accumulate * processes.count
+        self.total_batch = options.total_batch(processes.count)
         self.steps_per_epoch = -(-len(splits["train"]) // self.total_batch)
         self._requests = _Requests()
         self._loader = DataLoader(

@@ -40,7 +40,7 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
         task=task.name, metric=task.metrics[0], accumulate=1, optimizer="adamw", schedule="cosine", freeze=0
     )
     # Adam's best rate grows with about the square root of the batch.
-    growth = math.sqrt(min(options.lr_batch or options.batch_size * options.accumulate * processes.count, 1024) / 16)
+    growth = math.sqrt(min(options.lr_batch or options.total_batch(processes.count), 1024) / 16)
     lr = (2.5e-4 if options.scratch else 5e-4 if options.tune == "biases" else 5e-5) * growth
     options = options.otherwise(lr=_rounded(lr), weight_decay=0.05)
     head_over_backbone = {"all": 20, "biases": 2, "head": 60}[options.tune]
@@ -51,7 +51,7 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
         head_weight_decay=options.weight_decay,
         layer_decay=1.0,
         warmup_epochs=min(options.epochs / 10, 5.0),
-        restart_epochs=max(math.ceil(options.epochs / 3), 1) if options.schedule == "restarts" else None,
+        restart_epochs=math.ceil(options.epochs / 3) if options.schedule == "restarts" else None,
         plateau_epochs=2 if options.schedule == "plateau" else None,
         clip=5.0,
         drop_path=0.0 if options.tune == "head" or (options.scratch and options.epochs < 20) else 0.1,
@@ -107,8 +107,10 @@ def resumed(saved: TrainOptions, asked: TrainOptions, run: Path) -> TrainOptions
 
 def _located(source: Any) -> Any:
     """A local model by its full path, so that the run can resume from any working folder."""
-    is_local = isinstance(source, str) and not weights.is_preset(source) and Path(source).exists()
-    return str(Path(source).resolve()) if is_local else source
+    if not isinstance(source, str) or weights.is_preset(source):
+        return source
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown ~user)
+    return str(path.resolve()) if path.exists() else source
 
 
 def _rounded(rate: float) -> float:

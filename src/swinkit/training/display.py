@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress
 
-from swinkit._progress import stderr
+from swinkit._progress import stderr, with_progress
 
 log = logging.getLogger("swinkit")
 
@@ -66,6 +66,9 @@ class Display:
             self._bar.update(self._bar.task_ids[0], completed=done, description=status, refresh=True)
         else:
             self.say(f"{self._title}  step {done}  {status}")
+
+    def tracked(self, batches: Iterator[Any], total: int, title: str) -> Iterator[Any]:
+        return with_progress(batches, total, title) if self.talks else batches
 
     def finished_epoch(self, line: Mapping[str, Any], metric: str, is_best: bool) -> None:
         shown = [name for name in dict.fromkeys(("loss", "val_loss", f"val_{metric}")) if line.get(name) is not None]

@@ -49,7 +49,7 @@ class _Objective(nn.Module):
 class Learner:
     def __init__(self, model: nn.Module, task: TrainingTask, options: TrainOptions, processes: Processes) -> None:
         self.options, self.processes = options, processes
-        self.total_batch = options.batch_size * options.accumulate * processes.count
+        self.total_batch = options.total_batch(processes.count)
         self.model = model.to(processes.device)
         freeze(model, options)
         backbone_of(model).checkpointing = options.checkpointing

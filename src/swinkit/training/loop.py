@@ -43,7 +43,7 @@ class Loop:
         history, tally = self.position.history, self.position.tally
         if self.options.epochs < len(history) + bool(tally.steps):
             raise UsageError(f"{self.run.path} is already past epoch {self.options.epochs}.")
-        self.display.say(f"Resuming after {len(history)} epochs and {tally.steps} steps.")
+        self.display.say(f"Resuming after step {self._step_number():,}.")
 
     def train(self) -> None:
         options, done = self.options, self._step_number()
@@ -60,7 +60,8 @@ class Loop:
     def evaluate(self, model: nn.Module, split: Split) -> Evaluation:
         model.eval()
         predictions, unreadable = [], []
-        for batch in self.batches.evaluation(split):
+        total = math.ceil(self.task.counts[split] / self.options.batch_size / self.processes.count)
+        for batch in self.display.tracked(self.batches.evaluation(split), total, split):
             if self._signal:
                 break
             if batch.images:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from swinkit._errors import SwinkitError
+from swinkit._errors import SwinkitError, UsageError
 
 T = TypeVar("T")
 
@@ -20,6 +20,10 @@ class Processes:
     def __init__(self, device: torch.device) -> None:
         self.rank, self.count, self.device = 0, 1, device
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            if device.index is not None:
+                raise UsageError(
+                    f"Each process takes a device of its own, so give --device {device.type}, not {device}."
+                )
             # Only the process group is accelerate's. An Accelerator would fix one precision for the life of the
             # interpreter, and would repeat images to fill the last batch.
             from accelerate import PartialState

@@ -25,7 +25,7 @@ def render(
     history = position.history
     best = best_epoch(history, options.metric)
     duration = timedelta(seconds=round(sum(line["seconds"] for line in history)))
-    summary = f"{data}. {len(history)} epochs in {duration}."
+    summary = f"{data}. Trained to epoch {len(history)} in {duration}."
     if skipped := sum(line["skipped_steps"] for line in history):
         summary += f" {skipped} steps were skipped, since their loss or gradient was not finite."
     scores = Section(
@@ -58,7 +58,7 @@ def _curves(history: History, metric: str, best: int) -> Section:
         for key, label in series.items():
             colour = "C1" if key.startswith("val_") else "C0"
             axes.plot(
-                epochs, [line[key] for line in history], colour, marker="." if len(epochs) < 50 else "", label=label
+                epochs, [line.get(key) for line in history], colour, marker="." if len(epochs) < 50 else "", label=label
             )
         axes.axvline(best, color="0.6", linestyle=":", zorder=0)
         axes.set(title=title, xlabel="epoch", xlim=(0.5, len(epochs) + 0.5))
