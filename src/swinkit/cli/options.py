@@ -62,16 +62,16 @@ def _override(help: str, metavar: str = "N", **settings: Any) -> Any:
     return typer.Option(help=help, metavar=metavar, rich_help_panel="Loading the model", **settings)
 
 
-_PER_STAGE: dict[str, Any] = {"parser": _numbers(int, "3,6,12,24"), "metavar": "N[,N...]"}
-_PER_CHANNEL: dict[str, Any] = {"parser": _numbers(float, "0.485,0.456,0.406"), "metavar": "X[,X...]"}
+PER_STAGE: dict[str, Any] = {"parser": _numbers(int, "3,6,12,24"), "metavar": "N[,N...]"}
+PER_CHANNEL: dict[str, Any] = {"parser": _numbers(float, "0.485,0.456,0.406"), "metavar": "X[,X...]"}
 _OVERRIDES = {
     "num_classes": Annotated[int | None, _override("Classes in the head; 1000 cuts a 22K head to 1K.", min=0)],
     "in_channels": Annotated[int | None, _override("Adapt the first layer to this many channels.", min=1)],
-    "window": Annotated[Any, _override("The window of every stage, or of each.", **_PER_STAGE)],
-    "pretrained_window": Annotated[Any, _override("The window that a V2 model was pretrained with.", **_PER_STAGE)],
-    "heads": Annotated[Any, _override("Attention heads, where the checkpoint does not say.", **_PER_STAGE)],
-    "mean": Annotated[Any, _override("The normalising mean of every channel, or of each.", **_PER_CHANNEL)],
-    "std": Annotated[Any, _override("The normalising deviation of every channel, or of each.", **_PER_CHANNEL)],
+    "window": Annotated[Any, _override("The window of every stage, or of each.", **PER_STAGE)],
+    "pretrained_window": Annotated[Any, _override("The window that a V2 model was pretrained with.", **PER_STAGE)],
+    "heads": Annotated[Any, _override("Attention heads, where the checkpoint does not say.", **PER_STAGE)],
+    "mean": Annotated[Any, _override("The normalising mean of every channel, or of each.", **PER_CHANNEL)],
+    "std": Annotated[Any, _override("The normalising deviation of every channel, or of each.", **PER_CHANNEL)],
 }
 
 

@@ -15,7 +15,7 @@ _SPECIAL: dict[str, tuple[Any, dict[str, Any]]] = {
     "model": (str, {"metavar": "M"}),
     "teacher": (str, {"metavar": "M"}),
     "size": (Any, {"parser": shared.parse_size, "metavar": "N|HxW"}),
-    "window": (Any, shared._PER_STAGE),
+    "window": (Any, shared.PER_STAGE),
     "range": (tuple[float, float], {"metavar": "LO HI"}),
     "class_weights": (str, {"metavar": "WEIGHTS"}),
 }

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
-import imagecodecs
 import numpy as np
 import tifffile
 import torch
@@ -113,6 +112,8 @@ def _from_file(file: BinaryIO, channels: int | None, short_side: int | None, war
     image = _open(file, header)
     _check_size(image.height, image.width)
     if image.format == "PNG" and header[24] == 16:  # Pillow would keep 8 of the bits of a colour image
+        import imagecodecs
+
         orientation = image.getexif().get(ExifTags.Base.Orientation)
         file.seek(0)
         bands = np.atleast_3d(imagecodecs.png_decode(file.read()))
