@@ -17,7 +17,6 @@ struct AttentionJob {
 };
 
 constexpr float MASK = -100 * LOG2_E;
-constexpr float SHORTEST = 1e-12f;  // V2 divides by a vector's length, or by this if it is shorter
 constexpr Index QUERIES = (64 + PANEL - 1) / PANEL * PANEL;  // worked on at a time
 
 struct AttentionWorker {
@@ -32,17 +31,18 @@ struct AttentionWorker {
     float *q, *k, *v;     // (count, size); q is scaled, and in V2 q and k have unit length before that
     float *q_inverse, *k_inverse;  // V2: one over each length
     float *offsets, *bias;         // this head's table; (count, lanes)
-    float *columns, *weights, *inverse_total, *result;  // (size, QUERIES); (count, QUERIES); (QUERIES,); (QUERIES, size)
+    float *columns, *weights;      // (size, QUERIES); (count, QUERIES)
+    float *inverse_total, *result;  // (QUERIES,); (QUERIES, size)
     Upcoming upcoming;
 
     AttentionWorker(const AttentionJob& job, Scratch& s)
         : job(job), count(job.window * job.window), lanes(round_up(count, LANES)), size(round_up(job.size, LANES)),
-          channels(job.heads * job.size), token(s.take<Index>(count)), position(s.take<int32_t>(lanes)),
+          channels(job.heads * job.size), token(s.take<Index>(count)), position(s.take<int32_t>(count)),
           region(s.take(lanes)), q(s.take(count * size)), k(s.take(count * size)), v(s.take(count * size)),
-          q_inverse(s.take(count)), k_inverse(s.take(count)), offsets(s.take(table_rows())),
-          bias(s.take(count * lanes)), columns(s.take(size * QUERIES)), weights(s.take(count * QUERIES)),
+          q_inverse(s.take(count)), k_inverse(s.take(count)), offsets(s.take(table_rows() + LANES)),
+          bias(s.take(count * lanes + LANES)), columns(s.take(size * QUERIES)), weights(s.take(count * QUERIES)),
           inverse_total(s.take(QUERIES)), result(s.take(QUERIES * size)),
-          upcoming{s.take<const float*>(7 * count), 0, job.size} {}
+          upcoming(s, 7 * count) {}
 
     Index table_rows() const { return (2 * job.window - 1) * (2 * job.window - 1); }
     Index windows_down() const { return ceil_div(job.height, job.window); }
@@ -63,11 +63,16 @@ struct AttentionWorker {
         if (head == wanted) return;
         head = wanted;
         const Index side = 2 * job.window - 1, centre = table_rows() / 2;
-        for (Index i = 0; i < lanes; i++) position[i] = i < count ? i / job.window * side + i % job.window : 0;
+        for (Index y = 0, i = 0; y < job.window; y++)
+            for (Index x = 0; x < job.window; x++) position[i++] = y * side + x;
         for (Index i = 0; i < table_rows(); i++) offsets[i] = job.table ? job.table[i * job.heads + head] * LOG2_E : 0;
+        // A row of queries reads a run of the table. Each copy spills into the next, which then overwrites it.
         for (Index key = 0; key < count; key++) {
-            const float* from = offsets + centre - position[key];
-            for (Index query = 0; query < lanes; query++) bias[key * lanes + query] = from[position[query]];
+            for (Index query = 0; query < count; query += job.window) {
+                const float* from = offsets + centre + position[query] - position[key];
+                for (Index x = 0; x < job.window; x += LANES) store(bias + key * lanes + query + x, load(from + x));
+            }
+            store(bias + key * lanes + count, Vec{});
         }
     }
 
@@ -81,7 +86,8 @@ struct AttentionWorker {
         for (Index y = top; y < top + job.window; y++)
             for (Index x = left; x < left + job.window; x++, i++) {
                 const Index row = y < rows ? y : y - rows, column = x < columns ? x : x - columns;
-                token[i] = row < job.height && column < job.width ? (image * job.height + row) * job.width + column : -1;
+                const bool inside = row < job.height && column < job.width;
+                token[i] = inside ? (image * job.height + row) * job.width + column : -1;
                 region[i] = 2 * (y >= rows) + (x >= columns);
             }
         for (; i < lanes; i++) region[i] = 0;
@@ -90,14 +96,14 @@ struct AttentionWorker {
     // A head's slice of a token is too short for the processor to see the next one coming.
     void expect(Index index, const float* like_qkv = nullptr) {
         locate(index);
-        upcoming.count = 0;
+        upcoming.clear();
         for (Index i = 0; i < count; i++) {
             if (token[i] < 0) continue;
-            upcoming.rows[upcoming.count++] = job.out + token[i] * channels + head * job.size;
+            upcoming.add(job.out + token[i] * channels + head * job.size, job.size);
             for (Index which = 0; which < 3; which++) {
                 const Index at = (3 * token[i] + which) * channels + head * job.size;
-                upcoming.rows[upcoming.count++] = job.qkv + at;
-                if (like_qkv) upcoming.rows[upcoming.count++] = like_qkv + at;
+                upcoming.add(job.qkv + at, job.size);
+                if (like_qkv) upcoming.add(like_qkv + at, job.size);
             }
         }
     }
@@ -118,7 +124,8 @@ struct AttentionWorker {
     INLINE float inverse_length(const float* row) const {
         Vec squares{};
         if (row) each_vector(job.size, [&](Index c, Index n) { squares += load(row + c, n) * load(row + c, n); });
-        return 1 / most(SHORTEST, __builtin_sqrtf(sum(squares)));
+        const float square = sum(squares);
+        return square > 0 ? 1 / __builtin_sqrtf(square) : 0;  // a padded key is zero
     }
 
     INLINE void read_row(const float* from, float factor, float* to) const {
@@ -129,13 +136,13 @@ struct AttentionWorker {
     void dot_products(const float* keys, const float* queries, Index n, float* out) {
         transpose_rows(queries, size, n, size, columns, QUERIES, QUERIES);
         multiply({keys, size, 1}, count, job.size, Panels::row_major(columns, QUERIES), ceil_div(n, LANES),
-                 Panels::row_major(out, QUERIES), false, &upcoming);
+                 Panels::row_major(out, QUERIES), false, upcoming);
     }
 
     // result[query] = sum over keys of pairs[key][query] * rows[key]
     void mix_keys(const float* pairs, float* rows, Index n) {
         multiply({pairs, 1, QUERIES}, n, count, Panels::row_major(rows, size), size / LANES,
-                 Panels::row_major(result, size), false, &upcoming);
+                 Panels::row_major(result, size), false, upcoming);
     }
 
     // Writes the output of `n` queries. Their probabilities are left as `weights` times `inverse_total`.
@@ -146,7 +153,8 @@ struct AttentionWorker {
         for (Index i = 0; i < n; i++) {
             if (token[first + i] < 0) continue;
             float* to = job.out + token[first + i] * channels + head * job.size;
-            each_vector(job.size, [&](Index c, Index m) { store(to + c, load(result + i * size + c) * inverse_total[i], m); });
+            const float *from = result + i * size, inverse = inverse_total[i];
+            each_vector(job.size, [&](Index c, Index m) { store(to + c, load(from + c) * inverse, m); });
         }
     }
 
@@ -160,11 +168,11 @@ struct AttentionWorker {
             store(column + key * QUERIES, logit);
             largest = most(largest, logit);
         }
-        for (Index key = 0; key < count; key++) {
-            Vec weight = exp2_negative(load(column + key * QUERIES) - largest);
-            store(column + key * QUERIES, weight);
-            total += weight;
-        }
+        in_groups(count, GROUP {
+            EACH x[i] = load(column + (first + i) * QUERIES) - largest;
+            exp2_or_zero(x);
+            EACH store(column + (first + i) * QUERIES, x[i]), total += x[i];
+        });
         store(inverse_total + lane, 1 / total);
     }
 };

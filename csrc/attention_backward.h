@@ -33,7 +33,8 @@ struct AttentionBackwardWorker : AttentionWorker {
             for (Index i = 0; i < count; i++)
                 read_row(token[i] < 0 ? nullptr : backward.grad + token[i] * channels + head * job.size, 1,
                          grad_out + i * size);
-            for (Index first = 0; first < count; first += QUERIES) through_queries(first, least(QUERIES, count - first));
+            for (Index first = 0; first < count; first += QUERIES)
+                through_queries(first, least(QUERIES, count - first));
             for (Index i = 0; i < count; i++) {
                 if (job.scale) through_length(grad_k + i * size, k + i * size, 1);
                 write_row(grad_k + i * size, (job.scale ? k_inverse[i] : 1) / LOG2_E, i, 1);
@@ -42,8 +43,10 @@ struct AttentionBackwardWorker : AttentionWorker {
         }
         float* grad_table = backward.grad_table + run_index * table_rows() * job.heads + head;
         for (Index key = 0; key < count; key++)
-            for (Index query = 0; query < count; query++)
-                grad_table[(table_rows() / 2 + position[query] - position[key]) * job.heads] += grad_bias[key * lanes + query];
+            for (Index query = 0; query < count; query++) {
+                const Index offset = table_rows() / 2 + position[query] - position[key];
+                grad_table[offset * job.heads] += grad_bias[key * lanes + query];
+            }
     }
 
     void through_queries(Index first, Index n) {
@@ -81,7 +84,7 @@ struct AttentionBackwardWorker : AttentionWorker {
     // out[key] (+)= sum over queries of pairs[key][query] * rows[query]
     void mix_queries(const float* pairs, float* rows, Index n, float* out, bool add) {
         multiply({pairs, QUERIES, 1}, count, n, Panels::row_major(rows, size), size / LANES,
-                 Panels::row_major(out, size), add, &upcoming);
+                 Panels::row_major(out, size), add, upcoming);
     }
 
     // Takes out of `grad` its part along `row`, whose length is `length`, and returns the size of that part.
@@ -96,8 +99,8 @@ struct AttentionBackwardWorker : AttentionWorker {
 
     INLINE void write_row(const float* from, float factor, Index i, Index which) const {
         const bool padding = token[i] < 0;
-        float* to = padding ? backward.grad_pad + run_index * 3 * channels : backward.grad_qkv + token[i] * 3 * channels;
-        to += which * channels + head * job.size;
+        float* to = padding ? backward.grad_pad : backward.grad_qkv;
+        to += (3 * (padding ? run_index : token[i]) + which) * channels + head * job.size;
         each_vector(job.size, [&](Index c, Index n) {
             store(to + c, padding ? load(to + c, n) + load(from + c) * factor : load(from + c) * factor, n);
         });

@@ -4,17 +4,14 @@
 // during the first move; the bias, drop path and the residual sum during the second.
 #pragma once
 
+#include <initializer_list>
+
 #include "norm.h"
 #include "product.h"
 
-#ifndef T_TILE
-#define T_TILE 96
-#define T_DEPTH 384
-#define T_CHUNK 192
-#endif
-constexpr Index TILE = T_TILE;    // tokens, at most
-constexpr Index DEPTH = T_DEPTH;  // input channels multiplied at a time
-constexpr Index CHUNK = T_CHUNK;  // output channels computed at a time
+constexpr Index TILE = 96;    // tokens, at most
+constexpr Index DEPTH = 384;  // input channels multiplied at a time
+constexpr Index CHUNK = 192;  // output channels computed at a time
 static_assert(TILE % PANEL == 0 && CHUNK % ROWS == 0 && CHUNK % LANES == 0);
 
 struct Layer {
@@ -70,35 +67,78 @@ struct Output {
     const float* gelu_input;  // backward: multiply by GELU's slope at this map; or null
 };
 
-inline void write_tile(const Panels from, const Tile tile, const Layer layer, Index first, Index channels,
-                       const Output to) {
-    const float *base = to.residual.base, *gelu_input = to.gelu_input;
+// One vector's worth of tokens. WHOLE says that all of them exist, which leaves the loops without branches.
+template <bool WHOLE>
+void write_tokens(const float* column, Index token, Index tokens, const Layer layer, Index first, Index channels,
+                         const Output to) {
+    constexpr int N = LANES;
+    Index row[N];
+    float keep[N];
+    EACH row[i] = (token + (WHOLE || i < tokens ? i : 0)) * layer.outputs + first;
+    EACH keep[i] = to.residual.factor(token + (WHOLE || i < tokens ? i : 0));
+    each_vector(channels, [&](Index c, Index n) __attribute__((always_inline)) {
+        Vec y[N], bias = layer.bias ? load(layer.bias + first + c, n) : Vec{};
+        EACH y[i] = i < n ? load(column + (c + i) * PANEL) : Vec{};
+        transpose(y);
+        EACH y[i] += bias;
+        if (to.residual.base) EACH y[i] = y[i] * keep[i] + load(to.residual.base + row[i] + c, n);
+        if (to.gelu_input) UNROLL for (int group = 0; group < LANES; group += SEVERAL) {
+            constexpr int N = SEVERAL;
+            Vec slope[N];
+            EACH slope[i] = load(to.gelu_input + row[group + i] + c, n);
+            gelu_slope(slope);
+            EACH y[group + i] *= slope[i];
+        }
+        EACH if (WHOLE || i < tokens) store(to.out + row[i] + c, y[i], n);
+    });
+}
+
+inline void write_tile(Panels from, Tile tile, const Layer& layer, Index first, Index channels, const Output& to) {
     for (Index v = 0; v < tile.vectors; v++) {
-        const Index token = tile.first + v * LANES, tokens = least<Index>(LANES, tile.tokens - v * LANES);
-        float keep[LANES] = {};
-        for (Index t = 0; t < tokens; t++) keep[t] = to.residual.factor(token + t);
-        const float* column = from.at(0, v);
-        each_vector(channels, [&](Index c, Index n) __attribute__((always_inline)) {
-            Vec square[LANES], bias = layer.bias ? load(layer.bias + first + c, n) : Vec{};
-            UNROLL for (int i = 0; i < LANES; i++) square[i] = i < n ? load(column + (c + i) * PANEL) : Vec{};
-            transpose(square);
-            UNROLL for (int t = 0; t < LANES; t++) {
-                if (t >= tokens) break;
-                const Index at = (token + t) * layer.outputs + first + c;
-                Vec y = square[t] + bias;
-                if (base) y = y * keep[t] + load(base + at, n);
-                if (gelu_input) y *= gelu_slope(load(gelu_input + at, n));
-                store(to.out + at, y, n);
-            }
-        });
+        const Index tokens = tile.tokens - v * LANES;
+        (tokens >= LANES ? write_tokens<true> : write_tokens<false>)(from.at(0, v), tile.first + v * LANES, tokens,
+                                                                     layer, first, channels, to);
     }
 }
 
+// Queues the memory that write_tile will touch.
+inline void expect(Upcoming& upcoming, Tile tile, const Layer& layer, Index first, Index channels, const Output& to) {
+    upcoming.clear();
+    for (const float* map : {static_cast<const float*>(to.out), to.residual.base, to.gelu_input})
+        for (Index t = tile.tokens - 1; map && t >= 0; t--)
+            upcoming.add(map + (tile.first + t) * layer.outputs + first, channels);
+}
+
+// One token by itself, with the channels in the lanes. `x` and `out` point at its column in their tiles.
+inline void multiply_token(const float* weight, Index stride, Index rows, Index depth, const float* x, float* out,
+                           bool add) {
+    float token[DEPTH];
+    for (Index k = 0; k < depth; k++) token[k] = x[k * PANEL];
+    in_groups(rows, GROUP {
+        EACH x[i] = Vec{};
+        each_vector(depth, [&](Index k, Index n) __attribute__((always_inline)) {
+            EACH x[i] += load(weight + (first + i) * stride + k, n) * load(token + k, n);
+        });
+        EACH out[(first + i) * PANEL] = sum(x[i]) + (add ? out[(first + i) * PANEL] : 0);
+    });
+}
+
+// out (+)= a block of weights, at most DEPTH wide, times the tile.
+inline void multiply_tile(const float* weight, Index stride, Index rows, Index depth, Panels x, Tile tile, Panels out,
+                          bool add, Upcoming& upcoming) {
+    if (tile.tokens % LANES != 1) return multiply({weight, stride, 1}, rows, depth, x, tile.vectors, out, add, upcoming);
+    // 7 x 7 is one more than a multiple of every vector width, and a vector for that one token would be nearly empty.
+    const Index last = tile.vectors - 1;
+    multiply({weight, stride, 1}, rows, depth, x, last, out, add, upcoming);
+    multiply_token(weight, stride, rows, depth, x.at(0, last), out.at(0, last), add);
+}
+
 // out = weight[first : first + channels] times the tile, without the bias.
-inline void apply(const Layer& layer, Index first, Index channels, Panels x, Index vectors, Panels out) {
+inline void apply(const Layer& layer, Index first, Index channels, Panels x, Tile tile, Panels out,
+                  Upcoming& upcoming) {
     for (Index k = 0; k < layer.inputs; k += DEPTH)
-        multiply({layer.weight + first * layer.inputs + k, layer.inputs, 1}, channels, least(DEPTH, layer.inputs - k),
-                 x.from_row(k), vectors, out, k > 0);
+        multiply_tile(layer.weight + first * layer.inputs + k, layer.inputs, channels, least(DEPTH, layer.inputs - k),
+                      x.from_row(k), tile, out, k > 0, upcoming);
 }
 
 struct LinearJob {
@@ -114,21 +154,26 @@ struct LinearPlan : LinearJob {
     Index tiles, splits;  // a task is one of the `splits` ranges of output channels, for one tile
 };
 
-inline void add_bias_and_gelu(Panels x, Index vectors, const float* bias, Index channels) {
+inline void add_bias_and_gelu(Panels tile, Index vectors, const float* bias, Index channels) {
     for (Index v = 0; v < vectors; v++) {
-        float* column = x.at(0, v);
-        for (Index c = 0; c < channels; c++)
-            store(column + c * PANEL, gelu(load(column + c * PANEL) + (bias ? bias[c] : 0)));
+        float* column = tile.at(0, v);
+        in_groups(channels, GROUP {
+            EACH x[i] = load(column + (first + i) * PANEL) + (bias ? bias[first + i] : 0);
+            gelu(x);
+            EACH store(column + (first + i) * PANEL, x[i]);
+        });
     }
 }
 
 struct LinearWorker {
     const LinearPlan& job;
     Panels input, result;
+    Upcoming upcoming;
     Index tile_in_input = -1;
 
     LinearWorker(const LinearPlan& job, Scratch& scratch)
-        : job(job), input(take_tile(scratch, job.layer.inputs)), result(take_tile(scratch, CHUNK)) {}
+        : job(job), input(take_tile(scratch, job.layer.inputs)), result(take_tile(scratch, CHUNK)),
+          upcoming(scratch, 3 * TILE) {}
 
     void run(Index task) {
         const Index index = task / job.splits, split = task % job.splits, units = ceil_div(job.layer.outputs, UNIT);
@@ -139,7 +184,8 @@ struct LinearWorker {
         for (Index first = share(units, job.splits, split) * UNIT; first < end; first += CHUNK) {
             const Index channels = least(CHUNK, end - first);
             Layer layer = job.layer;
-            apply(layer, first, channels, input, tile.vectors, result);
+            expect(upcoming, tile, layer, first, channels, job.output);
+            apply(layer, first, channels, input, tile, result, upcoming);
             if (job.gelu) {
                 add_bias_and_gelu(result, tile.vectors, layer.bias ? layer.bias + first : nullptr, channels);
                 layer.bias = nullptr;
@@ -181,10 +227,11 @@ struct MlpPlan : MlpJob {
 struct MlpWorker {
     const MlpPlan& job;
     Panels input, hidden, result;
+    Upcoming upcoming;
 
     MlpWorker(const MlpPlan& job, Scratch& scratch)
         : job(job), input(take_tile(scratch, job.fc1.inputs)), hidden(take_tile(scratch, DEPTH)),
-          result(take_tile(scratch, job.fc2.outputs)) {}
+          result(take_tile(scratch, job.fc2.outputs)), upcoming(scratch, 3 * TILE) {}
 
     void run(Index index) {
         const Tile tile(job.tokens, job.tiles, index);
@@ -192,11 +239,13 @@ struct MlpWorker {
         read_tile(job.x, fc1.inputs, tile, job.norm, input);
         for (Index first = 0; first < fc1.outputs; first += DEPTH) {
             const Index channels = least(DEPTH, fc1.outputs - first);
-            apply(fc1, first, channels, input, tile.vectors, hidden);
+            expect(upcoming, tile, fc1, first, channels, {job.hidden, {}, nullptr});
+            apply(fc1, first, channels, input, tile, hidden, upcoming);
             if (job.hidden) write_tile(hidden, tile, fc1, first, channels, {job.hidden, {}, nullptr});
             add_bias_and_gelu(hidden, tile.vectors, fc1.bias ? fc1.bias + first : nullptr, channels);
-            multiply({fc2.weight + first, fc2.inputs, 1}, fc2.outputs, channels, hidden, tile.vectors, result,
-                     first > 0);
+            if (first + channels == fc1.outputs) expect(upcoming, tile, fc2, 0, fc2.outputs, job.output);
+            multiply_tile(fc2.weight + first, fc2.inputs, fc2.outputs, channels, hidden, tile, result, first > 0,
+                          upcoming);
         }
         write_tile(result, tile, fc2, 0, fc2.outputs, job.output);
     }

@@ -34,20 +34,17 @@ struct WeightGradJob {
     float *grad_weight, *grad_bias;  // (parts, outputs, inputs) and (parts, outputs), to be summed over the parts
 };
 
-#ifndef T_BLOCK
-#define T_BLOCK 384
-#define T_STEP 128
-#endif
 struct WeightGradWorker {
-    static constexpr Index BLOCK = T_BLOCK, STEP = T_STEP;  // rows and columns of a block; tokens multiplied at a time
+    static constexpr Index BLOCK = 384, STEP = 128;  // rows and columns of a block; tokens multiplied at a time
     const WeightGradJob job;
     float *slivers, *bias;  // `slivers` holds the gradient as (rows / ROWS, STEP, ROWS)
     Panels input, sums;
+    Upcoming upcoming;
 
     WeightGradWorker(const WeightGradJob& job, Scratch& scratch)
         : job(job), slivers(scratch.take(BLOCK * STEP)), bias(scratch.take(BLOCK)),
           input(Panels::packed(scratch.take(BLOCK * (STEP + 1)), STEP + 1)),
-          sums(Panels::row_major(scratch.take(BLOCK * (BLOCK + 16)), BLOCK + 16)) {}
+          sums(Panels::row_major(scratch.take(BLOCK * (BLOCK + 16)), BLOCK + 16)), upcoming(scratch, 2 * STEP) {}
 
     static Index blocks(Index length) { return ceil_div(length, BLOCK); }
 
@@ -59,14 +56,20 @@ struct WeightGradWorker {
         const Index steps = ceil_div(total, STEP);
         memset(bias, 0, BLOCK * sizeof(float));
         for (Index step = 0; step < steps; step++) {
-            const Index first = begin + share(total, steps, step), tokens = begin + share(total, steps, step + 1) - first;
+            const Index first = begin + share(total, steps, step);
+            const Index tokens = begin + share(total, steps, step + 1) - first;
             for (Index t = 0; t < tokens; t++) {
                 read_input(job.x + (first + t) * job.inputs + left, columns, t);
                 read_grad(job.grad + (first + t) * job.outputs + top, rows, t, left == 0);
             }
+            upcoming.clear();
+            for (Index t = least(first + tokens + STEP, begin + total) - 1; t >= first + tokens; t--) {
+                upcoming.add(job.x + t * job.inputs + left, columns);
+                upcoming.add(job.grad + t * job.outputs + top, rows);
+            }
             for (Index r = 0; r < rows; r += ROWS)
                 multiply({slivers + r * STEP, 1, ROWS}, least<Index>(ROWS, rows - r), tokens, input,
-                         ceil_div(columns, LANES), sums.from_row(r), step > 0);
+                         ceil_div(columns, LANES), sums.from_row(r), step > 0, upcoming);
         }
         const Index row = part * job.outputs + top;
         for (Index r = 0; r < rows; r++)
@@ -74,9 +77,11 @@ struct WeightGradWorker {
         if (left == 0) memcpy(job.grad_bias + row, bias, rows * sizeof(float));
     }
 
-    INLINE void read_input(const float* x, Index columns, Index t) {
-        each_vector(columns, [&](Index c, Index n) __attribute__((always_inline)) {
-            store(input.at(t, c / LANES), job.gelu ? gelu(load(x + c, n)) : load(x + c, n));
+    INLINE void read_input(const float* row, Index columns, Index t) {
+        in_groups(ceil_div(columns, LANES), GROUP {
+            EACH x[i] = load(row + (first + i) * LANES, columns - (first + i) * LANES);
+            if (job.gelu) gelu(x);
+            EACH store(input.at(t, first + i), x[i]);
         });
     }
 
@@ -84,7 +89,8 @@ struct WeightGradWorker {
         Index r = 0;
         for (; r + ROWS <= rows; r += ROWS) memcpy(slivers + r * STEP + t * ROWS, grad + r, ROWS * sizeof(float));
         if (r < rows) memcpy(slivers + r * STEP + t * ROWS, grad + r, (rows - r) * sizeof(float));
-        if (with_bias) each_vector(rows, [&](Index c, Index n) { store(bias + c, load(bias + c) + load(grad + c, n)); });
+        if (!with_bias) return;
+        each_vector(rows, [&](Index c, Index n) { store(bias + c, load(bias + c) + load(grad + c, n)); });
     }
 };
 

@@ -13,14 +13,14 @@ struct Moments {
 };
 
 INLINE Moments moments(const float* row, Index width, float eps) {
-    Vec total{}, squares{};
-    each_vector(width, [&](Index c, Index n) { total += load(row + c, n); });
-    float mean = sum(total) / width;
-    each_vector(width, [&](Index c, Index n) {
-        Vec centred = first_lanes(load(row + c, n) - mean, n);
-        squares += centred * centred;
-    });
-    return {mean, 1 / __builtin_sqrtf(sum(squares) / width + eps)};
+    auto mean_of = [&](auto term) __attribute__((always_inline)) {
+        Vec totals[SEVERAL] = {};
+        in_groups(width / LANES, GROUP { EACH totals[i] += term(load(row + (first + i) * LANES)); });
+        if (const Index n = width % LANES) totals[0] += first_lanes(term(load(row + width - n, n)), n);
+        return sum(totals[0] + totals[1] + (totals[2] + totals[3])) * (1.0f / width);
+    };
+    const float mean = mean_of([](Vec x) { return x; });
+    return {mean, 1 / __builtin_sqrtf(mean_of([=](Vec x) { return (x - mean) * (x - mean); }) + eps)};
 }
 
 // What a residual branch is added to: out = base + keep[image] * branch.

@@ -4,15 +4,12 @@
 // used where they lie, with no packed copy that could go stale: the tokens go in the lanes instead.
 #pragma once
 
-#include "simd.h"
+#include "threads.h"
 
 constexpr int ROWS = REGISTERS == 32 ? 8 : 6;     // of the block of results held in registers,
 constexpr int VECTORS = REGISTERS == 32 ? 3 : 2;  // and its width
 constexpr int PANEL = VECTORS * LANES;
 constexpr int LINE = 16;  // floats in a cache line
-#ifndef T_LINES
-#define T_LINES 4
-#endif
 
 struct Scalars {
     const float* data;
@@ -34,14 +31,24 @@ struct Panels {
 
 // Scattered rows that will be wanted soon. A few are requested before each block of a product: a burst of requests
 // would be dropped, or would stall as long as the reads themselves.
-struct Upcoming {
-    const float** rows;
-    Index count, length;
+class Upcoming {
+    struct Row {
+        const float *at, *end;
+    }* rows;
+    Index count = 0;
+
+public:
+    Upcoming(Scratch& scratch, Index capacity) : rows(scratch.take<Row>(capacity)) {}
+
+    void clear() { count = 0; }
+    void add(const float* row, Index length) { rows[count++] = {row, row + length}; }
 
     INLINE void request() {
-        for (int n = 0; n < T_LINES && count > 0; n++) {
-            const float* row = rows[--count];
-            for (Index at = 0; at < length; at += LINE) __builtin_prefetch(row + at, 0, 2);
+        for (int lines = 0; lines < 8 && count > 0; lines++) {
+            Row& row = rows[count - 1];
+            __builtin_prefetch(row.at, 0, 2);
+            if (row.end - row.at > LINE) row.at += LINE;
+            else count--;
         }
     }
 };
@@ -54,23 +61,17 @@ __attribute__((noinline)) void multiply_block(const Scalars& a, const float* b, 
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Vec{};
     const float *column = a.data, *next0 = next[0], *next1 = next[1];
     const Index a_row = a.row, a_step = a.step;
-    auto step = [&]() __attribute__((always_inline)) {
+    // Unrolled any further, or by hand, this loop runs out of registers on AVX2.
+    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++, column += a_step, b += b_row) {
+        __builtin_prefetch(next0 + k, 0, 2);
+        std::swap(next0, next1);
         Vec lanes[V];
         UNROLL for (int v = 0; v < V; v++) lanes[v] = load(b + v * LANES);
         UNROLL for (int r = 0; r < R; r++) {
             Vec scalar = splat(column[r * a_row]);
             UNROLL for (int v = 0; v < V; v++) sums[r][v] += scalar * lanes[v];
         }
-        column += a_step, b += b_row;
-    };
-    Index k = 0;
-    for (; k + 4 <= depth; k += 4) {
-        __builtin_prefetch(next0 + k, 0, 2);
-        step(), step();
-        __builtin_prefetch(next1 + k, 0, 2);
-        step(), step();
     }
-    for (; k < depth; k++) step();
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
         float* to = out + r * out_row + v * LANES;
         store(to, add ? sums[r][v] + load(to) : sums[r][v]);
@@ -86,7 +87,7 @@ INLINE void multiply_block_of(Index rows, Index vectors, const Arguments&... arg
 
 // Sets `out`, or adds to it. Weights come from far away, so each block of rows requests the block after it.
 inline void multiply(Scalars a, Index rows, Index depth, Panels b, Index vectors, Panels out, bool add,
-                     Upcoming* upcoming = nullptr) {
+                     Upcoming& upcoming) {
     const Index panels = ceil_div(vectors, VECTORS);
     for (Index first = 0, count; first < rows; first += count) {
         const Index left = rows - first, last_wanted = least<Index>(2 * ROWS, left) - 1;
@@ -95,7 +96,7 @@ inline void multiply(Scalars a, Index rows, Index depth, Panels b, Index vectors
         for (Index p = 0; p < panels; p++) {
             const float* const next[2] = {block.data + least(count + p, last_wanted) * a.row,
                                           block.data + least(count + p + panels, last_wanted) * a.row};
-            if (upcoming) upcoming->request();
+            upcoming.request();
             multiply_block_of(count, vectors - p * VECTORS, block, b.data + p * b.panel, b.row, depth,
                               out.data + first * out.row + p * out.panel, out.row, add, next);
         }

@@ -88,14 +88,35 @@ template <int STEP = LANES / 2> INLINE void transpose(Vec (&square)[LANES]) {
     if constexpr (STEP > 1) transpose<STEP / 2>(square);
 }
 
-// 2^x for x <= 0, within 2e-7 relative. Below 2^-60 it is zero, because denormal products are very slow. NaN stays.
-INLINE Vec exp2_negative(Vec x) {
-    const float rounder = 12582912.0f + 127;  // adding it leaves round(x) + 127 in the low bits
-    Vec shifted = x + rounder, f = x - (shifted - rounder);
-    Vec p = f * 1.327648720e-3f + 9.675546686e-3f;
-    p = (((p * f + 5.550713279e-2f) * f + 2.402211963e-1f) * f + 6.931469670e-1f) * f + 1.000000072f;
+// The functions below work on N vectors at once, step by step. Each is one long chain of dependent operations, and the
+// processor cannot look far enough ahead to overlap one call with the next.
+#define EACH UNROLL for (int i = 0; i < N; i++)
+constexpr int SEVERAL = 4;
+
+template <int N, int TERMS> INLINE void polynomial(Vec (&x)[N], const float (&highest_first)[TERMS]) {
+    Vec p[N];
+    EACH p[i] = splat(highest_first[0]);
+    UNROLL for (int term = 1; term < TERMS; term++) EACH p[i] = p[i] * x[i] + highest_first[term];
+    EACH x[i] = p[i];
+}
+
+// 2^x for -126 < x <= 0, within 2e-7 relative. NaN stays.
+template <int N> INLINE void exp2_normal(Vec (&x)[N]) {
     typedef uint32_t Unsigned __attribute__((vector_size(4 * LANES)));
-    return x < -60.0f ? Vec{} : p * (Vec)((Unsigned)shifted << 23);
+    const float rounder = 12582912.0f + 127;  // adding it leaves round(x) + 127 in the low bits
+    Vec shifted[N];
+    EACH shifted[i] = x[i] + rounder;
+    EACH x[i] -= shifted[i] - rounder;
+    polynomial(x, {1.327648720e-3f, 9.675546686e-3f, 5.550713279e-2f, 2.402211963e-1f, 6.931469670e-1f, 1.000000072f});
+    EACH x[i] *= (Vec)((Unsigned)shifted[i] << 23);
+}
+
+// The same for any x <= 0. Below 2^-60 it is zero, because denormal products are very slow.
+template <int N> INLINE void exp2_or_zero(Vec (&x)[N]) {
+    Bits tiny[N];
+    EACH tiny[i] = x[i] < -60.0f;
+    exp2_normal(x);
+    EACH x[i] = (Vec)((Bits)x[i] & ~tiny[i]);
 }
 
 constexpr float LOG2_E = 1.4426950408889634f;
@@ -103,19 +124,37 @@ constexpr float LOG2_E = 1.4426950408889634f;
 INLINE Vec magnitude_to_6(Vec x) { return least((Vec)((Bits)x & 0x7fffffff), splat(6)); }
 
 // The normal distribution's mass beyond a, for 0 <= a <= 6: a minimax fit of its logarithm.
-INLINE Vec normal_tail(Vec a) {
-    Vec p = ((a * 6.119656998e-6f - 3.248292114e-5f) * a - 4.946910055e-4f) * a + 7.508243835e-3f;
-    return exp2_negative((((p * a - 5.278464985e-2f) * a - 4.591203154e-1f) * a - 1.151114964f) * a - 0.9999998223f);
+template <int N> INLINE void normal_tail(Vec (&a)[N]) {
+    polynomial(a, {2.503337820e-5f, -6.991597905e-4f, 7.853794868e-3f, -5.307031597e-2f, -4.590140536e-1f,
+                   -1.151128847f, -0.9999995474f});
+    exp2_normal(a);
 }
 
-// The exact (erf) GELU, within float rounding.
-INLINE Vec gelu(Vec x) {
-    Vec a = magnitude_to_6(x);
-    return (x < 0.0f ? Vec{} : x) - a * normal_tail(a);
+// The exact (erf) GELU, within 3e-7.
+template <int N> INLINE void gelu(Vec (&x)[N]) {
+    Vec tail[N];
+    EACH tail[i] = magnitude_to_6(x[i]);
+    normal_tail(tail);
+    EACH x[i] = (x[i] < 0.0f ? Vec{} : x[i]) - magnitude_to_6(x[i]) * tail[i];
 }
 
-INLINE Vec gelu_slope(Vec x) {
-    Vec a = magnitude_to_6(x);
-    Vec below_zero = normal_tail(a) - a * 0.3989422804f * exp2_negative(a * a * (-0.5f * LOG2_E));
-    return x < 0.0f ? below_zero : 1.0f - below_zero;
+template <int N> INLINE void gelu_slope(Vec (&x)[N]) {
+    Vec tail[N], density[N];
+    EACH tail[i] = magnitude_to_6(x[i]);
+    EACH density[i] = tail[i] * tail[i] * (-0.5f * LOG2_E);
+    normal_tail(tail);
+    exp2_normal(density);
+    EACH tail[i] -= magnitude_to_6(x[i]) * 0.3989422804f * density[i];
+    EACH x[i] = x[i] < 0.0f ? tail[i] : 1.0f - tail[i];
 }
+
+// Calls body(first, vectors) with room for SEVERAL vectors for as long as `count` allows, then with room for one.
+template <class Body> INLINE void in_groups(Index count, Body body) {
+    Vec several[SEVERAL], one[1];
+    Index first = 0;
+    for (; first + SEVERAL <= count; first += SEVERAL) body(first, several);
+    for (; first < count; first++) body(first, one);
+}
+
+// The head of such a body: `x` is the room, N vectors of it, for items `first` onward.
+#define GROUP [&]<int N>(Index first, Vec(&x)[N]) __attribute__((always_inline))

@@ -6,6 +6,10 @@
 
 #include "simd.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 struct Threads {
@@ -20,7 +24,12 @@ struct Scratch {
 
     template <class T = float> T* take(Index count) {
         float* piece = memory ? memory + used : nullptr;
-        used += round_up(count * Index(sizeof(T) / sizeof(float)), 16);
+        const Index floats = count * Index(sizeof(T) / sizeof(float));
+        used += round_up(floats, 16);
+#ifdef __SANITIZE_ADDRESS__
+        used += 16;  // a gap, so that the sanitiser sees one piece run into the next
+        if (piece) ASAN_POISON_MEMORY_REGION(piece + floats, (memory + used - piece - floats) * sizeof(float));
+#endif
         return reinterpret_cast<T*>(piece);
     }
 };
@@ -33,7 +42,7 @@ inline float* thread_memory(Index floats) {
         ~Held() { free(memory); }
     } held;
 #ifdef __SANITIZE_ADDRESS__
-    held.size = 0;  // an exact fit, so that the sanitiser sees every overrun
+    held.size = 0;  // fresh memory, without the last job's gaps
 #endif
     if (floats + 16 > held.size) {
         free(held.memory);

@@ -29,7 +29,7 @@ def fused_steps(owner: nn.Module, x: Tensor, parts: Parts) -> ops.Steps | None:
     An adapter, a quantiser or a parametrisation changes a layer's class or its tensors' class. A hook or a replaced
     `forward` must run.
     """
-    if torch.compiler.is_compiling() or needs_standard_ops() or type(x) is not Tensor:
+    if needs_standard_ops() or type(x) is not Tensor:
         return None
     steps = ops.steps_for(x)
     if steps is None or torch_module._has_any_global_hook():
@@ -45,11 +45,12 @@ def _are_plain(owner: nn.Module, parts: Parts, device: torch.device, dtype: torc
             return False
         if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks:
             return False
+        if isinstance(part, nn.LayerNorm) and (len(part.normalized_shape) > 1 or part._parameters.get("bias") is None):
+            return False
         for tensor in part._parameters.values():
             if tensor is None:
-                if kind is nn.LayerNorm:
-                    return False
-            elif type(tensor) not in _TENSORS or tensor.device != device or (dtype and tensor.dtype is not dtype):
+                continue
+            if type(tensor) not in _TENSORS or tensor.device != device or (dtype and tensor.dtype is not dtype):
                 return False
         if inner and not _are_plain(part, inner, device, dtype):
             return False

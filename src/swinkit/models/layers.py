@@ -10,6 +10,7 @@ from swinkit.models import fusion
 from swinkit.models.config import Config
 from swinkit.models.fusion import Part
 from swinkit.ops.reference import add_branch
+from swinkit.ops.selection import is_exporting
 
 
 class PatchEmbed(nn.Module):
@@ -124,14 +125,14 @@ def pad_to_multiple(x: Tensor, multiple: int, channels_last: bool = True) -> Ten
     """Zeros to the right and below."""
     height, width = x.shape[1:3] if channels_last else x.shape[2:]
     padding = (0, -width % multiple, 0, -height % multiple)
-    if not torch.compiler.is_exporting() and not any(padding):
+    if not is_exporting() and not any(padding):
         return x
     return F.pad(x, (0, 0, *padding) if channels_last else padding)
 
 
 def resize_grid(grid: Tensor, size: tuple[int, int], antialias: bool = False) -> Tensor:
     """Positions or biases (H, W, C), resized bicubically."""
-    if not torch.compiler.is_exporting() and grid.shape[:2] == size:
+    if not is_exporting() and grid.shape[:2] == size:
         return grid
     planes = grid.permute(2, 0, 1)[None].to(torch.promote_types(grid.dtype, torch.float32))
     return F.interpolate(planes, size, mode="bicubic", antialias=antialias)[0].permute(1, 2, 0).to(grid.dtype)

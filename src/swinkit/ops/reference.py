@@ -29,9 +29,8 @@ def window_attention(
     exact = torch.promote_types(x.dtype, torch.float32)
     if scale is None:
         logits = (q * q.shape[-1] ** -0.5) @ k.mT
-    else:  # a padded key is zero, and the epsilon that guards its norm is zero in half precision
-        q, k = F.normalize(q.to(exact), dim=-1), F.normalize(k.to(exact), dim=-1)
-        logits = q @ k.mT * scale[:, None, None]
+    else:
+        logits = direction(q.to(exact)) @ direction(k.to(exact)).mT * scale[:, None, None]
     logits = logits.to(exact)
     if table is not None:
         logits = logits + relative_bias(table, size)
@@ -42,6 +41,12 @@ def window_attention(
     x = x.unflatten(2, (size, size)).unflatten(1, (rows // size, columns // size)).transpose(2, 3)
     x = x.reshape(batch, rows, columns, qkv.shape[-1] // 3)
     return x.roll((down, right), (1, 2))[:, :height, :width]
+
+
+def direction(x: Tensor) -> Tensor:
+    """Unit vectors. Zero, as V2's padded keys are, stays zero with no gradient; an epsilon would give it a huge one."""
+    square = (x * x).sum(-1, keepdim=True)
+    return x * torch.where(square > 0, square, torch.inf).rsqrt()
 
 
 def relative_bias(table: Tensor, size: int) -> Tensor:

@@ -14,10 +14,14 @@ if REQUESTED not in _NAMES:
     raise UsageError(f"SWINKIT_KERNEL is {REQUESTED!r}; it must be one of {', '.join(_NAMES)}.")
 
 
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # torch 2.11 takes `is_exporting()` for true under plain torch.compile too
+
+
 def needs_standard_ops() -> bool:
     """Whether something that knows only torch's own operators is recording or transforming this call."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return is_exporting()
     return (
         torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()  # vmap, torch.func.grad

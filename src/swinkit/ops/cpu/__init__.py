@@ -33,7 +33,9 @@ def takes_attention(qkv: Tensor) -> bool:
 
 
 def steps_for(x: Tensor) -> Steps | None:
-    return _STEPS if x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") else None
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return None
+    return _STEPS if x.is_cpu and x.dtype == torch.float32 else None
 
 
 def window_attention(

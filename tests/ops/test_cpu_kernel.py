@@ -1,0 +1,167 @@
+"""Each build of the kernel that this processor runs, against the reference in float64."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+
+from attention_cases import AttentionCase, as_leaves, attention_cases, block_cases, norm_linear_cases, tensors
+from swinkit.ops import Linear, Norm, Window, reference
+from swinkit.ops.cpu.kernel import Kernel
+from swinkit.ops.cpu.library import runnable
+from swinkit.ops.cpu.steps import CpuSteps
+
+
+@pytest.fixture(scope="module", params=["avx512", "avx2", "portable"])
+def kernel(request):
+    path = runnable().get(request.param)
+    if path is None:
+        pytest.skip(f"the {request.param} kernel is not built, or this processor cannot run it")
+    folder = os.environ.get("SWINKIT_TEST_BUILD")  # see test_cpu_build.py
+    return Kernel(request.param, str(Path(folder, Path(path).name)) if folder else path)
+
+
+@pytest.fixture(scope="module")
+def steps(kernel):
+    return CpuSteps(kernel, kernel.attention)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def assert_near(ours, exact):
+    assert ours.shape == exact.shape
+    assert (ours - exact).abs().max() <= 3e-5 * max(exact.abs().max(), 1)
+
+
+def check_attention(kernel, case):
+    exact = case.to(torch.float64)
+    expected = reference.window_attention(*exact)
+    assert_near(kernel.attention(*case), expected)
+
+    grad = torch.randn(expected.shape)
+    expected.backward(grad.double())
+    gradients = kernel.attention_backward(grad, *case)
+    assert_near(grad, expected)  # the pass leaves the output in the gradient's place
+    for ours, operand in zip(gradients, exact[:4], strict=True):
+        if operand is not None:
+            assert_near(ours, operand.grad)
+
+
+def check_step(ours, oracle, operands, differentiable=tensors):
+    single, double = as_leaves(operands, torch.float32), as_leaves(operands, torch.float64)
+    expected = oracle(*double)
+    with torch.no_grad():
+        assert_near(ours(*single), expected)
+    result, grad = ours(*single), torch.randn(expected.shape)
+    assert_near(result, expected)
+    untouched = grad.clone()
+    for got, wanted in zip(
+        torch.autograd.grad(result, differentiable(single), grad),
+        torch.autograd.grad(expected, differentiable(double), grad.double()),
+        strict=True,
+    ):
+        assert_near(got, wanted)
+    assert torch.equal(grad, untouched)
+    assert all(map(torch.equal, tensors(single), tensors(as_leaves(operands, torch.float32))))
+
+
+def without_drop_path(operands):
+    return tensors((operands[0], operands[1]._replace(keep1=None, keep2=None)))
+
+
+@settings(max_examples=60)
+@given(case=attention_cases())
+def test_attention(kernel, case):
+    check_attention(kernel, case)
+
+
+@pytest.mark.parametrize("size", range(2, 25))
+def test_attention_in_every_window(kernel, size):
+    qkv, table = torch.randn(1, size + 2, 2 * size, 48), torch.randn((2 * size - 1) ** 2, 2)
+    check_attention(kernel, AttentionCase(qkv, torch.randn(48), table, None, 2, Window(size, size // 2)))
+
+
+def test_a_masked_pair_wins_when_its_logit_is_high_enough(kernel):
+    qkv = torch.tensor([[[[1.0, -1, 0], [1, 1, 7]]]])
+    out = kernel.attention(qkv, torch.tensor([1.0, -1, 0]), None, torch.tensor([100.0]), 1, Window(2, 1, True))
+    assert out[0, 0, 0].item() == pytest.approx(7)
+
+
+@settings(max_examples=40)
+@given(case=block_cases())
+def test_block(steps, case):
+    check_step(steps.block, reference.block, case, without_drop_path)
+
+
+@settings(max_examples=25)
+@given(case=norm_linear_cases())
+def test_norm_linear(steps, case):
+    check_step(steps.norm_linear, reference.norm_linear, case)
+
+
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_any_number_of_threads(steps, threads, count):
+    threads(count)
+
+    @settings(max_examples=6)
+    @given(case=block_cases())
+    def check(case):
+        check_step(steps.block, reference.block, case, without_drop_path)
+
+    check()
+
+
+def test_attention_gradients_do_not_depend_on_the_threads(kernel, threads):
+    case = (torch.randn(5, 30, 30, 48), torch.randn(48), torch.randn(49, 2), torch.rand(2), 2, Window(4, 2))
+    grad, results = torch.randn(5, 30, 30, 16), []
+    for count in (1, 2, 5):
+        threads(count)
+        results.append(kernel.attention_backward(grad.clone(), *case))
+    assert all(torch.equal(a, b) for other in results[1:] for a, b in zip(results[0], other, strict=True))
+
+
+def test_gelu_and_its_slope_over_the_whole_range(kernel):
+    x = torch.cat([torch.linspace(-12, 12, 20_001), torch.tensor([-1e30, -1e4, 1e4, 1e30])])[:, None]
+    exact, identity = x.double().requires_grad_(), Linear(torch.ones(1, 1), None)
+    F.gelu(exact).sum().backward()
+    torch.testing.assert_close(kernel.linear(x, identity, gelu=True).double(), F.gelu(exact), atol=4e-7, rtol=2e-7)
+    slope = kernel.linear(torch.ones_like(x), identity, gelu_input=x)
+    torch.testing.assert_close(slope.double(), exact.grad, atol=5e-7, rtol=0)
+
+
+def test_norm_is_exact_far_from_zero(kernel):
+    x, norm = 1000 + torch.randn(9, 100), Norm(torch.ones(100), torch.zeros(100), 1e-5)
+    assert (kernel.norm(x, norm, None, in_place=False) - F.layer_norm(x.double(), (100,))).abs().max() < 5e-4
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_value_spoils_its_window_and_no_other(kernel, bad):
+    qkv = torch.randn(2, 8, 8, 24)
+    qkv[0, 1, 1, 8:16] = bad * torch.tensor([1, -1] * 4)  # one key
+    spoilt = ~kernel.attention(qkv, None, None, None, 1, Window(4)).isfinite()
+    assert spoilt[0, :4, :4].float().mean() > 0.9
+    assert spoilt.sum() == spoilt[0, :4, :4].sum()
+
+
+def test_operands_that_do_not_fit_are_refused(kernel):
+    qkv, x = torch.randn(1, 4, 4, 24), torch.randn(3, 8)
+    calls = [
+        lambda: kernel.attention(qkv, None, torch.randn(9, 2), None, 2, Window(4)),
+        lambda: kernel.attention(qkv, torch.randn(23), None, None, 2, Window(4)),
+        lambda: kernel.attention(qkv, None, None, None, 5, Window(4)),
+        lambda: kernel.attention(qkv, None, None, None, 2, Window(4, 4)),
+        lambda: kernel.attention(qkv.half(), None, None, None, 2, Window(4)),
+        lambda: kernel.linear(x, Linear(torch.randn(4, 9), None)),
+        lambda: kernel.linear(x, Linear(torch.randn(4, 8), torch.randn(3))),
+    ]
+    for call in calls:
+        with pytest.raises(RuntimeError, match=r"expected|Cannot attend"):
+            call()
