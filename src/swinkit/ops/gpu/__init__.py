@@ -1,4 +1,79 @@
-from swinkit.ops.reference import window_attention
-def takes_attention(qkv, window): return False
-def steps_for(x): return None
-def kernel_name(): return "reference"
+"""CUDA: Triton kernels where they can run, else `scaled_dot_product_attention`.
+
+Every module here but `sdpa` imports Triton, so each is imported on first use.
+"""
+
+import functools
+import importlib.util
+import logging
+
+import torch
+from torch import Tensor
+
+from swinkit._errors import UsageError
+from swinkit.ops.contract import Steps, Window
+from swinkit.ops.gpu import sdpa
+from swinkit.ops.selection import REQUESTED
+
+MAX_WINDOW = 32
+MAX_HEAD_BYTES = 256  # 128 channels in half precision, 64 in float32
+MIN_FUSED = 2**22  # values in a map; below it the GPU waits for Python, and torch's own launches are the cheapest
+
+_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def window_attention(
+    qkv: Tensor, pad: Tensor | None, table: Tensor | None, scale: Tensor | None, heads: int, window: Window
+) -> Tensor:
+    fits = window.size <= MAX_WINDOW and qkv.shape[-1] * qkv.element_size() <= 3 * heads * MAX_HEAD_BYTES
+    if not (fits and qkv.numel() > 0 and qkv.dtype in _TYPES and _uses_triton(qkv.device)):
+        return sdpa.window_attention(qkv, pad, table, scale, heads, window)
+    from swinkit.ops.gpu import attention
+
+    return attention.window_attention(qkv, pad, table, scale, heads, window)
+
+
+def steps_for(x: Tensor) -> Steps | None:
+    if x.numel() < MIN_FUSED or x.dtype not in _TYPES or not _uses_triton(x.device):
+        return None
+    from swinkit.ops.gpu.steps import TritonSteps
+
+    return TritonSteps(window_attention)
+
+
+def kernel_name() -> str:
+    return "triton" if torch.cuda.is_available() and _uses_triton(torch.device("cuda")) else "sdpa"
+
+
+def _uses_triton(device: torch.device) -> bool:
+    if REQUESTED != "triton":  # opt-in until its tests have passed on a GPU
+        return False
+    if torch.compiler.is_compiling():  # which needs a working Triton itself
+        return _obstacle(device) is None
+    return _triton_starts(device)
+
+
+def _obstacle(device: torch.device) -> str | None:
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    if torch.version.hip or torch.cuda.get_device_properties(device).major < 8:
+        return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    return None
+
+
+@functools.cache
+def _triton_starts(device: torch.device) -> bool:
+    obstacle = _obstacle(device)
+    if obstacle is None:
+        try:
+            import triton
+
+            triton.runtime.driver.active.get_current_target()  # builds a C module, and slim images have no compiler
+        except Exception as error:
+            obstacle = f"Triton cannot start ({error})"
+            if REQUESTED != "triton":
+                logging.getLogger("swinkit").warning("%s, so attention takes the slower SDPA path.", obstacle)
+    if obstacle and REQUESTED == "triton":
+        raise UsageError(f"SWINKIT_KERNEL is 'triton', but {obstacle}.")
+    return obstacle is None

@@ -1,0 +1,113 @@
+"""Window attention by `scaled_dot_product_attention`, with one copy on the way in and one on the way out."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from swinkit.ops import reference
+from swinkit.ops.contract import MASK, Window
+
+_MAX_GRID = 65535  # SDPA's kernels put images and heads on axes of the launch grid that end here
+
+
+class _Layout(NamedTuple):
+    """Indices that depend only on the padded map's size. `gather` and `scatter` are (order, inverse) pairs."""
+
+    gather: tuple[Tensor, Tensor]  # (rows, columns, 3) to (3, M², windows), rolled
+    scatter: tuple[Tensor, Tensor]  # (M², windows) to (rows, columns)
+    offsets: Tensor  # (M², M²): rows of the bias table
+    regions: Tensor  # (windows, 1, M², 1): tokens of different regions are masked
+
+
+def window_attention(
+    qkv: Tensor, pad: Tensor | None, table: Tensor | None, scale: Tensor | None, heads: int, window: Window
+) -> Tensor:
+    batch, height, width, _ = qkv.shape
+    size, (down, right), channels = window.size, window.shifts(height, width), qkv.shape[-1] // 3
+    rows, columns = (height + size - 1) // size * size, (width + size - 1) // size * size
+    windows = (rows // size) * (columns // size)
+    if qkv.numel() == 0 or max(batch, windows * heads) > _MAX_GRID:
+        return reference.window_attention(qkv, pad, table, scale, heads, window)
+
+    x = qkv
+    if (rows, columns) != (height, width):
+        x = (qkv.new_zeros(()) if pad is None else pad.to(qkv.dtype)).expand(batch, rows, columns, 3 * channels).clone()
+        x[:, :height, :width] = qkv
+    recording = torch.compiler.is_compiling() or (qkv.is_cuda and torch.cuda.is_current_stream_capturing())
+    layout = (_layout if recording else _cached_layout)(rows, columns, size, down, right, qkv.device)
+
+    # Windows count as heads, so that all images share one copy of the bias and mask.
+    x = _permute(x.reshape(batch, -1, channels), *layout.gather)
+    q, k, v = (part.transpose(1, 2) for part in x.view(batch, 3, size * size, windows * heads, -1).unbind(1))
+    if scale is not None:
+        q, k = _resize(q, scale.repeat(windows)[:, None, None]), _resize(k, 1.0)
+    bias = None if table is None else table.to(x.dtype).T[:, layout.offsets]
+    if down or right:
+        mask = (layout.regions != layout.regions.mT).to(x.dtype) * MASK
+        bias = mask if bias is None else mask + bias
+    if bias is not None:
+        bias = bias.expand(windows, heads, -1, -1).contiguous().flatten(0, 1)[None]
+
+    x = F.scaled_dot_product_attention(q, k, v, bias, scale=None if scale is None else 1.0)
+    x = _permute(x.transpose(1, 2).reshape(batch, -1, channels), *layout.scatter)
+    return x.view(batch, rows, columns, channels)[:, :height, :width]
+
+
+def _resize(x: Tensor, length: Tensor | float) -> Tensor:
+    """Vectors of this length. A zero vector, such as a padded key, stays zero and gets no gradient."""
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+    return (x * (length * (norm > 0) / norm.clamp(min=1e-12))).to(x.dtype)
+
+
+def _layout(rows: int, columns: int, size: int, down: int, right: int, device: torch.device) -> _Layout:
+    slot = torch.arange(size * size, device=device)[:, None, None]
+    y = slot // size + torch.arange(rows // size, device=device)[:, None] * size + down
+    x = slot % size + torch.arange(columns // size, device=device) * size + right
+    tokens = (y % rows * columns + x % columns).flatten()
+    parts = (3 * tokens + torch.arange(3, device=device)[:, None]).flatten()
+    position = (slot // size * (2 * size - 1) + slot % size).flatten()
+    return _Layout(
+        gather=(parts, _invert(parts)),
+        scatter=(_invert(tokens), tokens),
+        offsets=position[:, None] - position + 2 * size * (size - 1),
+        regions=(2 * (y >= rows) + (x >= columns)).flatten(1).T.contiguous()[:, None, :, None],
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _cached_layout(rows: int, columns: int, size: int, down: int, right: int, device: torch.device) -> _Layout:
+    with torch.inference_mode(False):  # a later call may be a training step
+        layout = _layout(rows, columns, size, down, right, device)
+    if device.type == "cuda":  # or run on another stream
+        torch.cuda.current_stream(device).synchronize()
+    return layout
+
+
+def _invert(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
+
+
+def _permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    return _Permute.apply(x, order, inverse) if x.requires_grad else _take(x, order)
+
+
+def _take(x: Tensor, order: Tensor) -> Tensor:
+    """`x[:, order]` for (B, N, C), as a selection of whole rows, which torch copies fastest."""
+    starts = torch.arange(0, x.shape[0] * x.shape[1], x.shape[1], device=x.device)
+    return x.flatten(0, 1).index_select(0, (starts[:, None] + order).flatten()).view(x.shape)
+
+
+class _Permute(torch.autograd.Function):
+    """The gradient of a permutation is the inverse permutation, where autograd would use atomic sums."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return _take(x, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _take(grad, *ctx.saved_tensors), None, None
