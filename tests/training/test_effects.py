@@ -22,7 +22,7 @@ CHANGE_THE_WEIGHTS = [
     ("scratch", True, {"lr": 1e-3, "head_lr": 1e-3, "freeze": 0, "drop_path": 0}),
     ("size", 24, {}),
     ("window", 4, {"freeze": 0}),
-    ("range", (0, 128), {}),
+    ("range", (0, 128), {"freeze": 0}),
     ("head_lr", 0.1, {}),
     ("head_weight_decay", 10, {}),
     ("layer_decay", 0.5, {}),

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from safetensors.torch import load_file
 from training_helpers import CLASSES, before_call, same, save_model, weights_of, write_folders, write_image
 
@@ -143,7 +142,7 @@ def test_running_out_of_memory_names_the_options_that_help(fit, monkeypatch):
         fit()
 
 
-def test_defaults_follow_the_model_and_the_data_and_are_printed(fit, tmp_path, caplog):
+def test_defaults_follow_the_model_and_are_printed(fit, caplog):
     caplog.set_level(logging.INFO, "swinkit")
 
     def resolved(**options):
@@ -154,12 +153,6 @@ def test_defaults_follow_the_model_and_the_data_and_are_printed(fit, tmp_path, c
     assert tuned.lr < fresh.lr == fresh.head_lr and tuned.head_lr > tuned.lr
     assert resolved(accumulate=4).lr == pytest.approx(2 * tuned.lr, rel=0.05)
     assert f"lr={tuned.lr}" in caplog.text and "images/s" in caplog.text and " left" in caplog.text
-    many = tmp_path / "many"
-    for index in range(500):
-        (many / str(index % 2)).mkdir(parents=True, exist_ok=True)
-        Image.new("L", (4, 4), index % 256).save(many / str(index % 2) / f"{index}.png")
-    large = resolved(data=many, epochs=None, batch_size=None, tune="head")
-    assert (large.epochs, large.batch_size) == (3, 16)
 
 
 def test_the_resolved_config_repeats_the_run(fit, data, tmp_path):

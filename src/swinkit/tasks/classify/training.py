@@ -20,6 +20,7 @@ from swinkit.data.datasets import read_dataset, save_held_out, training_splits
 from swinkit.data.preprocess import ImageLoader, adjust, fit_bands
 from swinkit.data.samples import Samples, class_key
 from swinkit.models import Classifier, Preprocessing, Swin, build
+from swinkit.tasks.classify.defaults import TINY, classifier_defaults
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
 from swinkit.tasks.classify.matching import match_classes
 from swinkit.tasks.classify.metrics import classification_metrics
@@ -104,7 +105,7 @@ class Classification(TrainingTask):
         else:
             model = _open(options.model, **shape)
         preprocessing = adjust(dataclasses.replace(model.preprocessing, ranges=ranges), range=options.range)
-        if options.augment == "medical" or max(preprocessing.size) <= 64:  # tiny images have no margin to spare
+        if options.augment == "medical" or max(preprocessing.size) <= TINY:
             preprocessing = dataclasses.replace(preprocessing, resize=None)
 
         student = build(dataclasses.replace(model.config, num_classes=len(self.data.classes)))
@@ -131,40 +132,7 @@ class Classification(TrainingTask):
 
     def defaults(self, options: TrainOptions, model: nn.Module, device: torch.device) -> TrainOptions:
         assert isinstance(model, Classifier)
-        images, on_cpu, size = self.counts["train"], device.type == "cpu", model.preprocessing.size
-        batch_size = 128 if max(size) <= 64 else 64 if max(size) <= 256 else 16
-        if options.scratch:
-            epochs = 30 if on_cpu else 100
-        else:  # enough images seen for the head to settle
-            epochs = min(max(round((750 if on_cpu else 5000) / images), 3 if on_cpu else 5), 30)
-        # Few images need small batches, to make enough steps.
-        batch_size = min(
-            batch_size // 4 if on_cpu and max(size) > 64 else batch_size, 2 ** int(math.log2(max(images / 24, 8)))
-        )
-        options = options.otherwise(size=size, epochs=epochs, batch_size=batch_size)
-
-        # Early layers suit any photo as they are, and on a CPU they are much of the cost.
-        is_familiar = options.augment == "photo" and model.config.in_channels == 3 and not options.window
-        stages = len(model.stages) if isinstance(model, Swin) else 4
-        freezes = not options.scratch and on_cpu and images < 2000 and is_familiar and options.tune == "all"
-        # Strong regularisation pays only in a long run from fresh weights.
-        is_long = options.scratch and options.epochs >= 50
-        is_strong = is_long and options.augment in ("photo", "aerial")
-        least_crop = 0.7 if max(size) <= 64 else 0.25 if is_long else 0.5
-        options = options.otherwise(
-            freeze=stages // 2 if freezes else 0,
-            crop_scale=least_crop if options.augment in ("photo", "aerial") else None,
-            rand_augment=0.0 if options.augment == "none" else 9.0 if is_long else 5.0 if options.epochs >= 10 else 0.0,
-            mixup=0.8 if is_strong else 0.0,
-            cutmix=1.0 if is_strong else 0.0,
-            erasing=0.25 if is_strong else 0.0,
-            label_smoothing=0.0 if self.data.multi_label else 0.1,
-            class_weights="none",
-        )
-        if options.teacher is None:
-            return options
-        options = options.otherwise(distill="soft", distill_weight=0.5)
-        return options.otherwise(temperature=2.0) if options.distill == "soft" else options
+        return classifier_defaults(options, model, self.counts["train"], device.type == "cpu")
 
     def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
         assert isinstance(model, Classifier)
@@ -176,10 +144,8 @@ class Classification(TrainingTask):
         if options.teacher is not None:
             tutor = _open(options.teacher)
             teacher = Teacher(tutor, self._teacher_columns(tutor), preprocessing, device)
-        self._loss, self._loader = (
-            Loss(options, data.multi_label, balance.to(device), teacher),
-            ImageLoader(preprocessing),
-        )
+        self._loss = Loss(options, data.multi_label, balance.to(device), teacher)
+        self._loader = ImageLoader(preprocessing)
         splits: dict[Split, Examples] = {
             split: _EvaluationImages(data.splits[split], preprocessing) for split in self.counts
         }

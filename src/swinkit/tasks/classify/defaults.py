@@ -1,0 +1,54 @@
+"""The recipe for a classifier that nobody has given one."""
+
+import math
+
+from swinkit._train_options import TrainOptions
+from swinkit.models import Classifier, Swin
+
+TINY = 64  # the side up to which images have no margin to crop away
+
+
+def classifier_defaults(options: TrainOptions, model: Classifier, images: int, on_cpu: bool) -> TrainOptions:
+    size = model.preprocessing.size
+    options = options.otherwise(
+        size=size,
+        epochs=_epochs(images, options.scratch, on_cpu),
+        batch_size=_batch_size(images, max(size), on_cpu),
+        freeze=_frozen_stages(options, model) if on_cpu and images < 2000 else 0,
+        label_smoothing=0.0 if model.multi_label else 0.1,
+        class_weights="none",
+    )
+    # Strong regularisation pays only in a long run from fresh weights.
+    is_long, crops = options.scratch and options.epochs >= 50, options.augment in ("photo", "aerial")
+    if crops:
+        options = options.otherwise(crop_scale=0.7 if max(size) <= TINY else 0.25 if is_long else 0.5)
+    if crops and is_long:
+        options = options.otherwise(mixup=0.8, cutmix=1.0, erasing=0.25)
+    if options.augment != "none" and options.epochs >= 10:
+        options = options.otherwise(rand_augment=9.0 if is_long else 5.0)
+    if options.teacher is not None:
+        options = options.otherwise(distill="soft", distill_weight=0.5)
+    if options.distill == "soft":
+        options = options.otherwise(temperature=2.0)
+    return options.otherwise(rand_augment=0.0, mixup=0.0, cutmix=0.0, erasing=0.0)
+
+
+def _epochs(images: int, scratch: bool, on_cpu: bool) -> int:
+    if scratch:
+        return 30 if on_cpu else 100
+    images_to_see, least = (750, 3) if on_cpu else (5000, 5)
+    return min(max(round(images_to_see / images), least), 30)
+
+
+def _batch_size(images: int, side: int, on_cpu: bool) -> int:
+    fits = 128 if side <= TINY else (64 if side <= 256 else 16) // (4 if on_cpu else 1)
+    gives_enough_steps = 2 ** int(math.log2(max(images / 24, 8)))
+    return min(fits, gives_enough_steps)
+
+
+def _frozen_stages(options: TrainOptions, model: Classifier) -> int:
+    """Pretrained early layers suit any photo as they are, and they are much of the cost."""
+    is_photo = options.augment == "photo" and model.config.in_channels == 3 and not model.preprocessing.ranges
+    if not is_photo or options.scratch or options.window or options.tune != "all":
+        return 0
+    return len(model.stages) // 2 if isinstance(model, Swin) else 2

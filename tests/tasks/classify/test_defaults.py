@@ -1,0 +1,25 @@
+import pytest
+from helpers import tiny_swin
+
+from swinkit._train_options import TrainOptions
+from swinkit.tasks.classify.defaults import classifier_defaults
+
+
+@pytest.mark.parametrize(
+    ("images", "side", "on_cpu", "given", "expected"),
+    [
+        (250, 224, True, {}, {"epochs": 3, "batch_size": 8, "freeze": 1, "rand_augment": 0, "mixup": 0}),
+        (20, 224, True, {}, {"epochs": 30, "batch_size": 8, "rand_augment": 5, "mixup": 0}),
+        (5000, 224, True, {}, {"epochs": 3, "batch_size": 16, "freeze": 0}),
+        (250, 224, False, {}, {"epochs": 20, "freeze": 0}),
+        (10**6, 384, False, {}, {"epochs": 5, "batch_size": 16}),
+        (50_000, 32, True, {"scratch": True}, {"epochs": 30, "batch_size": 128, "crop_scale": 0.7, "cutmix": 0}),
+        (10**6, 224, False, {"scratch": True}, {"epochs": 100, "rand_augment": 9, "mixup": 0.8, "erasing": 0.25}),
+        (250, 224, False, {"scratch": True, "augment": "medical"}, {"crop_scale": None, "cutmix": 0, "erasing": 0}),
+        (250, 224, True, {"augment": "none", "epochs": 60}, {"epochs": 60, "freeze": 0, "rand_augment": 0}),
+    ],
+)
+def test_defaults_follow_the_weights_the_data_and_the_device(images, side, on_cpu, given, expected):
+    options = TrainOptions(**{"scratch": False, "augment": "photo", "tune": "all"} | given)
+    resolved = classifier_defaults(options, tiny_swin(image_size=(side, side)), images, on_cpu)
+    assert {name: getattr(resolved, name) for name in expected} == expected
