@@ -126,7 +126,8 @@ inline void multiply_token(const float* weight, Index stride, Index rows, Index 
 // out (+)= a block of weights, at most DEPTH wide, times the tile.
 inline void multiply_tile(const float* weight, Index stride, Index rows, Index depth, Panels x, Tile tile, Panels out,
                           bool add, Upcoming& upcoming) {
-    if (tile.tokens % LANES != 1) return multiply({weight, stride, 1}, rows, depth, x, tile.vectors, out, add, upcoming);
+    if (tile.tokens % LANES != 1)
+        return multiply({weight, stride, 1}, rows, depth, x, tile.vectors, out, add, upcoming);
     // 7 x 7 is one more than a multiple of every vector width, and a vector for that one token would be nearly empty.
     const Index last = tile.vectors - 1;
     multiply({weight, stride, 1}, rows, depth, x, last, out, add, upcoming);

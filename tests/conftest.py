@@ -1,3 +1,4 @@
+import os
 import tarfile
 from pathlib import Path
 
@@ -7,6 +8,10 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin while they wait, so two sets of them crawl
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 ARCHIVES = Path(__file__).parents[2] / "shared" / "data"
 

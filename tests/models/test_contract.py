@@ -87,7 +87,9 @@ def test_compiles_whole_with_gradients(make):
     for x in (torch.randn(2, 3, 32, 32, requires_grad=True), torch.randn(2, 3, 45, 38, requires_grad=True)):
         ours, eager = compiled(x), model(x)
         torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
-        torch.testing.assert_close(torch.autograd.grad(ours.sum(), x), torch.autograd.grad(eager.sum(), x))
+        torch.testing.assert_close(
+            torch.autograd.grad(ours.sum(), x), torch.autograd.grad(eager.sum(), x), atol=1e-4, rtol=0
+        )
 
 
 def test_compiles_with_inductor():

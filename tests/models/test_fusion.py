@@ -57,7 +57,7 @@ CHANGES = {
     "replaced forward": lambda m: setattr(block(m).mlp.fc2, "forward", lambda x: x[..., :16]),
     "parametrisation": lambda m: parametrizations.spectral_norm(block(m).attn.qkv),
     "pruning": lambda m: prune.l1_unstructured(block(m).mlp.fc1, "weight", 0.5),
-    "hook": lambda m: block(m).attn.register_forward_hook(lambda module, inputs, out: 3 * out),
+    "hook": lambda m: block(m).attn.register_forward_hook(lambda module, inputs, out: -out),
     "pre-hook": lambda m: m.stages[1].downsample.reduction.register_forward_pre_hook(lambda module, x: -x[0]),
 }
 

@@ -124,8 +124,10 @@ class Block(nn.Module):
 def pad_to_multiple(x: Tensor, multiple: int, channels_last: bool = True) -> Tensor:
     """Zeros to the right and below."""
     height, width = x.shape[1:3] if channels_last else x.shape[2:]
-    padding = (0, -width % multiple, 0, -height % multiple)
-    if not is_exporting() and not any(padding):
+    # Not `-width % multiple`: with symbolic sizes, torch cannot then see that the result is a multiple.
+    right, below = ((side + multiple - 1) // multiple * multiple - side for side in (width, height))
+    padding = (0, right, 0, below)
+    if not torch.compiler.is_compiling() and not any(padding):
         return x
     return F.pad(x, (0, 0, *padding) if channels_last else padding)
 
@@ -134,8 +136,15 @@ def resize_grid(grid: Tensor, size: tuple[int, int], antialias: bool = False) ->
     """Positions or biases (H, W, C), resized bicubically."""
     if not is_exporting() and grid.shape[:2] == size:
         return grid
-    planes = grid.permute(2, 0, 1)[None].to(torch.promote_types(grid.dtype, torch.float32))
-    return F.interpolate(planes, size, mode="bicubic", antialias=antialias)[0].permute(1, 2, 0).to(grid.dtype)
+    # As two products, because interpolate's own backward pass neither compiles with antialiasing nor repeats on CUDA.
+    exact = torch.promote_types(grid.dtype, torch.float32)
+    down, across = (
+        F.interpolate(
+            torch.eye(old, dtype=exact, device=grid.device)[None, None], (new, old), mode="bicubic", antialias=antialias
+        )[0, 0]
+        for old, new in zip(grid.shape[:2], size, strict=True)
+    )
+    return (across @ (down @ grid.flatten(1).to(exact)).unflatten(1, grid.shape[1:])).to(grid.dtype)
 
 
 def _describe(x: Tensor) -> str:
