@@ -12,15 +12,15 @@ from pathlib import Path
 from statistics import median
 
 import matplotlib.cbook
-import torch
-from PIL import Image
-from torch import Tensor, nn
-
 import peers
 import scaling
+import torch
+from PIL import Image
+from timing import interleave, lead
+from torch import Tensor, nn
+
 import swinkit
 from swinkit.ops import kernel_name
-from timing import interleave, lead
 
 Row = tuple[str, str, str, str, str]  # case, ours, against, theirs, ratio
 

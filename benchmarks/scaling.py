@@ -7,12 +7,11 @@ from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import peers
 import torch
 from matplotlib.figure import Figure
-from torch import nn
-
-import peers
 from timing import Rounds, interleave
+from torch import nn
 
 SIZES = (224, 448, 672, 896, 1024)
 MODELS = ("Swin-T, swinkit", "Swin-T, timm", "ViT-S/16, swinkit")

@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 import torch
+from helpers import tiny_swin, tiny_vit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import tiny_swin, tiny_vit
 from swinkit._errors import UsageError
 from swinkit.models import SwinConfig, ViTConfig, build
 

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from helpers import randomise, tiny_swin, tiny_vit
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
-from helpers import randomise, tiny_swin, tiny_vit
 from swinkit import ops
 
 X = torch.randn(2, 3, 45, 38, generator=torch.Generator().manual_seed(0))  # every stage needs padding

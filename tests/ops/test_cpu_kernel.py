@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from attention_cases import AttentionCase, as_leaves, attention_cases, block_cases, norm_linear_cases, tensors
 from hypothesis import given, settings
 
-from attention_cases import AttentionCase, as_leaves, attention_cases, block_cases, norm_linear_cases, tensors
 from swinkit.ops import Linear, Norm, Window, reference
 from swinkit.ops.cpu.kernel import Kernel
 from swinkit.ops.cpu.library import runnable

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 import torch
-
 from helpers import tiny_swin
+
 from swinkit import ops
 from swinkit.ops import Window, reference
 from swinkit.ops.cpu.library import runnable

@@ -4,9 +4,9 @@ import itertools
 import math
 
 import torch
+from attention_cases import attention_cases
 from hypothesis import given, settings
 
-from attention_cases import attention_cases
 from swinkit.ops import Window, reference
 
 

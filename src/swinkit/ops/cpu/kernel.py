@@ -82,8 +82,8 @@ class Kernel(Library):
         sizes = tokens, outputs, inputs = _tokens(x), grad.shape[-1], x.shape[-1]
         parts = self.plan("weight_grad_parts", *sizes)
         weight, bias = self.empty(parts, outputs, inputs), self.empty(parts, outputs)
-        grad = _shaped(grad.reshape(-1, outputs), tokens, outputs)
-        self.run("weight_grad", grad, x.contiguous(), *sizes, gelu, parts, weight, bias)
+        flat = _shaped(grad.reshape(-1, outputs), tokens, outputs)
+        self.run("weight_grad", flat, x.contiguous(), *sizes, gelu, parts, weight, bias)
         return Linear(weight.sum(0), bias.sum(0)) if parts > 1 else Linear(weight[0], bias[0])
 
     def attention(
