@@ -165,19 +165,25 @@ def test_frozen_and_strided_operands(attend, size, learns, device, close):
     close(results(attend, tensors, window), expected(tensors, window), torch.float32, slack=4)
 
 
-def test_second_derivatives(device, close):
+@both_paths
+@pytest.mark.parametrize("table_learns", [False, True])
+def test_second_derivatives(attend, table_learns, device, close):
     window = Window(4, 2)
 
     def curvature(attend, tensors):
         qkv, pad, table, scale = tensors.values()
+        learning = {name: x for name, x in tensors.items() if x.requires_grad}
         out = attend(qkv + pad, pad, table, scale, 2, window)  # pad also reaches the output through qkv
-        first = torch.autograd.grad(out.square().sum(), list(tensors.values()), create_graph=True)
-        second = torch.autograd.grad(sum(grad.square().sum() for grad in first), list(tensors.values()))
-        return dict(zip(tensors, second, strict=True))
+        first = torch.autograd.grad(out.square().sum(), list(learning.values()), create_graph=True)
+        second = torch.autograd.grad(sum(grad.square().sum() for grad in first), list(learning.values()))
+        return dict(zip(learning, second, strict=True))
 
     tensors = operands(device, torch.float32, (1, 5, 3), window, cosine=True)
+    tensors["table"].requires_grad_(table_learns)
+    with torch.no_grad():
+        tensors["pad"][64:128] = 0  # as V2's padded keys are
     wanted = curvature(reference.window_attention, in_double(tensors))
-    close(curvature(triton_attention, tensors), wanted, torch.float32, slack=10)
+    close(curvature(attend, tensors), wanted, torch.float32, slack=10)
 
 
 @both_paths

@@ -1,6 +1,6 @@
 """CUDA: Triton kernels where they can run, else `scaled_dot_product_attention`.
 
-Every module here but `sdpa` imports Triton, so each is imported on first use.
+`attention` and `steps` bring in Triton, so they are imported on first use.
 """
 
 import functools

@@ -36,11 +36,11 @@ class _Plan(NamedTuple):
 
 
 def _plan(job: str, slots: int, row_bytes: int) -> _Plan:
-    """Chosen on an H100, within the 99 KB of shared memory that every GPU since Ampere has."""
+    """Within the 99 KB of shared memory that every GPU since Ampere has."""
     stages = 3 if row_bytes <= 64 else 1
     if slots <= _ONE_TILE:
         tile = max(16, power_of_two(slots))
-        return _Plan(tile, tile, tile // 16, stages, 8)
+        return _Plan(tile, tile, tile // 16, stages, 6 if job == "forward" else 4)
     return _Plan(64, 32, 4, stages, 16) if row_bytes <= 128 else _Plan(32, 32, 4, stages, 16)
 
 

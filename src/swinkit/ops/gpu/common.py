@@ -1,4 +1,4 @@
-"""What the Triton steps share on the host."""
+"""What the GPU steps share on the host."""
 
 import functools
 

@@ -62,7 +62,7 @@ def _kernel(
 
 def mlp(x: Tensor, fc1: Linear, fc2_weight: Tensor) -> Tensor:
     """fc2(gelu(fc1(x))) without fc2's bias, in the type of `x`."""
-    if x.dtype == torch.float32 or any(size % 16 for size in fc2_weight.shape):  # cuBLAS is the faster there
+    if x.dtype == torch.float32 or any(size % 16 for size in fc2_weight.shape):  # the kernel wants aligned halves
         return _plain(x, *fc1, fc2_weight)
     first, second = fc1.weight.to(x.dtype), fc2_weight.to(x.dtype)
     training = records(x, first, fc1.bias, second)
@@ -75,7 +75,9 @@ def _plain(x: Tensor, first: Tensor, bias: Tensor | None, second: Tensor) -> Ten
 
 
 def _tiling(width: int, backward: bool) -> dict[str, int]:
-    return {"ROWS": 128, "COLUMNS": 128, "DEPTH": 64 if width % 64 == 0 else 32, "num_warps": 8, "num_stages": 3}
+    """128 registers let two programs share a multiprocessor, so that one multiplies while the other does GELU."""
+    depth = 64 if width % 64 == 0 else 32
+    return {"ROWS": 128, "COLUMNS": 128, "DEPTH": depth, "num_warps": 8, "num_stages": 3, "maxnreg": 128}
 
 
 def _product(x, weight, bias, hidden, backward=False):

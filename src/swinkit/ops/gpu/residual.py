@@ -154,7 +154,7 @@ def _tiling(width: int, backward: bool) -> dict[str, int]:
 
 
 def _programs_each(width: int) -> int:
-    return 4
+    return 6
 
 
 def _forward(x, branch, bias, keep, gain, offset, eps, post, total_type, feed_type):

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swinkit.ops import reference
+from swinkit.ops.autograd import gradients_by_reference
 from swinkit.ops.contract import MASK, Window
+from swinkit.ops.gpu.common import records
 
 _MAX_GRID = 65535  # SDPA's kernels put images and heads on axes of the launch grid that end here
 
@@ -29,7 +31,9 @@ def window_attention(
     size, (down, right), channels = window.size, window.shifts(height, width), qkv.shape[-1] // 3
     rows, columns = (height + size - 1) // size * size, (width + size - 1) // size * size
     windows = (rows // size) * (columns // size)
-    if qkv.numel() == 0 or max(batch, windows * heads) > _MAX_GRID:
+    too_large = max(batch, windows * heads) > _MAX_GRID or rows * columns * max(heads * size**2, channels) >= 2**31
+    only_bias_learns = records(table) and not records(qkv)  # SDPA then keeps nothing for its backward pass
+    if too_large or only_bias_learns or qkv.numel() == 0:
         return reference.window_attention(qkv, pad, table, scale, heads, window)
 
     x = qkv
@@ -43,7 +47,8 @@ def window_attention(
     x = _permute(x.reshape(batch, -1, channels), *layout.gather)
     q, k, v = (part.transpose(1, 2) for part in x.view(batch, 3, size * size, windows * heads, -1).unbind(1))
     if scale is not None:
-        q, k = _resize(q, scale.repeat(windows)[:, None, None]), _resize(k, 1.0)
+        q, k = (reference.direction(part.to(torch.promote_types(x.dtype, torch.float32))) for part in (q, k))
+        q, k = (q * scale.repeat(windows)[:, None, None]).to(x.dtype), k.to(x.dtype)
     bias = None if table is None else table.to(x.dtype).T[:, layout.offsets]
     if down or right:
         mask = (layout.regions != layout.regions.mT).to(x.dtype) * MASK
@@ -51,15 +56,12 @@ def window_attention(
     if bias is not None:
         bias = bias.expand(windows, heads, -1, -1).contiguous().flatten(0, 1)[None]
 
-    x = F.scaled_dot_product_attention(q, k, v, bias, scale=None if scale is None else 1.0)
+    factor = q.shape[-1] ** -0.5 if scale is None else 1.0
+    x = F.scaled_dot_product_attention(q, k, v, bias, scale=factor)
+    if x.requires_grad and not torch.compiler.is_compiling():
+        x = _SecondOrder.apply(x, q, k, v, bias, factor)
     x = _permute(x.transpose(1, 2).reshape(batch, -1, channels), *layout.scatter)
     return x.view(batch, rows, columns, channels)[:, :height, :width]
-
-
-def _resize(x: Tensor, length: Tensor | float) -> Tensor:
-    """Vectors of this length. A zero vector, such as a padded key, stays zero and gets no gradient."""
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
-    return (x * (length * (norm > 0) / norm.clamp(min=1e-12))).to(x.dtype)
 
 
 def _layout(rows: int, columns: int, size: int, down: int, right: int, device: torch.device) -> _Layout:
@@ -111,3 +113,23 @@ class _Permute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return _take(grad, *ctx.saved_tensors), None, None
+
+
+class _SecondOrder(torch.autograd.Function):
+    """Passes SDPA's result through. Its kernels have no second derivative, so `create_graph=True` goes around them."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, factor: float) -> Tensor:
+        ctx.save_for_backward(q, k, v, bias)
+        ctx.factor = factor
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return grad, None, None, None, None, None
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+            return (q * ctx.factor @ k.mT + (0 if bias is None else bias)).softmax(-1).to(v.dtype) @ v
+
+        return None, *gradients_by_reference(attend, ctx.saved_tensors, ctx.needs_input_grad[1:5], grad), None
