@@ -26,11 +26,9 @@ _MAY_CHANGE = (*_OF_THE_MACHINE, "batch_size", "accumulate", "epochs", "patience
 
 def before_data(options: TrainOptions) -> TrainOptions:
     """What must be decided to read the data and build the model."""
-    options = options.otherwise(model="swin_t", seed=0, val_fraction=VAL_FRACTION, augment="photo", tune="all")
-    is_bare = (
-        isinstance(options.model, str) and weights.is_preset(options.model) and not weights.has_weights(options.model)
+    return options.otherwise(
+        model="swin_t", scratch=False, seed=0, val_fraction=VAL_FRACTION, augment="photo", tune="all"
     )
-    return replace(options, scratch=bool(options.scratch or is_bare))
 
 
 def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, processes: Processes) -> TrainOptions:

@@ -1,5 +1,5 @@
 import pytest
-from helpers import tiny_swin
+from helpers import tiny_vit
 
 from swinkit._train_options import TrainOptions
 from swinkit.tasks.classify.defaults import classifier_defaults
@@ -8,7 +8,8 @@ from swinkit.tasks.classify.defaults import classifier_defaults
 @pytest.mark.parametrize(
     ("images", "side", "on_cpu", "given", "expected"),
     [
-        (250, 224, True, {}, {"epochs": 3, "batch_size": 8, "freeze": 1, "rand_augment": 0, "mixup": 0}),
+        (250, 224, True, {}, {"epochs": 3, "batch_size": 8, "freeze": 3, "rand_augment": 0, "mixup": 0}),
+        (1000, 224, True, {}, {"freeze": 2}),
         (20, 224, True, {}, {"epochs": 30, "batch_size": 8, "rand_augment": 5, "mixup": 0}),
         (5000, 224, True, {}, {"epochs": 3, "batch_size": 16, "freeze": 0}),
         (250, 224, False, {}, {"epochs": 20, "freeze": 0}),
@@ -21,5 +22,5 @@ from swinkit.tasks.classify.defaults import classifier_defaults
 )
 def test_defaults_follow_the_weights_the_data_and_the_device(images, side, on_cpu, given, expected):
     options = TrainOptions(**{"scratch": False, "augment": "photo", "tune": "all"} | given)
-    resolved = classifier_defaults(options, tiny_swin(image_size=(side, side)), images, on_cpu)
+    resolved = classifier_defaults(options, tiny_vit(image_size=(side, side)), images, on_cpu)
     assert {name: getattr(resolved, name) for name in expected} == expected

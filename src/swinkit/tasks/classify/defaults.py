@@ -14,7 +14,7 @@ def classifier_defaults(options: TrainOptions, model: Classifier, images: int, o
         size=size,
         epochs=_epochs(images, options.scratch, on_cpu),
         batch_size=_batch_size(images, max(size), on_cpu),
-        freeze=_frozen_stages(options, model) if on_cpu and images < 2000 else 0,
+        freeze=_frozen_stages(options, model, images) if on_cpu else 0,
         label_smoothing=0.0 if model.multi_label else 0.1,
         class_weights="none",
     )
@@ -46,9 +46,10 @@ def _batch_size(images: int, side: int, on_cpu: bool) -> int:
     return min(fits, gives_enough_steps)
 
 
-def _frozen_stages(options: TrainOptions, model: Classifier) -> int:
-    """Pretrained early layers suit any photo as they are, and they are much of the cost."""
+def _frozen_stages(options: TrainOptions, model: Classifier, images: int) -> int:
+    """Pretrained early layers suit any photo as they are. They are most of the cost, and few images only harm them."""
     is_photo = options.augment == "photo" and model.config.in_channels == 3 and not model.preprocessing.ranges
     if not is_photo or options.scratch or options.window or options.tune != "all":
         return 0
-    return len(model.stages) // 2 if isinstance(model, Swin) else 2
+    stages = len(model.stages) if isinstance(model, Swin) else 4
+    return stages - 1 if images < 500 else stages // 2 if images < 2000 else 0
