@@ -51,6 +51,19 @@ def test_a_22k_head_is_cut_to_1k(reload, make, rows):
     assert (cut(x)[:, 850] < cut(x).amax(1)).all()
 
 
+@pytest.mark.parametrize("make", [tiny_swin, tiny_vit])
+def test_a_22k_head_in_sorted_order_is_cut_by_its_synsets(reload, make):
+    model, x = make(num_classes=21841), images(32)
+    model.labels = tuple(ImageNetInfo("imagenet-22k").label_names())
+    torch.testing.assert_close(reload(model, num_classes=1000)(x)[:, [0, 849, 999]], model(x)[:, [359, 11136, 21815]])
+
+
+def test_a_mean_and_std_for_values_up_to_255_are_refused(reload):
+    for overrides in {"mean": (123.675, 116.28, 103.53)}, {"std": 58}:
+        with pytest.raises(UsageError, match="by 255"):
+            reload(tiny_swin(), **overrides)
+
+
 @pytest.mark.parametrize("channels", [1, 2, 4, 7])
 def test_channels_are_adapted_as_in_timm(reload, caplog, channels):
     model = tiny_swin()

@@ -314,6 +314,10 @@ def test_imagenet_names_are_assumed_aloud_and_never_over_given_ones(tmp_path, ca
             ((32, 32), 40, "bilinear", 0.5, 0.5),
         ),
         ({"feature_extractor_type": "DeiTFeatureExtractor"}, ((224, 224), 256, "bicubic", 0.5, 0.5)),
+        (
+            {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 224}, "resample": 3},
+            ((224, 224), 256, "bicubic", 0.5, 0.5),
+        ),
         ({"do_rescale": False, "image_mean": 51, "image_std": [102] * 3}, ((224, 224), None, "bilinear", 0.2, 0.4)),
     ],
 )
@@ -322,3 +326,40 @@ def test_a_transformers_image_processor(tmp_path, record, expected):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(record))
     steps = swinkit.load(tmp_path).preprocessing
     assert (steps.size, steps.resize, steps.interpolation, steps.mean[2], steps.std[2]) == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "place", "width", "side"),
+    [
+        (peers.timm_swin, "head.fc", 32, 64),
+        (peers.torchvision_swin, "head", 32, 64),
+        (peers.torchvision_vit, "heads", 128, 32),
+        (peers.transformers_swin, "classifier", 32, 64),
+    ],
+)
+def test_a_head_replaced_by_hand(tmp_path, caplog, make, place, width, side):
+    nn, peer = torch.nn, make()
+
+    def reloaded(head):
+        peer.set_submodule(place, head.eval())
+        return swinkit.load(saved(peer.state_dict(), tmp_path / "a.pth"))
+
+    assert_same_logits(reloaded(nn.Linear(width, 3)), peer, images(side))
+    assert "whole head" not in caplog.text
+    assert_same_logits(reloaded(nn.Sequential(nn.Dropout(), nn.Linear(width, 3))), peer, images(side))
+    assert f"{place}.1 is the whole head" in caplog.text
+    for first in nn.Linear(width, width), nn.LayerNorm(width):
+        with pytest.raises(SwinkitError, match=rf"unexpected {place}\.2\.weight"):
+            reloaded(nn.Sequential(first, nn.ReLU(), nn.Linear(width, 3)))
+
+
+def test_a_single_output_is_scored_by_a_sigmoid(tmp_path, caplog):
+    model = swinkit.load(saved(peers.timm_swin(num_classes=1).state_dict(), tmp_path / "a.pth"))
+    assert model.multi_label and "sigmoid" in caplog.text
+
+
+def test_renamed_weights_beside_a_config(tmp_path, caplog):
+    peers.transformers_swin().save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
+    swinkit.load(tmp_path / "tuned.safetensors")
+    assert "the config.json beside it is not read" in caplog.text

@@ -60,11 +60,15 @@ def test_a_module_that_was_pickled_whole_opens(tmp_path, make):
     assert_same_logits(swinkit.load(saved(peer, tmp_path / "a.pt")), peer, images(64))
 
 
-def test_the_choice_between_two_sets_of_weights_is_told(tmp_path, caplog):
+@pytest.mark.parametrize("other", ["model_ema", "ema", "projector"])
+@pytest.mark.parametrize("nested", [True, False])
+def test_the_choice_between_two_sets_of_weights_is_told(tmp_path, caplog, other, nested):
     model = tiny_swin()
-    path = saved({"model_ema": tiny_swin().state_dict(), "model": model.state_dict()}, tmp_path / "a.pth")
-    assert_same_logits(swinkit.load(path), model, images(32))
-    assert "Took model, and left model_ema" in caplog.text
+    rival = torch.optim.swa_utils.AveragedModel(tiny_swin()) if "ema" in other else torch.nn.Linear(2, 2)
+    parts = torch.nn.ModuleDict({other: rival, "model": model})
+    record = {name: part.state_dict() for name, part in parts.items()} if nested else parts.state_dict()
+    assert_same_logits(swinkit.load(saved(record, tmp_path / "a.pth")), model, images(32))
+    assert f"ook model, and left {other}." in caplog.text
 
 
 @pytest.mark.parametrize("zipped", [True, False])

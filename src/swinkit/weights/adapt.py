@@ -90,6 +90,9 @@ def apply(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
 def normalising(preprocessing: Preprocessing, mean: Any, std: Any) -> Preprocessing:
     given, channels = {"mean": mean, "std": std}, len(preprocessing.mean)
     changes: dict[str, Any] = {n: values.each(n, v, channels, float) for n, v in given.items() if v is not None}
+    for name, numbers in changes.items():
+        if max(numbers) > 10:
+            raise UsageError(f"{name} is for values from 0 to 1. Divide {given[name]} by 255, or by the data's range.")
     return replace(preprocessing, **changes)
 
 
@@ -171,11 +174,9 @@ def _head(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
     config = _changed(checkpoint.config, num_classes=count)
     heads = {key: tensor for key, tensor in checkpoint.state.items() if key.startswith(("head.", "head_dist."))}
     state = {key: tensor for key, tensor in checkpoint.state.items() if key not in heads}
-    # The rows of a ViT's head of 21,841 are in another order, for which there is no map here.
-    known_22k = before == 21843 or (before == 21841 and isinstance(config, SwinConfig))
-    if known_22k and count == 1000 and not overrides.new_head:
+    if count == 1000 and not overrides.new_head and (rows := _rows_of_1k(checkpoint)):
         logger.warning("Cut the 22K head to ImageNet-1K. 22K lacks the class `teddy`, which will not be predicted.")
-        state |= {key: _rows_of_1k(tensor.float()) for key, tensor in heads.items()}
+        state |= {key: _take(tensor.float(), rows) for key, tensor in heads.items()}
         return Checkpoint(config, state, checkpoint.preprocessing, imagenet.names(), imagenet.synsets())
     for name in ("head", "head_dist") if getattr(config, "distilled", False) else ("head",):
         head = make_head(len(state["norm.weight"]), count).apply(initialise)
@@ -188,8 +189,19 @@ def _head(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
     return Checkpoint(config, state, checkpoint.preprocessing)
 
 
-def _rows_of_1k(tensor: Tensor) -> Tensor:
+def _rows_of_1k(checkpoint: Checkpoint) -> list[int | None] | None:
+    """Where a 22K head has each 1K class: by its own synsets, or else in Google's and the Swin authors' order."""
+    config = checkpoint.config
+    if config.num_classes not in (21841, 21843):
+        return None
+    row_of = {name: row for row, name in enumerate(checkpoint.label_ids or checkpoint.labels or ())}
+    if imagenet.synsets()[0] in row_of:
+        return [row_of.get(synset) for synset in imagenet.synsets()]
+    # A ViT's 21,841 rows are in another order, for which there is no map here.
+    return imagenet.rows_in_22k() if config.num_classes == 21843 or isinstance(config, SwinConfig) else None
+
+
+def _take(tensor: Tensor, rows: list[int | None]) -> Tensor:
     """The missing class gets the mean of the others: never the highest logit, and a fair start for training."""
-    rows = imagenet.rows_in_22k()
     mean = tensor[[row for row in rows if row is not None]].mean(0)
     return torch.stack([mean if row is None else tensor[row] for row in rows])

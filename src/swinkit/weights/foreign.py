@@ -18,6 +18,7 @@ from swinkit.weights.published import Published
 logger = logging.getLogger("swinkit")
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_PLACE_IN_HEAD = re.compile(r"(?<![^.])(heads?|fc|classifier)\.\d+(?=\.(weight|bias)$)")  # in an nn.Sequential
 _PRETRAINING_PARTS = re.compile(r"(\w+\.)?(pooler\.dense\.|(embeddings\.)?mask_token$)|decoder[._]|n_averaged$")
 
 
@@ -36,7 +37,7 @@ class _Reader:
         self.unexpected: list[str] = []
         self.left: dict[str, None] = {}  # the parts of a larger model, in order
 
-        bare = {key: _WRAPPERS.sub("", key) for key in tensors}
+        bare = {key: _PLACE_IN_HEAD.sub(r"\1", _WRAPPERS.sub("", key)) for key in tensors}
         self.layout, self.prefix, names = layouts.recognise(list(bare.values()))
         for key, tensor in tensors.items():
             ours = names.get(bare[key])
@@ -65,13 +66,19 @@ class _Reader:
 
         preprocessing = self.published.preprocessing or self._preprocessing(config)
         labels, label_ids = self._labels(config)
+        if _PLACE_IN_HEAD.search(head := self.spelling.get("head.weight", "")):
+            self.assumptions.append(f"that {head.removesuffix('.weight')} is the whole head, but for dropout")
+        multi_label = self.published.multi_label
+        if config.num_classes == 1 and not multi_label:  # a softmax would always give 100%
+            multi_label = True
+            self.assumptions.append("that its one output is scored by a sigmoid (for a regression, call the model)")
         if self.left:
             taken = self.prefix.rstrip(".") or "the model"
             logger.warning(f"{self.name}: took {taken}, and left {listing(self.left, 10)}.")
         if self.assumptions:
             logger.warning(f"{self.name} ({self.layout.name} layout): assumed {'; '.join(self.assumptions)}.")
         state = packing.pack(self.state, self.layout)
-        return Checkpoint(config, state, preprocessing, labels, label_ids, self.published.multi_label)
+        return Checkpoint(config, state, preprocessing, labels, label_ids, multi_label)
 
     def _spell(self, key: str) -> str:
         """The file's name for a tensor. A missing one is spelled as its like in the other blocks."""

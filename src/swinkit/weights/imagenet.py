@@ -1,7 +1,8 @@
 """ImageNet-1K's classes, and where the 22K heads keep them.
 
 imagenet.csv has a row for each class: its WordNet synset (Deng et al. 2009), its name as torchvision gives it, and its
-row in a 22K head. That row is the same in Google's list of 21,843 classes and in the Swin authors' map22kto1k.txt.
+row in Google's list of 21,843 classes. The Swin authors' 21,841 rows are that list with its last two classes moved into
+its two empty ones (their data/imagenet22k_dataset.py), so every 1K class has the same row in both.
 """
 
 import csv

@@ -111,7 +111,7 @@ TORCHVISION_VIT = Layout(
         "cls_token": "class_token",
         "pos_embed": "encoder.pos_embedding",
         "norm": "encoder.ln",
-        "head": "heads.head",
+        "head": "heads.head|heads",
     },
     "encoder.layers.encoder_layer_{b}",
     {
@@ -188,7 +188,7 @@ def recognise(keys: list[str]) -> tuple[Layout, str, dict[str, str]]:
         for prefix in sorted(prefixes or {""})[:8]:
             renamed = {key: rename(key[len(prefix) :], names) for key in keys if key.startswith(prefix)}
             candidates.append((layout, prefix, {key: ours for key, ours in renamed.items() if ours}))
-    layout, prefix, found = max(candidates, key=lambda candidate: (len(candidate[2]), -len(candidate[1])))
+    layout, prefix, found = max(candidates, key=lambda c: (len(c[2]), "ema" not in c[1].lower(), -len(c[1])))
     if not any(".attn." in ours for ours in found.values()):
         raise Unusable(
             "its keys are not those of a Swin or ViT from the authors, timm, torchvision, transformers or OpenMMLab. "

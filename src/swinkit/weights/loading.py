@@ -84,7 +84,13 @@ def _read_local(path: Path, overrides: adapt.Overrides, name: str) -> Checkpoint
     if path.is_dir():
         return _read_folder(sources.local_folder(path), overrides, name)
     if path.name not in (*sources.WEIGHT_FILES, "config.json"):
-        return foreign.read(sources.read_tensors(path), published.Published(), overrides, name)
+        tensors = sources.read_tensors(path)
+        if path.with_name("config.json").is_file():
+            logger.warning(
+                f"{name}: the config.json beside it is not read. If that describes these weights, "
+                "name them model.safetensors or pytorch_model.bin."
+            )
+        return foreign.read(tensors, published.Published(), overrides, name)
     # A file with one of these names is described by the files beside it.
     folder = sources.local_folder(path.parent)
     other_weights = set(sources.WEIGHT_FILES) - {path.name} if path.name != "config.json" else set()

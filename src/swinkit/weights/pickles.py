@@ -69,7 +69,7 @@ _PICKLE: Any = SimpleNamespace(
 
 
 def read(path: Path) -> State:
-    """The largest set of named tensors in the file, wherever a training script has put it."""
+    """The set of named tensors with the most layers, wherever a training script has put it."""
     with path.open("rb") as file:
         try:
             names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
@@ -83,8 +83,9 @@ def read(path: Path) -> State:
             raise Unusable("it is not a PyTorch or safetensors checkpoint, or it is cut off.") from error
     if not found:
         raise Unusable("it holds no named tensors.")
-    chosen, *others = sorted(found, key=lambda place: (-len(found[place]), "ema" in place.lower()))
-    if rivals := [place for place in others if len(found[place]) == len(found[chosen])]:
+    layers = {place: sum(key.endswith("weight") for key in state) for place, state in found.items()}
+    chosen, *others = sorted(found, key=lambda place: (-layers[place], "ema" in place.lower()))
+    if rivals := [place for place in others if layers[place]]:
         logger.warning(f"{path.name} holds several sets of weights. Took {chosen}, and left {listing(rivals)}.")
     return found[chosen]
 

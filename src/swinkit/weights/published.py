@@ -95,7 +95,9 @@ def _processor(record: dict[str, Any], model_type: str, channels: int) -> Prepro
     size = record.get("size") or (256 if deit else 224)
     short = size.get("shortest_edge") if isinstance(size, dict) else None
     resized = crop = _pair(short or size)
-    if record.get("do_center_crop", deit):
+    if processor.startswith("ConvNext"):  # it crops by a fraction, and squashes from 384 px
+        short = int(crop[0] / (record.get("crop_pct") or 0.875)) if crop[0] < 384 else None
+    elif record.get("do_center_crop", deit):
         crop = _pair(record.get("crop_size") or 224)
     if not short and crop != resized:
         short = min(resized)
