@@ -59,6 +59,27 @@ def test_an_archive_s_outer_folder_is_stepped_into(tmp_path):
     assert listing(data) == {"train/cat/a.jpg": ("train", "cat"), "val/dog/a.jpg": ("val", "dog")}
 
 
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("train/train", "test/test"),
+        ("train", "Test Images"),
+        ("pets/pets/train", "pets/pets/test"),
+    ],
+)
+def test_splits_as_downloads_name_them_are_not_classes(tmp_path, train, test):
+    data = read_dataset(touch(tmp_path, [f"{split}/{name}/a.jpg" for split in (train, test) for name in "xy"]))
+    assert sorted(listing(data).values()) == [("test", "x"), ("test", "y"), ("train", "x"), ("train", "y")]
+    assert data.splits["test"][0] == str(tmp_path / test / "x" / "a.jpg")
+
+
+def test_classes_with_a_split_s_word_in_their_names(tmp_path):
+    data = read_dataset(touch(tmp_path, ["bullet_train/images/a.jpg", "test_tube/images/a.jpg"]))
+    assert data.classes == ("bullet_train", "test_tube")
+
+
 def test_what_is_left_out_is_said(tmp_path, caplog):
     names = ["train/cat/a.jpg", "train/dog/a.jpg", "train/fox/a.txt", "test/1.jpg", "extra/cat/a.jpg"]
     data = read_dataset(touch(tmp_path, names))
@@ -74,6 +95,7 @@ def test_what_is_left_out_is_said(tmp_path, caplog):
         (["train/a.jpg", "val/a.jpg"], "no class folders"),
         (["cat/train/a.jpg", "cat/val/a.jpg", "dog/train/a.jpg"], "Splits go above classes"),
         (["train/steam/a.jpg", "car/a.jpg"], "a split or a class"),
+        ([f"{split}/{name}/a.jpg" for split in ("train_a", "train_b", "test_a") for name in "xy"], "Rename those"),
         (["cat/a.jpg", "cat/b.jpg"], "one class"),
         (["cat/a.jpg", "dog/a.jpg"], "too few"),
         (["val/cat/a.jpg", "test/dog/a.jpg"], "no train split"),

@@ -45,6 +45,8 @@ def test_tables_as_people_save_them(read, tmp_path, text):
         "path,label\na,cat|dog\nb,cat|cat\nc\n",
         'path,labels\na,"cat, dog"\nb,cat\nc,\n',
         "path,label\na,\"['cat', 'dog']\"\nb,['cat']\nc,[]\n",
+        "path,label\na,['cat' 'dog']\nb,[cat]\nc,[]\n",
+        "path,label\na,\"('cat', 'dog')\"\nb,{'cat'}\nc,\n",
         "path,label\na,cat\nb,cat\nc,\na,dog\n",
     ],
 )
@@ -52,6 +54,11 @@ def test_several_labels(read, text):
     data = read(text)
     assert data.multi_label and listing(data) == {"a": ("all", "cat", "dog"), "b": ("all", "cat"), "c": ("all",)}
     assert data.splits["all"].multi_hot(2).tolist() == [[True, True], [True, False], [False, False]]
+
+
+def test_lists_keep_commas_and_apostrophes_in_names(read):
+    data = read("""path;labels\na;['tench, Tinca', "potter's wheel"]\nb;[3. 7.]\nc;(left)\n""")
+    assert data.classes == ("3", "7", "(left)", "potter's wheel", "tench, Tinca")
 
 
 def test_doubtful_cells_are_pointed_out(read, caplog):
@@ -65,6 +72,7 @@ def test_doubtful_cells_are_pointed_out(read, caplog):
     ("text", "warning"),
     [
         ("path,label\na,cat\nb,dog\nb,cat\n", "multi-label, since 1 of its images have several labels, such as b"),
+        ("path,label\na,cat\nb,#N/A\n", "'#N/A' is read as a class"),
         ("path,tags\na,haze road\nb,road\n", "'haze road' is read as one class"),
     ],
 )
@@ -85,6 +93,7 @@ def test_a_group_is_held_out_whole(read):
         ("", "no header"),
         ("a.jpg,cat\n", "no header"),
         ("path,label\n", "no labelled rows"),
+        ('path,labels\na,"[0, 1, 0]"\nb,[1. 1. 0.]\n', "only 0 and 1"),
         ("path,label,Label\na,b,c\n", "two columns"),
         ("title\npath,label\na,cat\nb,cat,dog\n", "line 4: a cell has no header"),
         ("path,label\n,cat\n", "line 2: the path is empty"),

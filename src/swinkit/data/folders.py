@@ -4,10 +4,12 @@
 
 import logging
 import os
+import re
+from itertools import combinations
 
 from swinkit._errors import SwinkitError
 from swinkit.data.files import list_folder, walk
-from swinkit.data.samples import SPLIT_NAMES, Collector, Dataset
+from swinkit.data.samples import SPLIT_NAMES, Collector, Dataset, class_key
 
 log = logging.getLogger("swinkit")
 
@@ -35,20 +37,43 @@ def read_folders(path: str) -> Dataset:
 
 
 def _unwrap(folder: str) -> str:
-    """Step into the lone folder that unpacking an archive leaves around a data set."""
+    """Step into the lone folders that unpacking an archive leaves around a data set."""
     images, folders = list_folder(folder)
     if not images and len(folders) == 1 and folders[0].lower() not in SPLIT_NAMES:
         inner = os.path.join(folder, folders[0])
         images, folders = list_folder(inner)
         if folders and not images:
-            return inner
+            return _unwrap(inner)
     return folder
+
+
+def _undoubled(folder: str) -> str:
+    """An archive of one split unpacks to train/train/."""
+    name = os.path.split(folder)[1]
+    inner = os.path.join(folder, name)
+    return inner if _subfolders(folder) == [name] and _subfolders(inner) else folder
+
+
+def _splits_by_a_word(folders: dict[str, str]) -> dict[str, str]:
+    """Such as training_set and test_set. They must share classes, which bullet_train and test_tube would not."""
+    found = {}
+    for name in folders:
+        splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
+        if len(splits) == 1 and _subfolders(folders[name]):
+            found[name] = splits.pop()
+    classes = [{class_key(inner) for inner in _subfolders(folders[name])} for name in found]
+    return found if any(len(one & other) > 1 for one, other in combinations(classes, 2)) else {}
 
 
 def _split_folders(root: str) -> list[tuple[str, str]]:
     """The folders that hold class folders, each with its split. A class may be called "train", as a vehicle is."""
-    subfolders = {name: _subfolders(os.path.join(root, name)) for name in list_folder(root)[1]}
-    named = [name for name in subfolders if name.lower() in SPLIT_NAMES]
+    folders = {name: _undoubled(os.path.join(root, name)) for name in list_folder(root)[1]}
+    subfolders = {name: _subfolders(folder) for name, folder in folders.items()}
+    named = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
+    if len(named) < 2 and len(set((worded := _splits_by_a_word(folders)).values())) > 1:
+        if len(set(worded.values())) < len(worded):
+            raise SwinkitError(f"{root} holds {', '.join(worded)}. Rename those to use as train, val and test.")
+        named |= worded
     others = [name for name in subfolders if name not in named and next(walk(os.path.join(root, name)), None)]
     if others and len(named) < 2 and not any(subfolders[name] for name in named):
         for name, inner in subfolders.items():
@@ -60,12 +85,12 @@ def _split_folders(root: str) -> list[tuple[str, str]]:
         return [(root, "all")]
     if others and len(named) == 1:
         raise SwinkitError(
-            f"{os.path.join(root, named[0])} may be a split or a class, since {others[0]!r} lies beside it. "
+            f"{os.path.join(root, *named)} may be a split or a class, since {others[0]!r} lies beside it. "
             "If it is a split, give its own path. If it is a class, rename it."
         )
     for name in others:
         log.warning(f"{os.path.join(root, name)} is not named train, val or test, and is left out.")
-    return [(os.path.join(root, name), SPLIT_NAMES[name.lower()]) for name in named]
+    return [(folders[name], split) for name, split in named.items()]
 
 
 def _subfolders(folder: str) -> list[str]:

@@ -22,6 +22,7 @@ _COLUMNS = {  # the headers of each column, in order of preference, with no case
     "split": ("split", "subset", "set"),
     "group": ("group", "groupid"),
 }
+_MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
 _HEADER_WITHIN = 50  # lines
 
 
@@ -86,6 +87,13 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
 
 def _point_out_doubts(data: Dataset, plural: bool) -> None:
     known = set(data.classes)
+    if data.multi_label and known == {"0", "1"}:
+        raise SwinkitError(
+            f"{data.path} has only 0 and 1 for labels, several to an image, as if each marked a class absent or "
+            'present. Write the names of those that apply, as in "cat;dog".'
+        )
+    for name in sorted(known & _MISSING):
+        log.warning(f"{data.path}: {name!r} is read as a class. If it marks a missing label, leave those cells empty.")
     for name in data.classes:
         if "," in name or (plural and not data.multi_label and " " in name and known.intersection(name.split())):
             log.warning(f"{data.path}: {name!r} is read as one class. For several, part them with ';'.")
@@ -117,8 +125,10 @@ def _add_row(collector: Collector, cells: dict[str, str], between_labels: re.Pat
             f"the split is {cells['split']!r}, not train, val or test.{suggest(cells['split'], SPLIT_NAMES)}"
         )
     text = cells["label"]
-    if text.startswith("[") and text.endswith("]"):  # a list, as pandas writes one
-        labels = [label.strip(" '\"") for label in text[1:-1].split(",")]
+    if re.fullmatch(r"""\[.*\]|[({]['"].*[)}]""", text):  # as pandas writes a list, an array, a tuple or a set
+        quoted = [match[2] for match in re.finditer(r"""(?<!\w)(['"])(.*?)\1""", text)]
+        numbers = re.fullmatch(r"\[[\d.\s]*\]", text)
+        labels = [label.strip() for label in quoted or text[1:-1].split(None if numbers else ",")]
     else:
         labels = [label.strip() for label in between_labels.split(text)]
     name = posixpath.normpath(cells["path"].replace("\\", "/"))
@@ -128,4 +138,4 @@ def _add_row(collector: Collector, cells: dict[str, str], between_labels: re.Pat
 
 def _plain_number(text: str) -> str:
     """A column of whole numbers with a gap in it is often saved as 1.0, 2.0."""
-    return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
+    return text.partition(".")[0] if re.fullmatch(r"\d+\.0?", text) else text
