@@ -1,8 +1,11 @@
 """Presets, names and the Hub."""
 
 import socket
+import threading
 import time
 from dataclasses import replace
+from hashlib import sha1
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import huggingface_hub
@@ -10,6 +13,7 @@ import peer_models as peers
 import pytest
 import timm
 import transformers
+from helpers import randomise
 from huggingface_hub import constants, errors
 from peer_models import assert_same_logits, images
 from timm.models._hub import save_for_hf
@@ -147,13 +151,63 @@ def test_a_cached_hub_id_loads_offline(hub):
         assert_same_logits(swinkit.load(name), peer, images(64))
 
 
-def test_a_cached_preset_makes_no_request(hub, monkeypatch):
-    peer, preset = peers.timm_swin(2, num_classes=1000), PRESETS["swinv2_t"]
-    config = replace(preset.config, width=8, depths=(2, 2, 2), heads=(1, 2, 4), window=(4, 4, 4))
-    monkeypatch.setitem(PRESETS, "swinv2_t", preset._replace(config=config))
-    save_for_hf(peer, hub(preset.source), safe_serialization=True)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: pytest.fail("asked the Hub"))
-    assert_same_logits(swinkit.load("swinv2_t"), peer, images(64))
+@pytest.fixture
+def served(hub, tmp_path, monkeypatch):
+    """A Hub on loopback. The files of a repository go in `served.root / id`, and `served.asked` lists the requests."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(server.root) + path.replace("/resolve/main", "")
+
+        def end_headers(self):
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("ETag", sha1(self.path.encode()).hexdigest())
+            if not Path(self.translate_path(self.path)).exists():
+                self.send_header("X-Error-Code", "EntryNotFound")
+            super().end_headers()
+
+        def log_message(self, *args):
+            server.asked.append(self.path)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.root, server.asked = tmp_path / "served", []
+        url = f"http://127.0.0.1:{server.server_port}/" + "{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "safe"),
+    [("swin_s", True), ("swin_b_384", False), ("swinv2_l", True), ("vit_s16", True), ("deit_ti_distilled", False)],
+)
+def test_a_preset_downloads_what_timm_publishes_and_only_once(served, monkeypatch, caplog, name, safe):
+    """The real architecture, windows and size, but narrow and shallow."""
+    preset = PRESETS[name]
+    ours, theirs = {"width": 24, "depth": 1}, {"embed_dim": 24, "depth": 1}
+    if name.startswith("swin"):
+        ours = {"width": 8, "depths": (2, 1, 2, 1), "heads": (1, 1, 2, 2)}
+        theirs = {"embed_dim": 8, "depths": ours["depths"], "num_heads": ours["heads"]}
+    monkeypatch.setitem(PRESETS, name, preset._replace(config=replace(preset.config, **ours)))
+    peer = randomise(timm.create_model(preset.source.removeprefix("timm/"), **theirs)).eval()
+    (served.root / preset.source).mkdir(parents=True)
+    save_for_hf(peer, served.root / preset.source, safe_serialization=safe)
+
+    model = swinkit.load(name)
+    assert_same_logits(model, peer, images(*model.preprocessing.size))
+    assert (model.labels[0], model.label_ids[0], model.preprocessing) == ("tench", "n01440764", preset.preprocessing)
+    assert served.asked and not [record for record in caplog.records if record.name == "swinkit"]
+    served.asked.clear()
+    swinkit.load(name)
+    assert not served.asked
+
+    assert swinkit.load(preset.source).config == model.config
+    served.shutdown()
+    served.server_close()
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("waited to try again"))
+    assert swinkit.load(preset.source).config == model.config
 
 
 def test_a_shard_outside_the_folder_is_refused(tmp_path):

@@ -82,11 +82,6 @@ def is_preset(name: object) -> bool:
     return isinstance(name, str) and name in PRESETS
 
 
-def has_weights(name: object) -> bool:
-    """False only for a preset with no published weights."""
-    return not is_preset(name) or bool(PRESETS[str(name)].source)
-
-
 def suggest_preset(name: str) -> str:
     """A sentence for the error about a name that is no preset. It knows the presets by timm's names too."""
     name = name.lower().replace("-", "_")

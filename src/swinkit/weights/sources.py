@@ -37,10 +37,12 @@ def hub_folder(repository: str, preset: bool) -> Folder:
         cached = None
         try:
             cached = try_to_load_from_cache(repository, name)
+            if preset and cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
             if not isinstance(cached, str):
                 with suppress(errors.HfHubHTTPError):  # with no network, the download would retry for half a minute
                     get_hf_file_metadata(hf_hub_url(repository, name))
-            return Path(cached if preset and isinstance(cached, str) else hf_hub_download(repository, name))
+            return Path(hf_hub_download(repository, name))
         except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
             raise UsageError(
                 f"{repository} is not a file or folder here, nor a Hugging Face model that you can read. "
