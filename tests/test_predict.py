@@ -1,8 +1,11 @@
+import copy
 import csv
 import itertools
 import os
+from functools import partial
 
 import numpy as np
+import peft
 import pytest
 import torch
 from helpers import tiny_swin, tiny_vit
@@ -156,3 +159,70 @@ def test_wrong_arguments(model):
         swinkit.predict(picture(), model)
     with pytest.raises(UsageError, match="An image is"):
         list(swinkit.predict(model, None))
+
+
+def with_adapters(model):
+    config = peft.LoraConfig(r=2, target_modules=["qkv", "fc1"], modules_to_save=["head"], init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize("wrap", [with_adapters, torch.nn.DataParallel, partial(torch.compile, backend="eager")])
+def test_a_wrapped_model_in_training_mode(wrap):
+    model = tiny_swin(dropout=0.5, depths=(1,), heads=(2,), window=(4,))
+    model.labels = tuple("abcde")
+    wrapped = wrap(model).train()
+    plain = copy.deepcopy(wrapped).merge_and_unload() if wrap is with_adapters else model
+    result = next(swinkit.predict(wrapped, picture()))
+    np.testing.assert_allclose(scores([result]), scores(swinkit.predict(plain, picture())), atol=1e-5)
+    assert {label.label for label in result.labels} == set("abcde") and model.training
+    vectors = [next(swinkit.embed(each, picture())).vector for each in (wrapped, plain)]
+    np.testing.assert_allclose(*vectors, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 9])
+def test_a_head_of_the_caller_s_own(model, count):
+    model.head = torch.nn.Sequential(torch.nn.Linear(32, 7), torch.nn.ReLU(), torch.nn.Linear(7, count))
+    result = next(swinkit.predict(model, picture(), top_k=9))
+    assert sorted(label.label for label in result.labels) == [str(index) for index in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("head", torch.nn.Identity(), "no head"),
+        ("head", torch.nn.Linear(32, 1), "always 100%"),
+        ("labels", ["a", "b"], "2 labels for a head of 5"),
+        ("labels", dict(enumerate("abcde")), "not a dict"),
+    ],
+)
+def test_a_head_or_labels_that_would_mislead(model, name, value, message):
+    setattr(model, name, value)
+    with pytest.raises(UsageError, match=message):
+        swinkit.predict(model, picture())
+
+
+def test_a_tilde_is_the_home_folder(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(write_images(tmp_path / "home", ["pets/ant/a.png", "pets/bee/a.png"])))
+    monkeypatch.chdir(tmp_path)
+    swinkit.save(model, "~/m")
+    assert [r.error for r in swinkit.predict("~/m", "~/pets", csv="~/t.csv", out="~/out")] == [None, None]
+    swinkit.embed(model, "~/pets", out="~/v.npz")
+    assert swinkit.evaluate(model, "~/pets")["images"] == 2
+    assert {path.name for path in (tmp_path / "home").iterdir()} == {"pets", "m", "t.csv", "out", "v.npz"}
+    assert not (tmp_path / "~").exists()
+
+
+def test_results_never_land_on_or_among_the_inputs(model, tmp_path):
+    pets = write_images(tmp_path / "pets", ["a.png"])
+    with pytest.raises(UsageError, match="an image"):  # before the model is looked for
+        swinkit.predict("no-such-model", pets, csv=pets / "a.png", overwrite=True)
+    for out in pets, tmp_path:
+        with pytest.raises(UsageError, match="is an input"):
+            swinkit.predict(model, pets, out=out, overwrite=True)
+    assert list(pets.iterdir()) == [pets / "a.png"]
+
+
+def test_a_mistyped_option_gets_a_suggestion(model):
+    for given in model, "swin_t":
+        with pytest.raises(UsageError, match="Did you mean 'batch_size'"):
+            swinkit.predict(given, picture(), batchsize=2)

@@ -10,6 +10,7 @@ from torch import nn
 
 from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit._files import atomic_path, refuse_existing
+from swinkit.data.files import at_home
 from swinkit.weights import adapt, loading, peers, saved, sources
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 
@@ -32,7 +33,7 @@ def convert(
     torchvision a file, and timm a file if `out` ends as one does (.pth, .safetensors) and otherwise a folder.
     A model that the library would compute differently is refused. `overrides` are those of `load`.
     """
-    layouts, out = ["swinkit", *_PEERS], Path(out).expanduser()
+    layouts, out = ["swinkit", *_PEERS], Path(at_home(out))
     to = str(to).lower()
     if to not in layouts:
         raise UsageError(f"`to` must be one of {', '.join(layouts)}, not {to!r}.{suggest(to, layouts)}")

@@ -16,6 +16,7 @@ import torch
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path, refuse_existing
 from swinkit._inference import Model, Runner, completed, tracked
+from swinkit.data.files import at_home
 from swinkit.data.stream import Images, expand
 
 
@@ -44,7 +45,7 @@ def embed(
 
     `out` names a .npz file for the arrays `paths` and `vectors`. With it, all the work is done before returning.
     """
-    file = check_destination(Path(out), overwrite) if out is not None else None
+    file = check_destination(out, overwrite) if out is not None else None
     runner = Runner(
         model,
         size=size,
@@ -59,7 +60,8 @@ def embed(
     return completed(tracked(saving(results, file, overwrite), images, "Embedding")) if file else results
 
 
-def check_destination(out: Path, overwrite: bool) -> Path:
+def check_destination(out: str | os.PathLike[str], overwrite: bool) -> Path:
+    out = Path(at_home(out))
     if out.suffix.lower() != ".npz" or out.is_dir():
         raise UsageError(f"The vectors and their paths go in a NumPy archive, so {out} must be a file ending in .npz.")
     refuse_existing(out, overwrite)

@@ -7,27 +7,31 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from swinkit import weights
 from swinkit._device import pick_device, pick_dtype
-from swinkit._errors import SwinkitError, UsageError
+from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit._progress import stderr, with_progress
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.preprocess import ImageLoader, adjust
 from swinkit.data.stream import Images, Input, expand, pick_workers, read_batches
 from swinkit.models import Classifier
+from swinkit.weights.adapt import Overrides
 
 log = logging.getLogger("swinkit")
 
 T = TypeVar("T")
 Model: TypeAlias = Classifier | str | os.PathLike[str]
+
+_OPTIONS = {"top_k", "split", "out", "overwrite", "range", "batch_size", "device", "precision", "workers"}
+_OVERRIDES = {field.name for field in fields(Overrides)}
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,10 @@ class Runner:
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"batch_size must be 1 or more, not {batch_size}.")
         self.workers, self.precision, self.device = pick_workers(workers), pick_dtype(precision), pick_device(device)
+        for name in overrides.keys() - _OVERRIDES:
+            raise UsageError(f"There is no option {name!r} here.{suggest(name, (_OPTIONS | _OVERRIDES) - {name})}")
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
         if isinstance(model, str | os.PathLike):
             self.model = weights.load(model, size=size, **overrides).to(self.device)
         else:

@@ -13,6 +13,7 @@ import torch
 from swinkit._errors import UsageError
 from swinkit._files import atomic_path, refuse_existing
 from swinkit._inference import Model, Runner, completed, tracked
+from swinkit.data.files import IMAGE_SUFFIXES, at_home
 from swinkit.data.stream import Images, expand
 from swinkit.tasks.classify.results import Classification, Labeller
 
@@ -41,6 +42,7 @@ def predict(
     array, or an iterable of those. An image that cannot be read gives a result with an `error`.
     `csv` names a table to write and `out` a folder for pictures. With either, all the work is done before returning.
     """
+    table, folder = check_destinations(csv, out, overwrite)
     runner = Runner(
         model,
         size=size,
@@ -51,9 +53,21 @@ def predict(
         workers=workers,
         **overrides,
     )
-    table, folder = (Path(path) if path is not None else None for path in (csv, out))
     results = predictions(runner, images, top_k=top_k, csv=table, out=folder, overwrite=overwrite)
     return completed(tracked(results, images, "Predicting", folder)) if table or folder else results
+
+
+def check_destinations(
+    csv: str | os.PathLike[str] | None, out: str | os.PathLike[str] | None, overwrite: bool
+) -> tuple[Path | None, Path | None]:
+    table, folder = (Path(at_home(path)) if path is not None else None for path in (csv, out))
+    if table and (table.is_dir() or table.suffix.lower() in IMAGE_SUFFIXES):  # as `--csv *.jpg` would give
+        raise UsageError(f"csv names the table to write, and {table} is a folder or an image.")
+    if folder and folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file, and out names a folder.")
+    for path in filter(None, (table, folder)):
+        refuse_existing(path, overwrite)
+    return table, folder
 
 
 def predictions(
@@ -61,12 +75,6 @@ def predictions(
 ) -> Iterator[Classification]:
     """Check the options now, and do the work as the results are taken."""
     task = Labeller(runner.model, top_k)
-    if csv and csv.is_dir():
-        raise UsageError(f"{csv} is a folder, and csv names a file.")
-    if out and out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is a file, and out names a folder.")
-    for path in filter(None, (csv, out)):
-        refuse_existing(path, overwrite)
 
     def results() -> Iterator[Classification]:
         with ExitStack() as files:

@@ -25,7 +25,7 @@ def embed(
     from swinkit._embed import check_destination, embeddings, saving
     from swinkit._inference import Runner, tracked
 
-    check_destination(out, overwrite)
+    out = check_destination(out, overwrite)
     shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}
     runner = Runner(model, size=size, range=range, **shared)
     results = tracked(saving(embeddings(runner, paths), out, overwrite), paths, "Embedding")

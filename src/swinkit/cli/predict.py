@@ -25,9 +25,10 @@ def predict(
 ) -> None:
     """Name what is in images."""
     from swinkit._inference import Runner, tracked
-    from swinkit._predict import predictions
+    from swinkit._predict import check_destinations, predictions
     from swinkit.tasks.classify.results import leading
 
+    csv, out = check_destinations(csv, out, overwrite)
     shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}
     runner = Runner(model, size=size, range=range, **shared)
     results = predictions(runner, paths, top_k=top_k, csv=csv, out=out, overwrite=overwrite)

@@ -10,6 +10,7 @@ import numpy as np
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
+from swinkit.data.files import at_home
 from swinkit.data.folders import read_folders
 from swinkit.data.samples import Dataset, Samples
 from swinkit.data.tables import read_table
@@ -22,7 +23,7 @@ HELD_OUT = "held_out.json"  # in a run folder
 
 def read_dataset(path: str | os.PathLike[str]) -> Dataset:
     """List class folders or a CSV file. No image is opened."""
-    path = os.fspath(path)
+    path = at_home(path)
     if not Path(path).exists():
         raise SwinkitError(f"{path} does not exist.")
     try:

@@ -1,6 +1,6 @@
 """Finding the images in folders."""
 # Paths stay strings here, since a million Path objects would be slow.
-# ruff: noqa: PTH112, PTH118
+# ruff: noqa: PTH111, PTH112, PTH118
 
 import os
 import re
@@ -12,6 +12,11 @@ IMAGE_SUFFIXES = (
     *(".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif"),
 )
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+
+def at_home(path: str | os.PathLike[str]) -> str:
+    """With a leading ~ expanded. Path's own method raises on a name such as ~1.jpg."""
+    return os.path.expanduser(path)
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

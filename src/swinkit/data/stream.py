@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swinkit._device import usable_cores
 from swinkit._errors import UsageError
-from swinkit.data.files import walk
+from swinkit.data.files import at_home, walk
 from swinkit.data.images import Source, UnreadableImage
 
 T = TypeVar("T")
@@ -56,13 +56,13 @@ def expand(images: Images, skip: Path | None = None) -> Iterator[Input]:
             raise UsageError(f"An image is a path, a PIL image, or an array of 2 or 3 axes, not {source!r:.60}.")
         name, path = f"image-{number}", None
         if isinstance(source, str | os.PathLike):
-            source = path = os.fspath(source)
+            source = path = at_home(source)
             name = Path(os.path.normpath(Path(path).absolute())).name or name
         if skip:  # only results on disk need distinct names, and remembering them takes memory
             name = _unused(name, taken)
         if path and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise)
-            if os.path.realpath(path) in above:
-                raise UsageError(f"{path} is an input, so the results need another folder.")
+            if skip and os.path.realpath(path) in (*above, os.path.realpath(skip / name)):
+                raise UsageError(f"The results would go into {path}, which is an input. Choose another folder.")
             found = None
             for found in walk(path, above):
                 yield Input(found, f"{name}/{found[len(path) :].lstrip(os.sep)}")

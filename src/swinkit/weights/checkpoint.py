@@ -1,6 +1,6 @@
 """A model as plain data: what every reader gives, every adaptation changes and every writer takes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,14 +62,21 @@ class Checkpoint:
                     "Keep such a model with torch.save(model.state_dict(), ...)."
                 )
         check_tensors(state, expected.state_dict())
-
-        def of_this_head(names: Iterable[object] | None) -> tuple[str, ...] | None:
-            names = None if names is None else tuple(map(str, names))
-            stale = names is not None and len(names) == model.config.num_classes != config.num_classes
-            return None if stale else names
-
-        labels, label_ids = of_this_head(model.labels), of_this_head(model.label_ids)
+        counts = model.config.num_classes, config.num_classes
+        labels, label_ids = (names_of_head(names, *counts) for names in (model.labels, model.label_ids))
         return Checkpoint(config, state, model.preprocessing, labels, label_ids, bool(model.multi_label))
+
+
+def names_of_head(names: Iterable[object] | None, built_with: int, count: int) -> tuple[str, ...] | None:
+    """A live model's labels or ids, which its owner may have set. None for those of a head that was since replaced."""
+    if names is None:
+        return None
+    if isinstance(names, Mapping | Set | str):
+        raise UsageError(f"A model's labels are a list in the order of its classes, not a {type(names).__name__}.")
+    texts = tuple(map(str, names))
+    if len(texts) not in (count, built_with):
+        raise UsageError(f"There are {len(texts)} labels for a head of {count} classes.")
+    return texts if len(texts) == count else None
 
 
 def _unwrap(model: Any) -> Classifier:

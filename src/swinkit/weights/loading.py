@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from swinkit._errors import SwinkitError, UsageError
+from swinkit.data.files import at_home
 from swinkit.data.preprocess import adjust
 from swinkit.models import Classifier, Config, SwinConfig, build
 from swinkit.weights import adapt, foreign, imagenet, published, saved, sources, values
@@ -66,7 +67,7 @@ def _read_preset(name: str, overrides: adapt.Overrides) -> Checkpoint:
 
 
 def _read_named(source: Source, overrides: adapt.Overrides) -> Checkpoint:
-    name, path = os.fspath(source), Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown ~user)
+    name, path = os.fspath(source), Path(at_home(source))
     if path.exists():
         path = _model_folder(path) if path.is_dir() else path
         return replace(_read_local(path, overrides, name), source=path.resolve())

@@ -9,6 +9,7 @@ from torch import nn
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
+from swinkit.data.files import at_home
 from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig
 from swinkit.weights import sources, values
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, skeleton
@@ -27,7 +28,7 @@ def save(model: nn.Module, folder: str | PathLike[str], *, overwrite: bool = Fal
         checkpoint = Checkpoint.from_model(model)
     except Unusable as error:
         raise SwinkitError(f"Cannot save the model to {folder}: {error}") from None
-    write(checkpoint, Path(folder).expanduser(), overwrite)
+    write(checkpoint, Path(at_home(folder)), overwrite)
 
 
 def write(checkpoint: Checkpoint, folder: Path, overwrite: bool) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from swinkit._errors import UsageError
 from swinkit.models import Classifier
 from swinkit.tasks.classify.metrics import THRESHOLD
+from swinkit.weights.checkpoint import names_of_head
 
 TOP_K = 5
 
@@ -37,10 +38,13 @@ class Classification:
 
 def class_names(model: Classifier) -> tuple[str, ...]:
     """A model with no labels calls its classes by their indices."""
-    count = getattr(model.head, "out_features", model.config.num_classes)  # the head may have been replaced
+    widths = [layer.out_features for layer in model.head.modules() if hasattr(layer, "out_features")]
+    count = cast(int, widths[-1]) if widths else 0  # not the config's, since the head may have been replaced
     if not count:
         raise UsageError("This model has no head, so it cannot classify. Use it with embed, or train it.")
-    return tuple(model.labels) if model.labels and len(model.labels) == count else tuple(map(str, range(count)))
+    if count == 1 and not model.multi_label:
+        raise UsageError("A softmax of one output is always 100%. For a sigmoid, set model.multi_label = True.")
+    return names_of_head(model.labels, model.config.num_classes, count) or tuple(map(str, range(count)))
 
 
 def scores_of(model: Classifier, logits: Tensor) -> Tensor:
