@@ -148,6 +148,7 @@ def test_input_of_the_wrong_kind_is_named(make, x):
         (SwinConfig, {"window": (7, 7, 7, 0)}),
         (SwinConfig, {"position": "rotary"}),
         (SwinConfig, {"drop_path": 1.0}),
+        (SwinConfig, {"mlp_ratio": 0.001}),
         (ViTConfig, {"heads": 7}),
         (ViTConfig, {"num_classes": -1}),
         (ViTConfig, {"in_channels": 2.5}),

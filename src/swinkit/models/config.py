@@ -13,6 +13,8 @@ class _Shared:
     in_channels: int = 3
     num_classes: int = 1000  # 0: no head, and the model returns its embedding
     image_size: tuple[int, int] = (224, 224)  # what absolute positions are stored for; any size runs
+    patch_size: int
+    width: int
     mlp_ratio: float = 4.0
     qkv_bias: bool = True
     dropout: float = 0.0
@@ -22,7 +24,8 @@ class _Shared:
         _counts(self, "in_channels", "image_size")
         _counts(self, "num_classes", least=0)
         _require(len(self.image_size) == 2, f"image_size must be (height, width), not {self.image_size}")
-        _require(self.mlp_ratio > 0, f"mlp_ratio must be above 0, not {self.mlp_ratio}")
+        _counts(self, "patch_size", "width")
+        _require(self.width * self.mlp_ratio >= 1, f"mlp_ratio must leave the MLP a channel, not be {self.mlp_ratio}")
         for name in ("dropout", "drop_path"):
             _require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1, not {getattr(self, name)}")
 
@@ -45,7 +48,7 @@ class SwinConfig(_Shared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _counts(self, "patch_size", "width", "depths", "heads", "window")
+        _counts(self, "depths", "heads", "window")
         _require(self.version in (1, 2), f"version must be 1 or 2, not {self.version!r}")
         kinds = get_args(Position)
         _require(self.position in kinds, f"position must be one of {', '.join(kinds)}, not {self.position!r}")
@@ -78,7 +81,7 @@ class ViTConfig(_Shared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _counts(self, "patch_size", "width", "depth", "heads")
+        _counts(self, "depth", "heads")
         _require(self.position in ("none", "absolute"), f"a ViT's position is none or absolute, not {self.position!r}")
         _require(self.width % self.heads == 0, f"heads: {self.heads} does not divide the width, {self.width}")
 
