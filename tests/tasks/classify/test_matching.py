@@ -30,3 +30,11 @@ def test_numeric_labels_are_names_and_not_indices(model):
 def test_unknown_and_ambiguous_names(model, name, message):
     with pytest.raises(SwinkitError, match=message):
         match_classes([name], model)
+
+
+def test_a_model_with_no_labels(caplog):
+    """Another library may have numbered the folders 0, 1, 10, 11, 2, so taking them for indices is an assumption."""
+    model = tiny_swin(num_classes=12)
+    assert match_classes(["2", "10"], model).tolist() == [2, 10] and "class indices" in caplog.text
+    with pytest.raises(SwinkitError, match=r"no names for its 12 classes.*Set model\.labels"):
+        match_classes(["cat", "dog"], model)

@@ -21,20 +21,26 @@ def match_classes(classes: Sequence[str], model: Classifier) -> np.ndarray:
     spaces, or one of the synonyms in a label such as "tench, Tinca tinca".
     """
     labels = class_names(model)
+    unnamed = len(model.labels or ()) != len(labels)
     exact: dict[str, set[int]] = {}
     loose: dict[str, set[int]] = {}
     for index, label in enumerate(labels):
         exact.setdefault(class_key(label), set()).add(index)
         for synonym in {label, *label.split(",")}:
             loose.setdefault(_loose_key(synonym), set()).add(index)
-    for index, label_id in enumerate((model.label_ids or ()) if labels == tuple(model.labels or ()) else ()):
+    for index, label_id in enumerate(() if unnamed else model.label_ids or ()):
         exact.setdefault(class_key(label_id), set()).add(index)
 
     found = [sorted(exact.get(class_key(name)) or loose.get(_loose_key(name), set())) for name in classes]
     numbered = all(name.isdecimal() and int(name) < len(labels) for name in classes)
-    if numbered and not all(found) and (not model.labels or not any(label.isdecimal() for label in labels)):
+    if numbered and (unnamed or not (all(found) or any(label.isdecimal() for label in labels))):
         log.warning("The classes are numbers, so they are taken for the model's class indices, counted from 0.")
         return np.array([int(name) for name in classes])
+    if unnamed:
+        raise SwinkitError(
+            f"The model has no names for its {len(labels):,} classes, so {some_of(list(classes))} cannot be matched. "
+            "Set model.labels in the order that it was trained with, and keep that with swinkit.save."
+        )
     if unknown := [name for name, indices in zip(classes, found, strict=True) if not indices]:
         raise SwinkitError(
             f"The model has no class called {some_of(unknown)}.{suggest(unknown[0], labels)} "
