@@ -363,3 +363,16 @@ def test_renamed_weights_beside_a_config(tmp_path, caplog):
     (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
     swinkit.load(tmp_path / "tuned.safetensors")
     assert "the config.json beside it is not read" in caplog.text
+
+
+def test_label_ids_with_gaps(tmp_path, caplog):
+    def labels(ids):
+        peers.transformers_swin(num_labels=len(ids)).save_pretrained(tmp_path)
+        record = json.loads((tmp_path / "config.json").read_text()) | {"id2label": {i: f"c{i}" for i in ids}}
+        (tmp_path / "config.json").write_text(json.dumps(record))
+        return swinkit.load(tmp_path).labels
+
+    names = labels([index for index in range(21843) if index not in (9205, 15027)])
+    assert [names[row] for row in (9204, 9205, 9206, 15027, 21840)] == ["c9204", "c21841", "c9206", "c21842", "c21840"]
+    assert "id2label" not in caplog.text
+    assert labels([3, 1, 2]) == ("c1", "c2", "c3") and "not 0 to 2" in caplog.text

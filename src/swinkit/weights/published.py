@@ -77,7 +77,7 @@ def _transformers(record: dict[str, Any], folder: sources.Folder) -> Published:
         id2label = {int(index): str(name) for index, name in (record.get("id2label") or {}).items()}
         fields["num_classes"] = len(id2label) or record.get("num_labels", 2)
         if any(name != f"LABEL_{index}" for index, name in id2label.items()):
-            labels = tuple(id2label[index] for index in sorted(id2label))
+            labels = _in_order(id2label)
     window = None
     if kind == "swinv2":
         window = each("window_size", record.get("window_size", 7), 1)
@@ -86,6 +86,17 @@ def _transformers(record: dict[str, Any], folder: sources.Folder) -> Published:
     preprocessing = _processor(sources.read_json(path), kind, record.get("num_channels", 3)) if path else None
     multi_label = record.get("problem_type") == "multi_label_classification"
     return Published(fields, window, preprocessing, labels, multi_label=multi_label)
+
+
+def _in_order(id2label: dict[int, str]) -> tuple[str, ...]:
+    """The name of each row of the head, where the ids may have gaps."""
+    rows, ids = range(len(id2label)), sorted(id2label)
+    if len(rows) == 21841:  # Swin's 22K ids are Google's, whose last two classes have the rows of its two empty ones
+        moved = (index for index in ids if index not in rows)
+        ids = [row if row in id2label else next(moved) for row in rows]
+    elif ids != list(rows):
+        logger.warning(f"The ids in its id2label are not 0 to {rows[-1]}. Took the names in the order of their ids.")
+    return tuple(id2label[index] for index in ids)
 
 
 def _processor(record: dict[str, Any], model_type: str, channels: int) -> Preprocessing:
