@@ -212,6 +212,7 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    finally:
+    except BaseException:  # otherwise the contenders end by themselves, as their pipes close
         for process in multiprocessing.active_children():
             process.terminate()
+        raise

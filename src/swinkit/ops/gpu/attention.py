@@ -58,7 +58,7 @@ class _Launch:
         per_group = heads * tiles_q * tiles_k
         self.groups = max(1, min(windows, plan.waves * multiprocessors(qkv.device) // per_group))
         self.programs = self.groups * per_group
-        # Three TF32 products are as exact as one in float32, and much faster.
+        # Three TF32 products are about as exact as one in float32, and use the tensor cores.
         exact = qkv.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
         self._plan = plan
         self._arguments = (

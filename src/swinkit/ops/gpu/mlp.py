@@ -16,7 +16,7 @@ from swinkit.ops.gpu.common import ceil_div, records
 
 @triton.jit
 def _normal_cdf(x):
-    """Within 1e-6, at a third of erf's cost: a minimax polynomial for the tail's logarithm."""
+    """Within 1e-6, with one exponential and no branch: a minimax polynomial for the tail's logarithm."""
     t = tl.abs(x)
     slope = -1.1510701 + t * (-0.45936866 + t * (-0.052387323 + t * (7.3002534e-3 - t * 5.0279076e-4)))
     tail = tl.exp2(t * slope - 1)
@@ -74,7 +74,7 @@ def _plain(x: Tensor, first: Tensor, bias: Tensor | None, second: Tensor) -> Ten
     return F.linear(F.gelu(F.linear(x, first, None if bias is None else bias.to(x.dtype))), second)
 
 
-def _tiling(width: int, backward: bool) -> dict[str, int]:
+def _tiling(width: int) -> dict[str, int]:
     """128 registers let two programs share a multiprocessor, so that one multiplies while the other does GELU."""
     depth = 64 if width % 64 == 0 else 32
     return {"ROWS": 128, "COLUMNS": 128, "DEPTH": depth, "num_warps": 8, "num_stages": 3, "maxnreg": 128}
@@ -82,7 +82,7 @@ def _tiling(width: int, backward: bool) -> dict[str, int]:
 
 def _product(x, weight, bias, hidden, backward=False):
     width, columns = weight.shape if backward else weight.shape[::-1]
-    count, tiling = x.numel() // width, _tiling(width, backward)
+    count, tiling = x.numel() // width, _tiling(width)
     strips = ceil_div(count, tiling["ROWS"])
     out = x.new_empty((*x.shape[:-1], columns))
     sums = x.new_empty((strips, columns), dtype=torch.float32) if backward else None

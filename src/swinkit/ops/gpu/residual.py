@@ -19,6 +19,7 @@ from swinkit.ops.gpu.common import ceil_div, contiguous, multiprocessors, power_
 from swinkit.ops.reference import add_branch, layer_norm
 
 MAX_WIDTH = 8192  # a row stays in registers
+_WAVES = 6  # backward programs a multiprocessor; each leaves partial sums
 
 
 @triton.jit
@@ -147,21 +148,17 @@ def _plain(x, branch, bias, keep, norm, post, feeds):
     return x, layer_norm(x, norm).to(product_type(x))
 
 
-def _tiling(width: int, backward: bool) -> dict[str, int]:
+def _tiling(width: int) -> dict[str, int]:
     columns = power_of_two(width)
     rows = max(1, 2048 // columns)
     return {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": rows * columns // 512}
-
-
-def _programs_each(width: int) -> int:
-    return 6
 
 
 def _forward(x, branch, bias, keep, gain, offset, eps, post, total_type, feed_type):
     like = x if branch is None else branch
     total = x if branch is None else torch.empty_like(like, dtype=total_type)
     feed = None if feed_type is None else torch.empty_like(like, dtype=feed_type)
-    count, tiling = like.numel() // like.shape[-1], _tiling(like.shape[-1], False)
+    count, tiling = like.numel() // like.shape[-1], _tiling(like.shape[-1])
     with torch.cuda.device_of(like):
         _forward_kernel[(ceil_div(count, tiling["ROWS"]),)](
             x, branch, bias, keep, gain, offset, total, feed, eps, count, count // like.shape[0], post, **tiling
@@ -198,8 +195,8 @@ def _backward(ctx: Any, d_total, d_feed):
     d_x = d_total if new_x is None else new_x
     same = not ctx.post and keep is None and branch_type == d_x.dtype
     new_branch = None if branch_type is None or same else torch.empty_like(like, dtype=branch_type)
-    count, tiling = like.numel() // like.shape[-1], _tiling(like.shape[-1], True)
-    programs = min(ceil_div(count, tiling["ROWS"]), _programs_each(like.shape[-1]) * multiprocessors(like.device))
+    count, tiling = like.numel() // like.shape[-1], _tiling(like.shape[-1])
+    programs = min(ceil_div(count, tiling["ROWS"]), _WAVES * multiprocessors(like.device))
     sums = like.new_empty((programs, 3, like.shape[-1]), dtype=torch.float32)
     with torch.cuda.device_of(like):
         _backward_kernel[(programs,)](

@@ -97,7 +97,7 @@ def _permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
 
 
 def _take(x: Tensor, order: Tensor) -> Tensor:
-    """`x[:, order]` for (B, N, C), as a selection of whole rows, which torch copies fastest."""
+    """`x[:, order]` for (B, N, C), as a selection of whole rows."""
     starts = torch.arange(0, x.shape[0] * x.shape[1], x.shape[1], device=x.device)
     return x.flatten(0, 1).index_select(0, (starts[:, None] + order).flatten()).view(x.shape)
 
