@@ -14,6 +14,7 @@ from swinkit import weights
 from swinkit._device import pick_device
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._train_options import TrainOptions, read_config
+from swinkit.data.files import at_home
 from swinkit.tasks.classify.training import Classification
 from swinkit.tasks.trainable import Evaluation, Split, TrainingTask
 from swinkit.training import defaults, report, schedule
@@ -49,7 +50,7 @@ def train(
     precedence over those in the TOML file `config`. `resume` continues the run in `out`, or starts it if there is none.
     """
     asked = TrainOptions.parse(options).otherwise(**(read_config(config).given() if config else {}))
-    run = RunFolder(Path(out).expanduser(), resume, overwrite)
+    run = RunFolder(Path(at_home(os.fspath(out))), resume, overwrite)
     with ExitStack() as stack:
         stack.callback(run.release)
         stack.enter_context(_explaining_memory())
@@ -82,7 +83,11 @@ def _set_up(data: str, options: TrainOptions, run: RunFolder, stack: ExitStack) 
             )
     batches = Batches(task.prepare(options, model, processes.device), options, processes)
     stack.callback(batches.close)
-    identity = {"data": str(Path(data).resolve()), "fingerprint": task.fingerprint, "total_batch": batches.total_batch}
+    identity = {
+        "data": str(Path(at_home(data)).resolve()),
+        "fingerprint": task.fingerprint,
+        "total_batch": batches.total_batch,
+    }
     if len(set(processes.gather([task.fingerprint]))) > 1:
         raise SwinkitError(f"The machines do not see the same files in {data}.")
     if has_state:

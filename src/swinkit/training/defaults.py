@@ -15,6 +15,7 @@ from swinkit._device import usable_cores
 from swinkit._errors import UsageError, suggest
 from swinkit._train_options import TrainOptions
 from swinkit.data.datasets import VAL_FRACTION
+from swinkit.data.files import at_home
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.processes import Processes
 
@@ -39,6 +40,10 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
     )
     # Adam's best rate grows with about the square root of the batch.
     growth = math.sqrt(min(options.lr_batch or options.total_batch(processes.count), 1024) / 16)
+    is_partly_frozen = options.freeze and options.tune == "all" and not options.scratch
+    if options.lr is None and is_partly_frozen and task.counts["train"] < 500:
+        # Features that are good enough to freeze, and few images to better them with: the head does most of the work.
+        options = options.otherwise(lr=_rounded(1.5e-5 * growth), head_lr=_rounded(1.4e-3 * growth))
     lr = (2.5e-4 if options.scratch else 5e-4 if options.tune == "biases" else 5e-5) * growth
     options = options.otherwise(lr=_rounded(lr), weight_decay=0.05)
     head_over_backbone = {"all": 20, "biases": 2, "head": 60}[options.tune]
@@ -107,7 +112,7 @@ def _located(source: Any) -> Any:
     """A local model by its full path, so that the run can resume from any working folder."""
     if not isinstance(source, str) or weights.is_preset(source):
         return source
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown ~user)
+    path = Path(at_home(source))
     return str(path.resolve()) if path.exists() else source
 
 
