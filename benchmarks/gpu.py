@@ -80,7 +80,7 @@ def make_step(contender: str, case: Case, backend: Callable | str = "inductor") 
         model = timm.create_model(timm_name, drop_path_rate=config.drop_path)
     else:
         model = build(config)
-    layout = torch.channels_last  # timm is faster so
+    layout = torch.channels_last  # spares timm a copy after its patch embedding
     model, images = model.to("cuda", dtype, memory_format=layout), images.contiguous(memory_format=layout)
     model.train(case.training)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
@@ -176,7 +176,7 @@ def prepare(case: Case, pipes: dict[str, Connection]) -> dict[str, Connection]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time swinkit and timm on a CUDA GPU.")
     parser.add_argument("--model", choices=MODELS, action="append", help="only this model")
-    parser.add_argument("--max-batch", type=int, default=256, help="the full table needs 80 GB; try 32 on 16 GB")
+    parser.add_argument("--max-batch", type=int, default=256, help="the default is sized for an 80 GB card")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-compile", action="store_true", help="leave out the torch.compile cases")
     options = parser.parse_args()

@@ -19,7 +19,7 @@ def cuda(monkeypatch):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs compute capability 8.0")
     pytest.importorskip("triton")
-    monkeypatch.setattr(gpu, "REQUESTED", "triton")  # which fails where "auto" would fall back
+    monkeypatch.setattr(gpu, "REQUESTED", "triton")
     return torch.device("cuda")
 
 

@@ -19,16 +19,16 @@ def machine(monkeypatch):
                 raise RuntimeError("Failed to find C compiler")
 
         driver = SimpleNamespace(active=SimpleNamespace(get_current_target=target))
-        monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(runtime=SimpleNamespace(driver=driver)))
+        triton = SimpleNamespace(runtime=SimpleNamespace(driver=driver))
+        monkeypatch.setitem(sys.modules, "triton", triton if installed else None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=major))
         monkeypatch.setattr(torch.version, "hip", hip)
-        monkeypatch.setattr(gpu, "_HAS_TRITON", installed)
         monkeypatch.setattr(gpu, "REQUESTED", requested)
 
-    gpu._triton_starts.cache_clear()
+    gpu._obstacle.cache_clear()
     yield fake
-    gpu._triton_starts.cache_clear()
+    gpu._obstacle.cache_clear()
 
 
 @pytest.mark.parametrize(("requested", "name"), [("auto", "sdpa"), ("triton", "triton"), ("sdpa", "sdpa")])
@@ -42,12 +42,12 @@ def test_the_variable_chooses(requested, name, machine):
     [
         ({"major": 7}, "compute capability 8.0"),
         ({"hip": "7.0"}, "NVIDIA"),
-        ({"installed": False}, "not installed"),
+        ({"installed": False}, "import of triton"),
         ({"starts": False}, "C compiler"),
     ],
     ids=str,
 )
-def test_falls_back_unless_triton_was_asked_for(fault, cause, machine):
+def test_only_asking_for_triton_needs_it_to_work(fault, cause, machine):
     machine("triton", **fault)
     with pytest.raises(UsageError, match=cause):
         gpu.kernel_name()

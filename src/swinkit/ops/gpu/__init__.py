@@ -1,11 +1,9 @@
-"""CUDA: Triton kernels where they can run, else `scaled_dot_product_attention`.
+"""CUDA: `scaled_dot_product_attention`, or the Triton kernels if SWINKIT_KERNEL asks for them.
 
 `attention` and `steps` bring in Triton, so they are imported on first use.
 """
 
 import functools
-import importlib.util
-import logging
 
 import torch
 from torch import Tensor
@@ -17,10 +15,9 @@ from swinkit.ops.selection import REQUESTED
 
 MAX_WINDOW = 32
 MAX_HEAD_BYTES = 256  # 128 channels in half precision, 64 in float32
-MIN_FUSED = 2**22  # values in a map; below it the GPU waits for Python, and torch's own launches are the cheapest
+MIN_FUSED = 2**22  # values in a map; an estimate of where Triton's dearer launches start to pay
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def window_attention(
@@ -49,31 +46,19 @@ def kernel_name() -> str:
 def _uses_triton(device: torch.device) -> bool:
     if REQUESTED != "triton":  # opt-in until its tests have passed on a GPU
         return False
-    if torch.compiler.is_compiling():  # which needs a working Triton itself
-        return _obstacle(device) is None
-    return _triton_starts(device)
-
-
-def _obstacle(device: torch.device) -> str | None:
-    if not _HAS_TRITON:
-        return "Triton is not installed"
-    if torch.version.hip or torch.cuda.get_device_properties(device).major < 8:
-        return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
-    return None
+    if not torch.compiler.is_compiling() and (obstacle := _obstacle(device)):
+        raise UsageError(f"SWINKIT_KERNEL is 'triton', but {obstacle}.")
+    return True
 
 
 @functools.cache
-def _triton_starts(device: torch.device) -> bool:
-    obstacle = _obstacle(device)
-    if obstacle is None:
-        try:
-            import triton
+def _obstacle(device: torch.device) -> str | None:
+    if torch.version.hip or torch.cuda.get_device_properties(device).major < 8:
+        return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    try:
+        import triton
 
-            triton.runtime.driver.active.get_current_target()  # builds a C module, and slim images have no compiler
-        except Exception as error:
-            obstacle = f"Triton cannot start ({error})"
-            if REQUESTED != "triton":
-                logging.getLogger("swinkit").warning("%s, so attention takes the slower SDPA path.", obstacle)
-    if obstacle and REQUESTED == "triton":
-        raise UsageError(f"SWINKIT_KERNEL is 'triton', but {obstacle}.")
-    return obstacle is None
+        triton.runtime.driver.active.get_current_target()  # builds a C module, and slim images have no compiler
+    except Exception as error:
+        return f"Triton cannot start ({error})"
+    return None
