@@ -160,14 +160,26 @@ def test_a_run_is_not_overwritten_unasked(fit, tmp_path):
     assert (len(history_of(run)), (run / "notes.txt").read_text()) == (1, "mine")
 
 
-def test_another_folder_is_left_alone(fit, tmp_path):
-    (tmp_path / "config.toml").write_text("mine")
-    for resume in (False, True):
-        with pytest.raises(UsageError, match="holds no run"):
-            fit(out=tmp_path, resume=resume)
+@pytest.mark.parametrize("name", ["config.toml", "best/photo.png", "Last/photo.png", "model.safetensors"])
+def test_another_folder_is_left_alone(fit, tmp_path, name):
+    mine = tmp_path / name
+    mine.parent.mkdir(exist_ok=True)
+    mine.write_text("mine")
+    for how in ({}, {"resume": True}, {"overwrite": True}):
+        with pytest.raises(UsageError, match=r"holds no run, and its .* is in the way"):
+            fit(out=tmp_path, **how)
     with pytest.raises(UsageError, match="is a file"):
-        fit(out=tmp_path / "config.toml")
-    assert [path.name for path in tmp_path.iterdir()] == ["config.toml"]
+        fit(out=mine)
+    assert (mine.read_text(), len(list(tmp_path.iterdir()))) == ("mine", 1)
+
+
+@pytest.mark.parametrize("how", ["resume", "overwrite"])
+def test_a_run_may_start_beside_a_jobs_log(fit, tmp_path, how):
+    (tmp_path / "job.log").write_text("mine")
+    with pytest.raises(UsageError, match="not empty and holds no run"):
+        fit(out=tmp_path)
+    assert len(fit(out=tmp_path, **{how: True}).history) == 1
+    assert (tmp_path / "job.log").read_text() == "mine"
 
 
 def test_what_may_change_on_resuming(fit, data, tmp_path):

@@ -16,6 +16,7 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
 from swinkit._train_options import TrainOptions, read_config
 from swinkit.data.datasets import HELD_OUT
+from swinkit.weights.sources import WEIGHT_FILES
 
 FORMAT_VERSION = 1
 
@@ -66,10 +67,19 @@ class RunFolder:
         if (self.path / _LOCK).exists():
             self._take_lock()
         names = {entry.name for entry in self.path.iterdir() if not entry.name.startswith(".")}
-        if self.overwrite or not names:
-            return
         if _IDENTITY not in names:
-            raise UsageError(f"{self.path} is not empty and holds no run. Choose another folder, or add --overwrite.")
+            # Weights would be loaded in place of the run's. Some file systems take Best for best.
+            if clashes := sorted(name for name in names if name.lower() in (*_ENTRIES, *WEIGHT_FILES)):
+                raise UsageError(
+                    f"{self.path} holds no run, and its {clashes[0]} is in the way. Choose another folder."
+                )
+            if names and not (self.resume or self.overwrite):
+                raise UsageError(
+                    f"{self.path} is not empty and holds no run. Choose another folder, or add --overwrite."
+                )
+            return
+        if self.overwrite:
+            return
         if not self.resume:
             raise UsageError(
                 f"{self.path} already holds a run. Continue it with --resume, or replace it with --overwrite."
