@@ -44,8 +44,18 @@ def test_weights_by_name_and_for_several_labels():
 def test_several_labels_with_smoothing():
     logits, weights = torch.randn(6, 3), torch.tensor([1.0, 5, 2])
     yes, p = 0.1 + 0.8 * TARGETS, logits.sigmoid()
-    expected = -(weights * yes * p.log() + (1 - yes) * (1 - p).log()).mean()
+    expected = -(torch.where(TARGETS == 1, weights, 1) * (yes * p.log() + (1 - yes) * (1 - p).log())).mean()
     torch.testing.assert_close(loss_of(logits, True, weights, label_smoothing=0.2), expected)
+    unsmoothed = F.binary_cross_entropy_with_logits(logits, TARGETS, pos_weight=weights)
+    torch.testing.assert_close(loss_of(logits, True, weights), unsmoothed)
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_mixed_target_costs_the_mix_of_its_weighted_losses(multi_label):
+    loss = Loss(TrainOptions(label_smoothing=0.1), multi_label, torch.tensor([0.2, 30, 2]), None)
+    logits, others = torch.randn(6, 3), TARGETS.roll(1, 0)
+    mixed, first, second = (loss(lambda x: x, logits, t) for t in (TARGETS.lerp(others, 0.3), TARGETS, others))
+    torch.testing.assert_close(mixed, 0.7 * first + 0.3 * second)
 
 
 def test_soft_distillation():

@@ -56,13 +56,17 @@ class Loss:
         return self._against_labels(heads[0], targets).lerp(imitation, self.options.distill_weight)
 
     def _against_labels(self, logits: Tensor, targets: Tensor) -> Tensor:
-        smoothing = self.options.label_smoothing
+        """Each label is weighted before it is smoothed, and a mixed target costs the same mix of its labels' losses.
+
+        torch's own weights come after the smoothing, and so would push every image towards the rare classes.
+        """
+        smoothing, weighted = self.options.label_smoothing, targets * self.weights
         if self.multi_label:
-            smoothed = targets * (1 - smoothing) + smoothing / 2
-            return F.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=self.weights)
-        # Each image takes its own class's weight. torch's `weight` would also pour the smoothing into rare classes.
-        losses = F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="none")
-        return (losses * (targets * self.weights).sum(1)).mean()
+            mass = weighted + (1 - targets)
+            return F.binary_cross_entropy_with_logits(logits, weighted / mass * (1 - smoothing) + smoothing / 2, mass)
+        mass = weighted.sum(1, keepdim=True)
+        losses = F.cross_entropy(logits, weighted / mass, label_smoothing=smoothing, reduction="none")
+        return (losses * mass[:, 0]).mean()
 
     def _against_teacher(self, logits: Tensor, taught: Tensor) -> Tensor:
         if self.options.distill == "hard":
