@@ -45,6 +45,10 @@ def test_a_config_as_people_save_it(tmp_path):
     (tmp_path / "a.toml").write_bytes(text.encode())
     expected = TrainOptions(batch_size=8, size=(96, 96), lr=1.0, optimizer="adamw", class_weights={"a b": 2.0})
     assert repr(read_config(tmp_path / "a.toml")) == repr(expected)
+    assert TrainOptions.parse({"metric": "AUROC", "class_weights": "Balanced"}).given() == {
+        "metric": "auroc",
+        "class_weights": "balanced",
+    }
     with pytest.raises(UsageError, match=r"Could not read .*b\.toml"):
         read_config(tmp_path / "b.toml")
 

@@ -49,8 +49,8 @@ def train(
     `options` are the flags of `swinkit train`, such as `model="swin_s"`, `epochs=5` or `batch_size=32`. They take
     precedence over those in the TOML file `config`. `resume` continues the run in `out`, or starts it if there is none.
     """
-    asked = TrainOptions.parse(options).otherwise(**(read_config(config).given() if config else {}))
-    run = RunFolder(Path(at_home(os.fspath(out))), resume, overwrite)
+    asked = TrainOptions.parse(options).otherwise(**(read_config(at_home(config)).given() if config else {}))
+    run = RunFolder(Path(at_home(out)), resume, overwrite)
     with ExitStack() as stack:
         stack.callback(run.release)
         stack.enter_context(_explaining_memory())

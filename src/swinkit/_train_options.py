@@ -63,8 +63,8 @@ def _source(value: Any) -> Any:
 
 
 def _class_weights(value: Any) -> str | dict[str, float]:
-    if value in ("none", "balanced"):
-        return value
+    if str(value).lower() in ("none", "balanced"):
+        return value.lower()
     try:
         pairs = value.items() if isinstance(value, Mapping) else [pair.rsplit("=", 1) for pair in value.split(",")]
         weights = {str(name).strip(): float(weight) for name, weight in pairs}
@@ -212,7 +212,7 @@ def _checked(option: Field[Any], value: Any) -> Any:
                 raise ValueError(f"one of {', '.join(get_args(kind))}")
             return value.lower()
         if kind is str:
-            return str(value)
+            return str(value).lower()
         if kind is bool and not isinstance(value, bool):
             raise ValueError("true or false")
         if limit and not (_is_number(value) and kind(value) == value and limit[1](value)):
