@@ -162,3 +162,30 @@ def test_the_resolved_config_repeats_the_run(fit, data, tmp_path):
     assert same(weights_of(first), weights_of(second))
     third = swinkit.train(data, out=tmp_path / "other", config=first / "config.toml", seed=8).out
     assert read_config(third / "config.toml").seed == 8
+
+
+def test_the_loss_stands_in_for_a_metric_that_validation_does_not_define(fit, tmp_path, caplog):
+    data = write_folders(tmp_path / "data", train=(8, 8), val=(3,))
+    result = fit(data, metric="AUROC", patience=1, epochs=3, lr=1e-3, head_lr=1e-2)
+    assert (result.metrics["auroc"], len(result.history), result.best_epoch) == (None, 3, 3)
+    assert caplog.text.count("does not define auroc") == 1
+
+
+def test_with_only_the_head_learning_the_rate_given_is_the_heads(fit):
+    first, second = (fit(tune="head", **{name: 1e-2}).out for name in ("lr", "head_lr"))
+    assert same(weights_of(first), weights_of(second))
+
+
+def test_a_warm_up_as_long_as_the_run_is_named(fit, caplog):
+    fit(warmup_epochs=0.9)
+    assert "never reaches" not in caplog.text
+    fit(warmup_epochs=20)
+    assert "never reaches" in caplog.text
+
+
+def test_a_models_own_range_is_not_replaced_in_silence(fit, caplog):
+    windowed = fit(range=(50, 200)).out
+    fit(model=windowed, range=(50, 200))
+    assert "was trained on" not in caplog.text
+    assert swinkit.load(fit(model=windowed).out).preprocessing.ranges is None
+    assert "was trained on values from 50 to 200" in caplog.text

@@ -40,6 +40,8 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
     )
     # Adam's best rate grows with about the square root of the batch.
     growth = math.sqrt(min(options.lr_batch or options.total_batch(processes.count), 1024) / 16)
+    if options.tune == "head":  # nothing else learns, so a rate that was given is meant for the head
+        options = options.otherwise(head_lr=options.lr)
     is_partly_frozen = options.freeze and options.tune == "all" and not options.scratch
     if options.lr is None and is_partly_frozen and task.counts["train"] < 500:
         # Features that are good enough to freeze, and few images to better them with: the head does most of the work.
@@ -90,6 +92,8 @@ def _check(options: TrainOptions, task: TrainingTask) -> None:
             raise UsageError(f"{name} does nothing without {condition}.")
     if options.scratch and (options.freeze or options.tune != "all"):
         log.warning("The model starts from fresh weights, and those that are frozen will stay random.")
+    if options.warmup_epochs >= options.epochs:
+        log.warning("The warm-up lasts the whole run, so the rate never reaches its peak. Lower --warmup-epochs.")
 
 
 def resumed(saved: TrainOptions, asked: TrainOptions, run: Path) -> TrainOptions:
@@ -101,7 +105,7 @@ def resumed(saved: TrainOptions, asked: TrainOptions, run: Path) -> TrainOptions
         if value != before and name not in _MAY_CHANGE and not was_an_object:
             raise UsageError(
                 f"{run} was started with {name} {before!r}, so it cannot resume with {value!r}. "
-                f"To go on from its weights with other options, start another run with --model {run}."
+                f"Start afresh with --overwrite, or from its weights in another run with --model {run}."
             )
     if asked.epochs and asked.epochs != saved.epochs:
         log.warning(f"The schedule now spans {asked.epochs} epochs instead of {saved.epochs}.")

@@ -95,6 +95,8 @@ class Loop:
         figures = evaluation.metrics
         if not math.isfinite(figures.get("loss") or 0):
             self._diverged("The validation loss is not finite")
+        if epoch == 1 and figures[self.options.metric] is None:
+            self.display.warn(f"The validation split does not define {self.options.metric}, so the loss stands in.")
         line = {
             "epoch": epoch,
             "step": self._step_number(),

@@ -45,5 +45,8 @@ def best_epoch(history: History, metric: str) -> int:
 
 
 def _merit(line: Mapping[str, Any], metric: str) -> float:
+    """The loss stands in for a metric that the validation split does not define, such as the AUROC of one class."""
     value = line.get(f"val_{metric}")
-    return -math.inf if value is None else -value if metric == "loss" else value
+    if metric == "loss":
+        return -math.inf if value is None else -value
+    return _merit(line, "loss") if value is None else value

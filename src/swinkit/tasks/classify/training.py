@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 import math
 import tempfile
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from swinkit.data import augment
 from swinkit.data.datasets import read_dataset, save_held_out, training_splits
 from swinkit.data.preprocess import ImageLoader, adjust, fit_bands
 from swinkit.data.samples import Samples, class_key
-from swinkit.models import Classifier, Preprocessing, Swin, build
+from swinkit.models import Classifier, Swin, build
 from swinkit.tasks.classify.defaults import TINY, classifier_defaults
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
 from swinkit.tasks.classify.matching import match_classes
@@ -27,14 +28,16 @@ from swinkit.tasks.classify.metrics import classification_metrics
 from swinkit.tasks.classify.sections import sections
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 
+log = logging.getLogger("swinkit")
+
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 class _TrainingImages(Examples):
     """Batches of augmented images and their targets, (B, classes)."""
 
-    def __init__(self, samples: Samples, classes: int, preprocessing: Preprocessing, options: TrainOptions) -> None:
-        self.samples, self.classes, self.loader = samples, classes, ImageLoader(preprocessing)
+    def __init__(self, samples: Samples, classes: int, loader: ImageLoader, options: TrainOptions) -> None:
+        self.samples, self.classes, self.loader, preprocessing = samples, classes, loader, loader.preprocessing
         self.options = dataclasses.replace(options, model=None, teacher=None)
         self.mean, self.std = torch.tensor([preprocessing.mean, preprocessing.std])[..., None, None]
         self.augmentation = augment.Augmentation(
@@ -66,8 +69,8 @@ class _TrainingImages(Examples):
 class _EvaluationImages(Examples):
     """Batches of images as `predict` sees them, and their indices."""
 
-    def __init__(self, samples: Samples, preprocessing: Preprocessing) -> None:
-        self.samples, self.loader = samples, ImageLoader(preprocessing)
+    def __init__(self, samples: Samples, loader: ImageLoader) -> None:
+        self.samples, self.loader = samples, loader
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -105,6 +108,11 @@ class Classification(TrainingTask):
         else:
             model = _open(options.model, **shape)
         preprocessing = adjust(dataclasses.replace(model.preprocessing, ranges=ranges), range=options.range)
+        if (own := model.preprocessing.ranges) and own != ranges and not (options.range or options.scratch):
+            log.warning(
+                f"The model was trained on values from {own[0][0]:g} to {own[0][1]:g} (in the first band), "
+                "but this run scales them to suit its own data. To choose the scaling, give --range LO HI."
+            )
         if options.augment == "medical" or max(preprocessing.size) <= TINY:
             preprocessing = dataclasses.replace(preprocessing, resize=None)
 
@@ -147,9 +155,9 @@ class Classification(TrainingTask):
         self._loss = Loss(options, data.multi_label, balance.to(device), teacher)
         self._loader = ImageLoader(preprocessing)
         splits: dict[Split, Examples] = {
-            split: _EvaluationImages(data.splits[split], preprocessing) for split in self.counts
+            split: _EvaluationImages(data.splits[split], self._loader) for split in self.counts
         }
-        return splits | {"train": _TrainingImages(data.splits["train"], len(data.classes), preprocessing, options)}
+        return splits | {"train": _TrainingImages(data.splits["train"], len(data.classes), self._loader, options)}
 
     def _teacher_columns(self, teacher: Classifier) -> list[int]:
         if teacher.multi_label != self.data.multi_label:
