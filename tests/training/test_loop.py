@@ -189,3 +189,15 @@ def test_a_models_own_range_is_not_replaced_in_silence(fit, caplog):
     assert "was trained on" not in caplog.text
     assert swinkit.load(fit(model=windowed).out).preprocessing.ranges is None
     assert "was trained on values from 50 to 200" in caplog.text
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_gradient_mode_changes_nothing(fit, mode):
+    with mode():
+        inside = fit().out
+    assert same(weights_of(inside), weights_of(fit().out))
+
+
+def test_a_notice_about_the_images_comes_once(fit, caplog):
+    fit(range=(0, 4000))
+    assert caplog.text.count("it has 8 bits") == 1

@@ -46,7 +46,7 @@ class Processes:
                 stack.enter_context(torch.accelerator.device_index(self.device.index))
                 indices = [torch.accelerator.current_device_index()]
             stack.enter_context(torch.random.fork_rng(indices, device_type=self.device.type))
-            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
             yield
 
     def wrap(self, module: nn.Module) -> nn.Module:
