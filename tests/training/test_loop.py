@@ -151,7 +151,9 @@ def test_defaults_follow_the_model_and_are_printed(fit, caplog):
     tuned, fresh = resolved(), resolved(scratch=True)
     assert (tuned.freeze, fresh.freeze) == (1, 0)
     assert tuned.lr < fresh.lr == fresh.head_lr and tuned.head_lr > tuned.lr
-    assert resolved(freeze=0).lr > 3 * tuned.lr
+    whole = resolved(freeze=0)
+    assert whole.lr > 3 * tuned.lr
+    assert [resolved(freeze=0, lr=lr).head_lr for lr in (1e-6, 1e-4, 0.05)] == [2e-5, whole.head_lr, 0.05]
     assert resolved(accumulate=4).lr == pytest.approx(2 * tuned.lr, rel=0.05)
     assert f"lr={tuned.lr}" in caplog.text and "images/s" in caplog.text and " left" in caplog.text
 

@@ -48,11 +48,12 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
         options = options.otherwise(lr=_rounded(1.5e-5 * growth), head_lr=_rounded(1.4e-3 * growth))
     lr = (2.5e-4 if options.scratch else 5e-4 if options.tune == "biases" else 5e-5) * growth
     options = options.otherwise(lr=_rounded(lr), weight_decay=0.05)
-    head_over_backbone = {"all": 20, "biases": 2, "head": 60}[options.tune]
+    # A new head needs a higher rate than the backbone, but someone who raises the backbone's has not asked for more.
+    head_lr = {"all": 20, "biases": 2, "head": 60}[options.tune] * min(options.lr, _rounded(lr))
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     options = options.otherwise(
-        head_lr=options.lr if options.scratch else _rounded(head_over_backbone * options.lr),
+        head_lr=options.lr if options.scratch else max(_rounded(head_lr), options.lr),
         head_weight_decay=options.weight_decay,
         layer_decay=1.0,
         warmup_epochs=min(options.epochs / 10, 5.0),
