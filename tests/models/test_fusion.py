@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import randomise, tiny_swin, tiny_vit
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
@@ -128,13 +129,15 @@ def test_frozen_parameters_and_drop_path(by_modules, trained):
     torch.testing.assert_close(gradients(), by_modules(gradients), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_gradient_penalty(by_modules, version):
-    model = tiny_swin(version=version)
+@pytest.mark.parametrize("make", [tiny_swin, lambda: tiny_swin(version=2), tiny_vit], ids=["v1", "v2", "vit"])
+def test_a_gradient_penalty(by_modules, make):
+    model = make()
 
     def penalty_gradients():
         x = X.clone().requires_grad_()
-        slopes = torch.autograd.grad(model(x).square().sum(), [x, *block(model).parameters()], create_graph=True)
+        with sdpa_kernel(SDPBackend.MATH):  # as any ViT needs
+            loss = model(x).square().sum()
+        slopes = torch.autograd.grad(loss, [x, *model.parameters()], create_graph=True)
         return torch.autograd.grad(sum(slope.square().sum() for slope in slopes), model.parameters())
 
     for ours, expected in zip(penalty_gradients(), by_modules(penalty_gradients), strict=True):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 
@@ -30,7 +31,9 @@ def gradients_by_reference(
     # Through aliases, so that an input which depends on another, or is given twice, counts once in each place.
     inputs = [value.view_as(value) if need else value for value, need in zip(inputs, needed, strict=True)]
     wanted = [value for value, need in zip(inputs, needed, strict=True) if need]
-    grads = iter(torch.autograd.grad(function(*inputs), wanted, grad, create_graph=True, allow_unused=True))
+    with sdpa_kernel(SDPBackend.MATH):  # the only one with a second derivative
+        result = function(*inputs)
+    grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=True, allow_unused=True))
     return [next(grads) if need else None for need in needed]
 
 
