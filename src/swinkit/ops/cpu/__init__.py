@@ -29,7 +29,7 @@ def kernel_name() -> str:
 
 
 def takes_attention(qkv: Tensor) -> bool:
-    return _BUILT and qkv.is_cpu and qkv.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return _KERNEL is not None and qkv.is_cpu and qkv.dtype in (torch.float32, torch.bfloat16, torch.float16)
 
 
 def steps_for(x: Tensor) -> Steps | None:
@@ -52,7 +52,6 @@ def _attention_in_step(*arguments: Any) -> Tensor:
 
 
 _KERNEL = _open()
-_BUILT = _KERNEL is not None
 # With 128-bit vectors, torch's own matrix products are the faster ones, so only attention is replaced.
 _STEPS = CpuSteps(_KERNEL, _attention_in_step) if _KERNEL and _KERNEL.name != "portable" else None
 
