@@ -27,5 +27,13 @@ def pick_dtype(precision: str | None) -> torch.dtype:
     return PRECISIONS[(precision or "fp32").lower()]
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA's allocator has an exception of its own; the others say so in a RuntimeError."""
+    text = str(error)
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text or "out of memory" in text
+    )
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from swinkit import weights
-from swinkit._device import pick_device, pick_dtype
+from swinkit._device import is_out_of_memory, pick_device, pick_dtype
 from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit._progress import stderr, with_progress
 from swinkit.data.images import Source, UnreadableImage, name_of
@@ -121,8 +121,8 @@ class Runner:
         try:
             with torch.no_grad(), reduced:
                 return step(torch.stack(images).to(self.device, next(self.model.parameters()).dtype)).float().cpu()
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
                 raise SwinkitError(f"Out of memory on {self.device}. Lower --batch-size or --size.") from error
             raise
 

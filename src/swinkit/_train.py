@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from swinkit import weights
-from swinkit._device import pick_device
+from swinkit._device import is_out_of_memory, pick_device
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._train_options import TrainOptions, read_config
 from swinkit.data.files import at_home
@@ -166,11 +164,7 @@ def _explaining_memory() -> Iterator[None]:
                 "Reading images failed, most likely for lack of memory or shared memory. Lower --workers. "
                 f"({text.splitlines()[0]})"
             ) from error
-        if (
-            isinstance(error, MemoryError | torch.OutOfMemoryError)
-            or "allocate memory" in text
-            or "out of memory" in text
-        ):
+        if is_out_of_memory(error):
             raise SwinkitError(
                 "Out of memory. These keep the recipe as it is, and work with --resume: halve "
                 "--batch-size and double --accumulate, or add --checkpointing. "
