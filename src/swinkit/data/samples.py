@@ -23,6 +23,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_COLUMNS = ("spans", "labels", "groups", "rows")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,19 @@ class Samples(Sequence[str]):
     spans: np.ndarray  # (N, 2): where each name starts and ends in `text`
     labels: np.ndarray  # (N, most labels on one image): class indices, padded with -1
     groups: np.ndarray  # (N,): equal for images that must stay in one split
+    rows: np.ndarray  # (N,): each image's place in the whole listing, by which its mask or its objects are found
+
+    @staticmethod
+    def of(root: str, names: Sequence[str], classes: Sequence[Iterable[int]]) -> "Samples":
+        """Images by their paths from `root`, each with the classes that occur in it."""
+        encoded = [os.fsencode(name) for name in names]
+        ends = np.cumsum([0, *map(len, encoded)])
+        present = [sorted(set(indices)) for indices in classes]
+        labels = np.full((len(names), max([1, *map(len, present)])), -1, np.int32)
+        for row, indices in zip(labels, present, strict=True):
+            row[: len(indices)] = indices
+        groups = np.array(list(map(stable_hash, encoded)), np.uint64)
+        return Samples(root, b"".join(encoded), np.c_[ends[:-1], ends[1:]], labels, groups, np.arange(len(names)))
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -48,7 +62,12 @@ class Samples(Sequence[str]):
 
     def select(self, which: Any) -> "Samples":
         """The samples that a mask, a slice or some indices pick."""
-        return replace(self, spans=self.spans[which], labels=self.labels[which], groups=self.groups[which])
+        return replace(self, **{name: getattr(self, name)[which] for name in _COLUMNS})
+
+    def joined(self, *others: "Samples") -> "Samples":
+        """These samples, and then others of the same listing."""
+        columns: Any = {name: np.concatenate([getattr(part, name) for part in (self, *others)]) for name in _COLUMNS}
+        return replace(self, **columns)
 
     def counts(self, classes: int) -> np.ndarray:
         """Images in each class."""
@@ -139,7 +158,7 @@ class Collector:
             log.warning(f"{path}: {unlabelled.sum():,} of its images have no label and are left out.")
             kept &= ~unlabelled
         spans = np.lib.stride_tricks.sliding_window_view(np.asarray(self._ends), 2)
-        samples = Samples(self.root, bytes(self._text), spans, labels, np.asarray(self._groups))
+        samples = Samples(self.root, bytes(self._text), spans, labels, np.asarray(self._groups), np.arange(len(spans)))
         masks = {split: kept & (np.asarray(self._splits) == index) for index, split in enumerate(SPLITS)}
         splits = {split: samples.select(mask) for split, mask in masks.items() if mask.any()}
         names = tuple(unicodedata.normalize("NFC", name) for name in classes)

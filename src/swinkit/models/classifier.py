@@ -1,35 +1,29 @@
 """What Swin and ViT have in common."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from swinkit.models.config import Config
+from swinkit.models.network import Network
 from swinkit.models.preprocessing import Preprocessing
 
 
-class Classifier(nn.Module):
-    """A backbone with a linear head. Its input is normalised float NCHW of any height and width."""
+class Classifier(Network):
+    """A backbone with a linear head."""
 
+    task = "classify"
     config: Config
     head: nn.Module
     feature_channels: tuple[int, ...]  # of each map from `features`
     feature_strides: tuple[int, ...]
 
     def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = config
-        self.labels: tuple[str, ...] | None = None  # one name a class
-        self.label_ids: tuple[str, ...] | None = None  # a second name a class, such as its ImageNet synset
-        self.multi_label = False  # scores are sigmoids instead of a softmax
-        self.preprocessing = Preprocessing(size=config.image_size, resize=round(min(config.image_size) / 0.875))
-        if config.in_channels != 3:
-            half = (0.5,) * config.in_channels
-            self.preprocessing = Preprocessing(size=config.image_size, resize=None, mean=half, std=half)
-        self.source: Path | None = None  # the file or folder it was loaded from
+        super().__init__(config)
+        if config.in_channels == 3:
+            self.preprocessing = Preprocessing(size=config.image_size, resize=round(min(config.image_size) / 0.875))
         self.checkpointing = False  # recompute each block in the backward pass
 
     def features(self, x: Tensor) -> list[Tensor]:

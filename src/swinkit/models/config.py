@@ -21,13 +21,13 @@ class _Shared:
     drop_path: float = 0.0  # at the last block; it rises linearly from 0 at the first
 
     def __post_init__(self) -> None:
-        _counts(self, "in_channels", "image_size")
-        _counts(self, "num_classes", least=0)
-        _require(len(self.image_size) == 2, f"image_size must be (height, width), not {self.image_size}")
-        _counts(self, "patch_size", "width")
-        _require(self.width * self.mlp_ratio >= 1, f"mlp_ratio must leave the MLP a channel, not be {self.mlp_ratio}")
+        counts(self, "in_channels", "image_size")
+        counts(self, "num_classes", least=0)
+        require(len(self.image_size) == 2, f"image_size must be (height, width), not {self.image_size}")
+        counts(self, "patch_size", "width")
+        require(self.width * self.mlp_ratio >= 1, f"mlp_ratio must leave the MLP a channel, not be {self.mlp_ratio}")
         for name in ("dropout", "drop_path"):
-            _require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1, not {getattr(self, name)}")
+            require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1, not {getattr(self, name)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,20 +48,20 @@ class SwinConfig(_Shared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _counts(self, "depths", "heads", "window")
-        _require(self.version in (1, 2), f"version must be 1 or 2, not {self.version!r}")
+        counts(self, "depths", "heads", "window")
+        require(self.version in (1, 2), f"version must be 1 or 2, not {self.version!r}")
         kinds = get_args(Position)
-        _require(self.position in kinds, f"position must be one of {', '.join(kinds)}, not {self.position!r}")
+        require(self.position in kinds, f"position must be one of {', '.join(kinds)}, not {self.position!r}")
         stages = len(self.depths)
-        _require(stages > 0, "depths must name at least one stage")
+        require(stages > 0, "depths must name at least one stage")
         if self.pretrained_window is not None:
-            _counts(self, "pretrained_window")
+            counts(self, "pretrained_window")
         for name in ("heads", "window", "pretrained_window"):
             value = getattr(self, name)
-            _require(value is None or len(value) == stages, f"{name} needs {stages} values, one a stage, not {value}")
-        _require(set(self.output_norms) <= set(range(stages)), f"output_norms must name stages 0 to {stages - 1}")
+            require(value is None or len(value) == stages, f"{name} needs {stages} values, one a stage, not {value}")
+        require(set(self.output_norms) <= set(range(stages)), f"output_norms must name stages 0 to {stages - 1}")
         for width, heads in zip(self.widths, self.heads, strict=True):
-            _require(width % heads == 0, f"heads: {heads} does not divide a stage's width, {width}")
+            require(width % heads == 0, f"heads: {heads} does not divide a stage's width, {width}")
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -81,9 +81,9 @@ class ViTConfig(_Shared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _counts(self, "depth", "heads")
-        _require(self.position in ("none", "absolute"), f"a ViT's position is none or absolute, not {self.position!r}")
-        _require(self.width % self.heads == 0, f"heads: {self.heads} does not divide the width, {self.width}")
+        counts(self, "depth", "heads")
+        require(self.position in ("none", "absolute"), f"a ViT's position is none or absolute, not {self.position!r}")
+        require(self.width % self.heads == 0, f"heads: {self.heads} does not divide the width, {self.width}")
 
 
 Config = SwinConfig | ViTConfig
@@ -95,13 +95,13 @@ def patch_grid(config: Config) -> tuple[int, int]:
     return -(-height // config.patch_size), -(-width // config.patch_size)
 
 
-def _require(holds: bool, message: str) -> None:
+def require(holds: bool, message: str) -> None:
     if not holds:
         raise UsageError(f"{message}.")
 
 
-def _counts(config: _Shared, *names: str, least: int = 1) -> None:
+def counts(config: object, *names: str, least: int = 1) -> None:
     for name in names:
         value = getattr(config, name)
         for number in value if isinstance(value, tuple) else (value,):
-            _require(type(number) is int and number >= least, f"{name} takes whole numbers from {least}, not {value!r}")
+            require(type(number) is int and number >= least, f"{name} takes whole numbers from {least}, not {value!r}")
