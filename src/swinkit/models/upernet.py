@@ -1,0 +1,140 @@
+"""UperNet (Xiao et al. 2018), as the Swin paper uses it. Maps are NCHW, with the channels last in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swinkit.models import fusion
+from swinkit.models.config import counts, require
+from swinkit.models.fusion import Part
+from swinkit.models.network import DenseConfig, DenseNetwork
+from swinkit.models.pyramid import Pyramid, make_backbone
+from swinkit.models.resampling import average_pool, convolve_upsampled, upsample
+
+
+@dataclass(frozen=True, kw_only=True)
+class UperNetConfig(DenseConfig):
+    """The defaults are the Swin paper's."""
+
+    width: int = 512
+    pool_sizes: tuple[int, ...] = (1, 2, 3, 6)  # the coarsest map is averaged into grids of these sides
+    auxiliary_width: int = 256  # 0: no auxiliary head
+    norm: Literal["batch", "group"] = "batch"
+    dropout: float = 0.1  # of whole channels, before each classifier
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        counts(self, "width", "pool_sizes")
+        counts(self, "auxiliary_width", least=0)
+        require(self.norm in ("batch", "group"), f"norm must be batch or group, not {self.norm!r}")
+        require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
+
+
+class BatchNorm(nn.BatchNorm2d):
+    """One value a channel, as one image pooled to 1 x 1 has, gives no statistics, so the running ones serve."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and input.numel() == self.num_features:
+            return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        return super().forward(input)
+
+
+class ConvBlock(nn.Module):
+    """A convolution, a norm and a ReLU, over maps that are upsampled to the first one's size and joined."""
+
+    def __init__(self, channels: int, width: int, kernel: int, config: UperNetConfig) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(channels, width, kernel, padding=kernel // 2, bias=False)
+        groups = max(count for count in range(1, 33) if width % count == 0 and (count == 1 or width >= 4 * count))
+        self.norm = BatchNorm(width) if config.norm == "batch" else nn.GroupNorm(groups, width)
+
+    def forward(self, x: Tensor, *coarser: Tensor) -> Tensor:
+        if not coarser:
+            x = self.conv(x)
+        elif fusion.fused_steps(self, x, (Part("conv", nn.Conv2d),)) and self._is_three_by_three():
+            x = convolve_upsampled([x, *coarser], self.conv.weight)
+        else:
+            x = self.conv(torch.cat([x, *(upsample(other, x.shape[2:]) for other in coarser)], 1))
+        return F.relu(self.norm(x))
+
+    def _is_three_by_three(self) -> bool:
+        """Whether `conv`, which anyone may replace, still has the geometry it was built with."""
+        conv = self.conv
+        geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode)
+        return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and conv.bias is None
+
+
+class Head(nn.Module):
+    """Pyramid pooling on the coarsest map, a feature pyramid down from there, and one convolution over all of it."""
+
+    def __init__(self, channels: Sequence[int], config: UperNetConfig) -> None:
+        super().__init__()
+        *finer, top = channels
+        width, self.pool_sizes = config.width, config.pool_sizes
+        self.pools = nn.ModuleList(ConvBlock(top, width, 1, config) for _ in self.pool_sizes)
+        self.fuse_pools = ConvBlock(top + len(self.pool_sizes) * width, width, 3, config)
+        self.laterals = nn.ModuleList(ConvBlock(count, width, 1, config) for count in finer)
+        self.levels = nn.ModuleList(ConvBlock(width, width, 3, config) for _ in finer)
+        self.fuse_levels = ConvBlock(len(channels) * width, width, 3, config)
+        self.dropout = nn.Dropout2d(config.dropout)
+        self.classifier = _classifier(width, config.num_classes)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        pooled = [block(average_pool(maps[-1], size)) for block, size in zip(self.pools, self.pool_sizes, strict=True)]
+        x = self.fuse_pools(maps[-1], *pooled)
+        levels = [x]
+        for index in reversed(range(len(self.levels))):
+            x = self.laterals[index](maps[index]) + upsample(x, maps[index].shape[2:])
+            levels.insert(0, self.levels[index](x))
+        return self.classifier(self.dropout(self.fuse_levels(*levels)))
+
+
+class AuxiliaryHead(nn.Module):
+    """A second, shallow head on the third map, for training only."""
+
+    def __init__(self, channels: Sequence[int], config: UperNetConfig) -> None:
+        super().__init__()
+        self.level = min(2, len(channels) - 1)
+        self.block = ConvBlock(channels[self.level], config.auxiliary_width, 3, config)
+        self.dropout = nn.Dropout2d(config.dropout)
+        self.classifier = _classifier(config.auxiliary_width, config.num_classes)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return self.classifier(self.dropout(self.block(maps[self.level])))
+
+
+class UperNet(DenseNetwork):
+    task = "segment"
+    config: UperNetConfig
+
+    def __init__(self, config: UperNetConfig) -> None:
+        super().__init__(config)
+        self.backbone = make_backbone(config.backbone)
+        self.pyramid = Pyramid(config.backbone)
+        self.head = Head(self.pyramid.channels, config)
+        self.auxiliary_head = AuxiliaryHead(self.pyramid.channels, config) if config.auxiliary_width else None
+
+    def features(self, x: Tensor) -> list[Tensor]:
+        """The NCHW maps that the head reads, finest first."""
+        return self.pyramid(self.backbone.features(x), x.shape[2:])
+
+    def forward(self, x: Tensor, coarse: bool = False) -> Tensor:
+        """Logits (B, classes, H, W). `coarse` leaves them at the finest map's size, before their bilinear resizing."""
+        logits = self.head(self.features(x))
+        return logits if coarse else upsample(logits, x.shape[2:])
+
+    def training_logits(self, x: Tensor) -> list[Tensor]:
+        """The head's logits, then the auxiliary head's if there is one, each at the size of the map it reads."""
+        maps = self.features(x)
+        return [head(maps) for head in (self.head, self.auxiliary_head) if head is not None]
+
+
+def _classifier(width: int, num_classes: int) -> nn.Conv2d:
+    layer = nn.Conv2d(width, num_classes, 1)
+    nn.init.normal_(layer.weight, std=0.01)
+    nn.init.zeros_(layer.get_parameter("bias"))
+    return layer
