@@ -1,0 +1,103 @@
+"""Everything that decides a detector's shape and arithmetic. The defaults are the Swin paper's Faster R-CNN."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from swinkit.models.config import Config, counts, require
+from swinkit.models.network import DenseConfig, as_backbone
+
+Head = Literal["rcnn", "cascade", "atss"]
+BoxLoss = Literal["l1", "giou"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectorConfig(DenseConfig):
+    head: Head = "rcnn"
+    masks: bool = False
+    width: int = 256  # of the pyramid and of every convolution after it
+    norm: bool = False  # in the pyramid, mask heads and fully connected layers; box convolutions always have one
+    min_stride: int = 4  # the finest level that finds boxes
+    max_stride: int = 64  # levels are added to the backbone's until one is this coarse
+    anchor_scale: float = 8.0  # an anchor's side, in strides
+    box_convs: int = 0  # in each box head, or in each of ATSS's two towers
+    iou_scores: bool = False  # weight a score by its box's predicted IoU; otherwise ATSS weights it by centredness
+
+    # The rest is for rcnn and cascade.
+    anchor_iou: float = 0.7  # an anchor that overlaps an object this much learns to propose it
+    proposals: int = 1000  # an image
+    jittered_boxes: int = 0  # noisy copies of an image's true boxes, which join its proposals in training
+    box_samples: int = 512  # regions of an image that each stage trains on
+    positive_fraction: float = 0.25  # the most of them that are objects
+    box_fcs: int = 2
+    fc_width: int = 1024
+    class_boxes: bool = True  # each class refines a region in its own way
+    box_loss: BoxLoss = "l1"
+    mask_stride: int = 4  # the finest level that masks are read from
+    mask_convs: int = 4
+    mask_heads: int = 1  # this many of the last stages train one, and their masks are averaged
+    mask_samples: int = 128  # the most regions of an image that a mask head trains on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, kinds in (("head", get_args(Head)), ("box_loss", get_args(BoxLoss))):
+            value = getattr(self, name)
+            require(value in kinds, f"{name} must be one of {', '.join(kinds)}, not {value!r}")
+        counts(self, "width", "box_samples", least=2)
+        counts(self, "min_stride", "max_stride", "proposals", "box_fcs", "fc_width")
+        counts(self, "mask_stride", "mask_heads", "mask_samples")
+        counts(self, "box_convs", "jittered_boxes", "mask_convs", least=0)
+        require(self.backbone == as_backbone(self.backbone), "a detector's Swin needs output_norms on every stage")
+        require(not (self.masks and self.head == "atss"), "the atss head finds no masks; rcnn and cascade do")
+        require(self.min_stride <= self.max_stride <= 1024, "max_stride must be from min_stride to 1024")
+        require(self.anchor_scale >= 1, f"anchor_scale must be at least 1, not {self.anchor_scale}")
+        require(0 < self.anchor_iou < 1, f"anchor_iou must be between 0 and 1, not {self.anchor_iou}")
+        require(
+            1 <= self.positive_fraction * self.box_samples < self.box_samples,
+            f"positive_fraction must leave box_samples an object and a background, not be {self.positive_fraction}",
+        )
+        require(self.mask_heads <= self.stages, f"mask_heads must be at most {self.stages}, one a stage")
+
+    @property
+    def stages(self) -> int:
+        return 3 if self.head == "cascade" else 1
+
+
+def paper_config(backbone: Config, num_classes: int, *, head: Head = "rcnn", masks: bool = False) -> DetectorConfig:
+    """The heads that the Swin paper trains on COCO."""
+    config = DetectorConfig(backbone=as_backbone(backbone), num_classes=num_classes, head=head, masks=masks)
+    if head == "cascade":
+        return replace(config, box_convs=4, box_fcs=1, box_loss="giou", mask_heads=3)
+    if head == "atss":
+        return replace(config, min_stride=8, max_stride=128, box_convs=4)
+    return config
+
+
+def light_config(backbone: Config, num_classes: int, *, head: Head = "rcnn", masks: bool = False) -> DetectorConfig:
+    """Heads that cost less than a Swin-T and learn in a few hundred small batches."""
+    config = DetectorConfig(
+        backbone=as_backbone(backbone),
+        num_classes=num_classes,
+        head=head,
+        masks=masks,
+        width=96,
+        norm=True,
+        min_stride=8,
+        iou_scores=True,
+    )
+    if head == "atss":
+        return replace(config, box_convs=3)
+    return replace(
+        config,
+        anchor_scale=4.0,
+        anchor_iou=0.5,
+        proposals=200,
+        jittered_boxes=24,
+        box_samples=64,
+        positive_fraction=0.5,
+        box_convs=2 if head == "rcnn" else 1,
+        box_fcs=1,
+        fc_width=256,
+        class_boxes=False,
+        box_loss="giou",
+        mask_samples=12,
+    )
