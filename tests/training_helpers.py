@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import swinkit
 from swinkit.models import Preprocessing, SwinConfig, build
-from swinkit.tasks.classify.training import Classification
+from swinkit.tasks.classify.training import Training
 from swinkit.training import report
 
 CLASSES = ("blue", "green", "red")
@@ -117,7 +117,7 @@ def train_until_signal(data, out, options, where, number, signal_number):
 
         setattr(owner, name, counted)
 
-    for owner, name in [(os, "replace"), (os, "rename")] if where == "rename" else [(Classification, where)]:
+    for owner, name in [(os, "replace"), (os, "rename")] if where == "rename" else [(Training, where)]:
         patch(owner, name)
     report.render = lambda *args: ""
     try:

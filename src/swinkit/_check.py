@@ -5,33 +5,54 @@ from collections.abc import Sequence
 from functools import partial
 from hashlib import blake2b
 from itertools import chain
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from swinkit import tasks
+from swinkit._files import atomic_path, check_folder
 from swinkit._progress import with_progress
-from swinkit.data.datasets import VAL_FRACTION, read_dataset, training_splits
+from swinkit._train_options import checked
+from swinkit.data.datasets import VAL_FRACTION, training_splits
+from swinkit.data.files import at_home
 from swinkit.data.images import Source
 from swinkit.data.preprocess import ImageLoader, adjust, fit_bands
-from swinkit.data.samples import Samples
+from swinkit.data.samples import Dataset, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
 from swinkit.models import Preprocessing
+
+PICTURES = 12  # of each split
 
 
 def check(
     data: str | os.PathLike[str],
     *,
+    task: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    ignore_index: int | str | None = None,
     val_fraction: float = VAL_FRACTION,
     seed: int = 0,
     range: Sequence[float] | None = None,
     workers: int | None = None,
 ) -> dict[str, Any]:
-    """Decode every image of a data set, and report what training would use and skip, as `check --json` prints it."""
-    workers, given = pick_workers(workers), read_dataset(data)
+    """Decode every image of a data set, and report what training would use and skip, as `check --json` prints it.
+
+    `out` names a folder for some images of each split, drawn with their labels as training reads them.
+    """
+    workers, folder = pick_workers(workers), None if out is None else check_folder(Path(at_home(out)), overwrite)
+    task = task.lower() if task else tasks.task_of_data(data)
+    checking = tasks.part(task, "checking")
+    given = checking.read(
+        at_home(data), **tasks.own_options(checking.read, task, ignore_index=checked("ignore_index", ignore_index))
+    )
     dataset = training_splits(given, val_fraction=val_fraction, seed=seed)
     channels, ranges = fit_bands(dataset.splits["train"])
     steps = adjust(Preprocessing(mean=(0.0,) * channels, std=(1.0,) * channels, ranges=ranges), range=range)
-    read = partial(_fingerprint, ImageLoader(steps))
+    loader = ImageLoader(steps)
+    read = partial(_fingerprint, loader)
 
     counts, unreadable, usable = {}, [], {}
     for split, samples in dataset.splits.items():
@@ -45,7 +66,10 @@ def check(
         usable[split] = readable, fingerprints[fingerprints != 0]
         per_class = dict(zip(dataset.classes, readable.counts(len(dataset.classes)).tolist(), strict=True))
         counts[split] = {"images": len(readable), "per_class": per_class}
+        if folder:
+            _draw_some(checking, dataset, readable, loader, folder / split, overwrite)
     return {
+        "task": task,
         "classes": list(dataset.classes),
         "multi_label": dataset.multi_label,
         "channels": channels,
@@ -54,7 +78,18 @@ def check(
         "splits": counts,
         "unreadable": unreadable,
         "duplicates": _across_splits(usable),
+        **checking.describe(dataset),
     }
+
+
+def _draw_some(
+    checking: ModuleType, dataset: Dataset, samples: Samples, loader: ImageLoader, folder: Path, overwrite: bool
+) -> None:
+    """Evenly spread through the split. A number keeps the names apart, and the user's paths out of ours."""
+    chosen = np.unique(np.linspace(0, len(samples) - 1, min(PICTURES, len(samples))).round().astype(int))
+    for number, index in enumerate(chosen.tolist(), 1):
+        with atomic_path(folder / f"{number:02}-{Path(samples[index]).stem[:60]}.png", overwrite) as draft:
+            checking.draw(dataset, samples, index, loader).save(draft, compress_level=1)
 
 
 def _fingerprint(loader: ImageLoader, source: Source) -> int:

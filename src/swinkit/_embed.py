@@ -15,9 +15,10 @@ import torch
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path, refuse_existing
-from swinkit._inference import Model, Runner, completed, tracked
+from swinkit._inference import completed, tracked
 from swinkit.data.files import at_home
 from swinkit.data.stream import Images, expand
+from swinkit.tasks.runner import Model, Runner
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +70,12 @@ def check_destination(out: str | os.PathLike[str], overwrite: bool) -> Path:
 
 
 def embeddings(runner: Runner, images: Images) -> Iterator[Embedding]:
-    for output in runner.run(runner.model.embed, expand(images)):
-        yield Embedding(output.input.path, None if output.values is None else output.values.numpy(), output.error)
+    if runner.model.task != "classify":
+        raise UsageError("embed takes a classifier. A segmenter's or a detector's is its `backbone`, in Python.")
+    return (
+        Embedding(output.input.path, None if output.values is None else output.values.numpy(), output.error)
+        for output in runner.run(runner.model.embed, expand(images))
+    )
 
 
 def saving(results: Iterable[Embedding], out: Path, overwrite: bool) -> Iterator[Embedding]:

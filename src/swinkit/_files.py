@@ -15,6 +15,14 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
         raise UsageError(f"{path} already exists. Choose another name, or replace it with --overwrite.")
 
 
+def check_folder(folder: Path, overwrite: bool) -> Path:
+    """A folder that results may be written into."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file, and out names a folder.")
+    refuse_existing(folder, overwrite)
+    return folder
+
+
 @contextmanager
 def atomic_path(path: Path, overwrite: bool = False) -> Iterator[Path]:
     """A scratch path at which to make a file or a folder. It becomes `path` if the block ends without an error."""

@@ -1,130 +1,16 @@
-"""Running a model over many images: what `predict`, `embed` and `evaluate` share."""
+"""Streams of results: what `predict`, `embed` and `explain` share."""
 
-import copy
-import logging
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
-import torch
-from PIL import Image
-from torch import Tensor, nn
-
-from swinkit import weights
-from swinkit._device import is_out_of_memory, pick_device, pick_dtype
-from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit._progress import stderr, with_progress
-from swinkit.data.images import Source, UnreadableImage, name_of
-from swinkit.data.preprocess import ImageLoader, adjust
-from swinkit.data.stream import Images, Input, expand, pick_workers, read_batches
-from swinkit.models import Classifier
-from swinkit.weights.adapt import Overrides
-
-log = logging.getLogger("swinkit")
+from swinkit.data.stream import Images, expand
 
 T = TypeVar("T")
-Model: TypeAlias = Classifier | str | os.PathLike[str]
-
-_OPTIONS = {"top_k", "split", "out", "overwrite", "range", "batch_size", "device", "precision", "workers"}
-_OVERRIDES = {field.name for field in fields(Overrides)}
-
-
-@dataclass(frozen=True)
-class Output:
-    """What the model made of one image, or else why it made nothing."""
-
-    input: Input
-    values: Tensor | None = None  # float32, on the CPU
-    thumbnail: Image.Image | None = None
-    error: str | None = None
-
-
-class Runner:
-    """A model on its device, with a reader for its images.
-
-    A model that the caller owns is never changed. If it is in training mode or on another device, a copy runs.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        *,
-        size: int | Sequence[int] | None = None,
-        range: Sequence[float] | None = None,
-        batch_size: int | None = None,
-        device: str | torch.device | None = None,
-        precision: str | None = None,
-        workers: int | None = None,
-        **overrides: Any,
-    ) -> None:
-        if batch_size is not None and batch_size < 1:
-            raise UsageError(f"batch_size must be 1 or more, not {batch_size}.")
-        self.workers, self.precision, self.device = pick_workers(workers), pick_dtype(precision), pick_device(device)
-        for name in overrides.keys() - _OVERRIDES:
-            raise UsageError(f"There is no option {name!r} here.{suggest(name, (_OPTIONS | _OVERRIDES) - {name})}")
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
-        if isinstance(model, str | os.PathLike):
-            self.model = weights.load(model, size=size, **overrides).to(self.device)
-        else:
-            if not hasattr(model, "preprocessing"):
-                raise UsageError(
-                    f"The first argument is a swinkit model or a name to load, not {type(model).__name__}."
-                )
-            if overrides:
-                raise UsageError(f"{', '.join(overrides)}: not an option here. Overrides go to swinkit.load.")
-            first = next(model.parameters())
-            if device is None and first.device.type != "cpu":
-                self.device = first.device
-            dtype = torch.float32 if precision else first.dtype
-            there = first.device == torch.empty(0, device=self.device).device and first.dtype == dtype
-            ready = there and not any(module.training for module in model.modules())
-            self.model = model if ready else copy.deepcopy(model).to(self.device, dtype).eval()
-        self.loader = ImageLoader(adjust(self.model.preprocessing, size=size, range=range))
-        height, width = self.loader.preprocessing.size
-        at_224 = 8 if self.device.type == "cpu" else 64
-        self.batch_size = batch_size or min(max(at_224 * 224**2 // (height * width), 1), 256)
-
-    def run(
-        self, step: Callable[[Tensor], Tensor], inputs: Iterable[Input], thumbnail: int | None = None
-    ) -> Iterator[Output]:
-        """Pass the inputs through `step` in batches, and give one Output for each, in order. Failures are logged."""
-
-        def read(source: Source) -> tuple[Tensor, Image.Image | None]:
-            return self.loader.prepare(source), self.loader.thumbnail(source, thumbnail) if thumbnail else None
-
-        # On a CPU, reading and computing take turns: a reader that displaces one model thread stalls them all.
-        ahead = 0 if self.device.type == "cpu" else 2
-        for batch in read_batches(read, inputs, batch_size=self.batch_size, workers=self.workers, ahead=ahead):
-            images = [item.value[0] for item in batch if item.value]
-            rows = iter(self._forward(step, images) if images else ())
-            for item in batch:
-                error = item.error
-                if item.value:
-                    values = next(rows)
-                    if values.isfinite().all():
-                        yield Output(item.input, values, item.value[1])
-                        continue
-                    reason = "the model's output is not finite; try --precision fp32, or check the weights"
-                    error = UnreadableImage(name_of(item.input.source), reason)
-                assert error is not None
-                log.error(str(error))
-                yield Output(item.input, error=error.reason)
-
-    def _forward(self, step: Callable[[Tensor], Tensor], images: list[Tensor]) -> Tensor:
-        reduced = torch.autocast(self.device.type, self.precision) if self.precision != torch.float32 else nullcontext()
-        try:
-            with torch.no_grad(), reduced:
-                return step(torch.stack(images).to(self.device, next(self.model.parameters()).dtype)).float().cpu()
-        except (MemoryError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                raise SwinkitError(f"Out of memory on {self.device}. Lower --batch-size or --size.") from error
-            raise
 
 
 def tracked(results: Iterable[T], images: Images, description: str, skip: Path | None = None) -> Iterator[T]:

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from swinkit import tasks
 from swinkit._errors import UsageError
-from swinkit._files import atomic_path, refuse_existing
-from swinkit._inference import Model, Runner, completed, tracked
+from swinkit._files import atomic_path, check_folder, refuse_existing
+from swinkit._inference import completed, tracked
 from swinkit.data.files import IMAGE_SUFFIXES, at_home
 from swinkit.data.stream import Images, expand
-from swinkit.tasks.classify.results import Classification, Labeller
-
-PICTURE_SIDE = 640
+from swinkit.tasks.predictor import Predictor
+from swinkit.tasks.runner import Model, Runner
 
 
 def predict(
@@ -25,6 +25,7 @@ def predict(
     images: Images,
     *,
     top_k: int | None = None,
+    min_score: float | None = None,
     csv: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -35,7 +36,7 @@ def predict(
     precision: str | None = None,
     workers: int | None = None,
     **overrides: Any,
-) -> Iterator[Classification]:
+) -> Iterator[Any]:
     """Give one result for each image, in order, as the batches are done.
 
     `model` is a model, or whatever `load` takes, with its `overrides`. `images` is a file, a folder, a PIL image, an
@@ -53,7 +54,7 @@ def predict(
         workers=workers,
         **overrides,
     )
-    results = predictions(runner, images, top_k=top_k, csv=table, out=folder, overwrite=overwrite)
+    results = predictions(predictor_for(runner, top_k=top_k, min_score=min_score), images, table, folder, overwrite)
     return completed(tracked(results, images, "Predicting", folder)) if table or folder else results
 
 
@@ -63,32 +64,26 @@ def check_destinations(
     table, folder = (Path(at_home(path)) if path is not None else None for path in (csv, out))
     if table and (table.is_dir() or table.suffix.lower() in IMAGE_SUFFIXES):  # as `--csv *.jpg` would give
         raise UsageError(f"csv names the table to write, and {table} is a folder or an image.")
-    if folder and folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file, and out names a folder.")
-    for path in filter(None, (table, folder)):
-        refuse_existing(path, overwrite)
-    return table, folder
+    if table:
+        refuse_existing(table, overwrite)
+    return table, folder and check_folder(folder, overwrite)
+
+
+def predictor_for(runner: Runner, **options: Any) -> Predictor[Any]:
+    kind = tasks.part(runner.model.task, "prediction").Prediction
+    return kind(runner, **tasks.own_options(kind, runner.model.task, **options))
 
 
 def predictions(
-    runner: Runner, images: Images, *, top_k: int | None, csv: Path | None, out: Path | None, overwrite: bool
-) -> Iterator[Classification]:
-    """Check the options now, and do the work as the results are taken."""
-    task = Labeller(runner.model, top_k)
-
-    def results() -> Iterator[Classification]:
-        with ExitStack() as files:
-            write_row = files.enter_context(_table(csv, task.header(), overwrite)) if csv else None
-            for output in runner.run(runner.model, expand(images, out), PICTURE_SIDE if out else None):
-                result = task.result(output.input.path, output.values, output.error)
-                if write_row:
-                    write_row(task.row(result))
-                if out and output.thumbnail:
-                    with atomic_path(out / f"{output.input.name}.png", overwrite) as draft:
-                        task.draw(result, output.thumbnail).save(draft, compress_level=1)
-                yield result
-
-    return results()
+    predictor: Predictor[Any], images: Images, csv: Path | None, out: Path | None, overwrite: bool
+) -> Iterator[Any]:
+    with ExitStack() as files:
+        write_row = files.enter_context(_table(csv, predictor.header(), overwrite)) if csv else None
+        for result in predictor.results(expand(images, out), out, overwrite):
+            if write_row:
+                for row in predictor.rows(result):
+                    write_row(row)
+            yield result
 
 
 @contextmanager

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swinkit import weights
+from swinkit import tasks, weights
 from swinkit._device import is_out_of_memory, pick_device
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._train_options import TrainOptions, read_config
 from swinkit.data.files import at_home
-from swinkit.tasks.classify.training import Classification
 from swinkit.tasks.trainable import Evaluation, Split, TrainingTask
 from swinkit.training import defaults, report, schedule
 from swinkit.training.batches import Batches, reseed
@@ -42,7 +41,7 @@ def train(
     overwrite: bool = False,
     **options: Any,
 ) -> TrainResult:
-    """Train a model on class folders or a CSV file, and keep the run in the folder `out`.
+    """Train a model to classify, segment or detect, as the layout of `data` says, and keep the run in the folder `out`.
 
     `options` are the flags of `swinkit train`, such as `model="swin_s"`, `epochs=5` or `batch_size=32`. They take
     precedence over those in the TOML file `config`. `resume` continues the run in `out`, or starts it if there is none.
@@ -70,7 +69,9 @@ def _set_up(data: str, options: TrainOptions, run: RunFolder, stack: ExitStack) 
     stack.enter_context(processes.using_device())
 
     options = defaults.before_data(options)
-    task = Classification(data, options)
+    options = options.otherwise(task=options.task or tasks.task_of_data(data))
+    options.check_task()
+    task = tasks.part(options.task, "training").Training(data, options)
     reseed(options.seed, "weights")
     model = processes.on_first(lambda: weights.load(run.path / "last") if has_state else task.new_model(options))
     options = defaults.resolve(options, task, model, processes)

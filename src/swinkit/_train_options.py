@@ -5,6 +5,7 @@ import json
 import math
 import numbers
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
@@ -23,6 +24,9 @@ _PART: Limit = ("above 0 and below 1", lambda x: 0 < x < 1)
 _CHANCE: Limit = ("from 0 to 1", lambda x: 0 <= x <= 1)
 _MAGNITUDE: Limit = ("from 0 to 10", lambda x: 0 <= x <= 10)
 _SEED: Limit = ("from 0 to 2**63 - 1", lambda x: 0 <= x < 2**63)
+
+_CLASSIFY, _SEGMENT, _DETECT = ("classify",), ("segment",), ("detect",)
+_DENSE = _SEGMENT + _DETECT
 
 _OTHER_NAMES = {"learning_rate": "lr", "img_size": "size", "image_size": "size", "imgsz": "size", "amp": "precision"}
 
@@ -54,6 +58,26 @@ def _range(value: Any) -> tuple[float, float]:
     return float(value[0]), float(value[1])
 
 
+def _scales(value: Any) -> tuple[float, float]:
+    is_pair = isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_number, value))
+    if not (is_pair and 0.1 <= value[0] <= value[1] <= 10):
+        raise ValueError("two factors from 0.1 to 10, the lower first")
+    return float(value[0]), float(value[1])
+
+
+def _mask_value(value: Any) -> int | str:
+    """A whole number, or a colour in lower case."""
+    text = str(value).strip().lower()
+    if not re.fullmatch(r"-?[0-9]{1,10}|#[0-9a-f]{6}", text):
+        raise ValueError("a whole number, or a colour as #rrggbb")
+    return text if text.startswith("#") else int(text)
+
+
+def checked(name: str, value: Any) -> Any:
+    """An option of training, where another verb takes it too."""
+    return getattr(TrainOptions.parse({name: value}), name)
+
+
 def _source(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
@@ -76,8 +100,11 @@ def _class_weights(value: Any) -> str | dict[str, float]:
 
 
 def _panel(title: str) -> Callable[..., Any]:
-    def option(help: str, limit: Limit | None = None, parse: Callable[[Any], Any] | None = None) -> Any:
-        return field(default=None, metadata={"panel": title, "help": help, "limit": limit, "parse": parse})
+    def option(
+        help: str, limit: Limit | None = None, parse: Callable[[Any], Any] | None = None, only: tuple[str, ...] = ()
+    ) -> Any:
+        metadata = {"panel": title, "help": help, "limit": limit, "parse": parse, "only": only}
+        return field(default=None, metadata=metadata)
 
     return option
 
@@ -94,10 +121,17 @@ class TrainOptions:
     The types are those of a resolved run. Those that admit None may stay unset.
     """
 
-    task: Literal["classify"] = _model("What to learn. Default: read from the data's layout.")
+    task: Literal["classify", "segment", "detect"] = _model("What to learn. Default: read from the data's layout.")
     model: Any = _model("A preset, a Hub id, a saved model, a run folder or a checkpoint.", parse=_source)
     scratch: bool = _model("Take the architecture only, and start from fresh weights.")
-    size: tuple[int, int] = _model("The input size. Default: the model's own.", parse=_size)
+    head: Literal["rcnn", "cascade", "atss"] | None = _model("The kind of detector.", only=_DETECT)
+    head_width: int | None = _model("Channels in the head's feature maps.", _POSITIVE, only=_DENSE)
+    size: tuple[int, int] = _model(
+        "A classifier's input, a segmenter's crop, or the sides that a detector's images are fitted to.", parse=_size
+    )
+    resize: int | None = _model(
+        "The short side that images are scaled to; 0 keeps their own resolution.", _NOT_NEGATIVE, only=_SEGMENT
+    )
     window: int | tuple[int, ...] | None = _model("A new window for every stage, or for each.", parse=_window)
     range: tuple[float, float] | None = _model("The stored values that become black and white.", parse=_range)
 
@@ -116,28 +150,50 @@ class TrainOptions:
     lr: float = _optimising("The backbone's peak rate.", _POSITIVE)
     lr_batch: int | None = _optimising("The total batch that the rates are meant for: scale them linearly.", _POSITIVE)
     weight_decay: float = _optimising("The backbone's weight decay.", _NOT_NEGATIVE)
-    schedule: Literal["cosine", "restarts", "plateau"] = _optimising("How the rate falls after the warm-up.")
+    schedule: Literal["cosine", "linear", "steps", "restarts", "plateau"] = _optimising(
+        "How the rate falls after the warm-up."
+    )
     warmup_epochs: float = _optimising("Epochs over which the rate rises to its peak.", _NOT_NEGATIVE)
+    step_epochs: tuple[int, ...] | None = _optimising(
+        "The epochs after which steps cuts the rate tenfold.", parse=_sizes
+    )
     restart_epochs: int | None = _optimising("Epochs between restarts.", _POSITIVE)
     plateau_epochs: int | None = _optimising("Epochs with no gain after which plateau halves the rate.", _POSITIVE)
     clip: float = _optimising("The largest gradient norm; 0 for no clipping.", _NOT_NEGATIVE)
 
     augment: Literal["photo", "medical", "aerial", "none"] = _regularising("The kind of images.")
-    crop_scale: float | None = _regularising("The least part of an image's area that a random crop keeps.", _UP_TO_ONE)
+    crop_scale: float | None = _regularising(
+        "The least part of an image's area that a random crop keeps.", _UP_TO_ONE, only=_CLASSIFY + _DETECT
+    )
+    scales: tuple[float, float] | None = _regularising(
+        "The least and the most that an image is enlarged by, at random.", parse=_scales, only=_DENSE
+    )
     rand_augment: float = _regularising("RandAugment's magnitude, up to 10; 0 for none.", _MAGNITUDE)
-    mixup: float = _regularising("MixUp's alpha; 0 for none.", _NOT_NEGATIVE)
-    cutmix: float = _regularising("CutMix's alpha; 0 for none.", _NOT_NEGATIVE)
-    erasing: float = _regularising("The chance that noise replaces a part of an image.", _CHANCE)
-    label_smoothing: float = _regularising("The part of each target that is spread over all classes.", _BELOW_ONE)
+    mixup: float = _regularising("MixUp's alpha; 0 for none.", _NOT_NEGATIVE, only=_CLASSIFY)
+    cutmix: float = _regularising("CutMix's alpha; 0 for none.", _NOT_NEGATIVE, only=_CLASSIFY)
+    erasing: float = _regularising("The chance that noise replaces a part of an image.", _CHANCE, only=_CLASSIFY)
+    label_smoothing: float = _regularising(
+        "The part of each target that is spread over all classes.", _BELOW_ONE, only=_CLASSIFY + _SEGMENT
+    )
     drop_path: float = _regularising("The chance of skipping the last block's branches.", _BELOW_ONE)
     ema: float = _regularising("Evaluate and save an average of the weights with this decay; 0 for none.", _BELOW_ONE)
-    class_weights: str | dict[str, float] = _regularising("none, balanced, or as cat=2,dog=0.5.", parse=_class_weights)
+    class_weights: str | dict[str, float] = _regularising(
+        "none, balanced, or as cat=2,dog=0.5.", parse=_class_weights, only=_CLASSIFY + _SEGMENT
+    )
+    dice: float | None = _regularising(
+        "The weight of the Dice loss beside cross-entropy; 0 for none.", _NOT_NEGATIVE, only=_SEGMENT
+    )
+    ignore_index: int | str | None = _regularising(
+        "The mask value, or colour as #rrggbb, of unlabelled pixels.", parse=_mask_value, only=_SEGMENT
+    )
 
     val_fraction: float = _selecting("The part held out where the data has no validation split.", _PART)
     metric: str = _selecting("The validation figure that picks the best epoch, such as top1 or loss.")
     patience: int = _selecting("Stop after this many epochs with no gain in the metric; 0 for never.", _NOT_NEGATIVE)
 
-    teacher: Any | None = _distilling("A model with the data's classes, for this one to imitate.", parse=_source)
+    teacher: Any | None = _distilling(
+        "A model with the data's classes, for this one to imitate.", parse=_source, only=_CLASSIFY
+    )
     distill: Literal["soft", "hard"] | None = _distilling(
         "Imitate the teacher's scores, or its decisions as DeiT does."
     )
@@ -168,6 +224,12 @@ class TrainOptions:
     def otherwise(self, **defaults: Any) -> Self:
         """These options, with `defaults` for those that are unset."""
         return replace(self, **(defaults | self.given()))
+
+    def check_task(self) -> None:
+        for option in fields(self):
+            tasks = option.metadata["only"]
+            if tasks and self.task not in tasks and getattr(self, option.name) is not None:
+                raise UsageError(f"{option.name} is for --task {' or '.join(tasks)}, and this run is to {self.task}.")
 
     def total_batch(self, processes: int) -> int:
         return self.batch_size * self.accumulate * processes

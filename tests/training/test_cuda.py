@@ -8,7 +8,7 @@ from training_helpers import EVERYTHING, before_call, history_of, save_model
 from swinkit import SwinkitError
 from swinkit._train_options import read_config
 from swinkit.models import SwinConfig, build
-from swinkit.tasks.classify.training import Classification
+from swinkit.tasks.classify.training import Training
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -36,7 +36,7 @@ def test_resumes(fit, on_gpu, tmp_path, monkeypatch, precision):
     """A GPU adds in no fixed order, so the runs are close and not identical."""
     options = EVERYTHING | on_gpu | {"precision": precision, "checkpointing": True, "head_lr": 0.01}
     whole = fit(**options).out
-    losses = before_call(monkeypatch, Classification, "loss", 7, lambda: signal.raise_signal(signal.SIGINT))
+    losses = before_call(monkeypatch, Training, "loss", 7, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         fit(out=tmp_path / "cut", **options)
     fit(out=tmp_path / "cut", resume=True, **options)
@@ -52,6 +52,6 @@ def test_distils_and_resumes_on_the_cpu(fit, on_gpu):
 
 
 def test_running_out_of_memory_names_the_options_that_help(fit, on_gpu, monkeypatch):
-    before_call(monkeypatch, Classification, "loss", 1, lambda: torch.empty(2**42, device="cuda"))
+    before_call(monkeypatch, Training, "loss", 1, lambda: torch.empty(2**42, device="cuda"))
     with pytest.raises(SwinkitError, match=r"Out of memory.*--checkpointing"):
         fit(**on_gpu)

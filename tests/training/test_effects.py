@@ -13,7 +13,7 @@ import swinkit
 from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions, read_config
 from swinkit.models.layers import Block
-from swinkit.tasks.classify.training import Classification
+from swinkit.tasks.classify.training import Training
 from swinkit.training.run_folder import RunFolder
 
 TEACHER = {"teacher": True}
@@ -35,6 +35,9 @@ CHANGE_THE_WEIGHTS = [
     ("weight_decay", 10, {"head_weight_decay": 0}),
     ("schedule", "restarts", {"epochs": 2}),
     ("schedule", "plateau", {}),
+    ("schedule", "linear", {}),
+    ("schedule", "steps", {}),
+    ("step_epochs", 1, {"schedule": "steps", "epochs": 2}),
     ("warmup_epochs", 0.7, {}),
     ("restart_epochs", 2, {"schedule": "restarts", "epochs": 2}),
     ("plateau_epochs", 1, {"schedule": "plateau", "epochs": 3, "metric": "top5"}),
@@ -70,7 +73,14 @@ def teacher(tmp_path_factory):
 
 
 def test_no_option_is_left_out():
-    assert {name for name, *_ in CHANGE_THE_WEIGHTS} | TESTED_BY_NAME == {field.name for field in fields(TrainOptions)}
+    ours = {field.name for field in fields(TrainOptions) if "classify" in (field.metadata["only"] or ("classify",))}
+    assert {name for name, *_ in CHANGE_THE_WEIGHTS} | TESTED_BY_NAME == ours
+
+
+@pytest.mark.parametrize("option", [{"head": "atss"}, {"head_width": 32}, {"ignore_index": 0}, {"scales": (1, 2)}])
+def test_another_tasks_option_is_refused(fit, option):
+    with pytest.raises(UsageError, match=f"{next(iter(option))} is for --task .*this run is to classify"):
+        fit(**option)
 
 
 def test_the_same_options_give_the_same_weights(fit):
@@ -150,7 +160,7 @@ def test_val_fraction_holds_out_what_eval_then_finds(fit, tmp_path):
 @pytest.mark.parametrize(("metric", "best", "epochs"), [("top1", 2, 4), ("loss", 1, 3), ("macro_f1", 5, 5)])
 def test_metric_and_patience(fit, monkeypatch, metric, best, epochs):
     course = {"top1": [0.1, 0.9, 0.5, 0.5, 1], "loss": [1, 2, 3, 0, 0], "macro_f1": [0.1, 0.1, 0.2, 0.2, 0.3]}
-    score, seen = Classification.score, []
+    score, seen = Training.score, []
 
     def scripted(self, split, predictions):
         evaluation = score(self, split, predictions)
@@ -158,11 +168,11 @@ def test_metric_and_patience(fit, monkeypatch, metric, best, epochs):
         evaluation.metrics.update({name: values[len(seen) - 1] for name, values in course.items()})
         return evaluation
 
-    monkeypatch.setattr(Classification, "score", scripted)
+    monkeypatch.setattr(Training, "score", scripted)
     result = fit(epochs=5, patience=2, metric=metric)
     assert (result.best_epoch, len(history_of(result.out))) == (best, epochs)
     # best/ holds that epoch's weights: scored again, they give its true loss.
-    monkeypatch.setattr(Classification, "score", score)
+    monkeypatch.setattr(Training, "score", score)
     assert fit(out=result.out, epochs=5, resume=True).metrics["loss"] == seen[best - 1]
 
 

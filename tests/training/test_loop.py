@@ -12,7 +12,7 @@ import swinkit
 from swinkit import SwinkitError
 from swinkit._train_options import read_config
 from swinkit.data.preprocess import ImageLoader
-from swinkit.tasks.classify.training import Classification
+from swinkit.tasks.classify.training import Training
 
 
 def test_matches_a_plain_pytorch_loop(fit, data, tmp_path):
@@ -113,8 +113,8 @@ def test_unreadable_files_are_listed_once_and_skipped(fit, tmp_path, caplog):
 
 @pytest.mark.parametrize("poison", [lambda loss: loss * math.nan, lambda loss: loss + (loss - loss.detach()).sqrt()])
 def test_a_step_that_is_not_finite_is_skipped_and_counted(fit, monkeypatch, caplog, poison):
-    loss, calls = Classification.loss, iter(range(99))
-    monkeypatch.setattr(Classification, "loss", lambda *args: poison(loss(*args)) if next(calls) == 1 else loss(*args))
+    loss, calls = Training.loss, iter(range(99))
+    monkeypatch.setattr(Training, "loss", lambda *args: poison(loss(*args)) if next(calls) == 1 else loss(*args))
     result = fit(epochs=2)
     assert [line["skipped_steps"] for line in result.history] == [1, 0]
     assert "Skipped 1 of 3 steps" in caplog.text
@@ -125,8 +125,8 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(fit, monkeypatch, capl
 
 @pytest.mark.parametrize("epochs", [1, 9])
 def test_a_run_that_stays_not_finite_stops_and_says_why(fit, monkeypatch, epochs):
-    loss = Classification.loss
-    monkeypatch.setattr(Classification, "loss", lambda *args: loss(*args) * math.inf)
+    loss = Training.loss
+    monkeypatch.setattr(Training, "loss", lambda *args: loss(*args) * math.inf)
     with pytest.raises(SwinkitError, match=rf"for {min(3 * epochs, 10)} steps in a row.*lower --lr"):
         fit(epochs=epochs)
 
@@ -137,7 +137,7 @@ def test_a_rate_that_is_far_too_high_is_named(fit):
 
 
 def test_running_out_of_memory_names_the_options_that_help(fit, monkeypatch):
-    before_call(monkeypatch, Classification, "loss", 2, lambda: torch.empty(2**60, dtype=torch.uint8))
+    before_call(monkeypatch, Training, "loss", 2, lambda: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(SwinkitError, match=r"Out of memory.*--batch-size.*--accumulate.*--checkpointing"):
         fit()
 

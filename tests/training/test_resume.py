@@ -25,7 +25,7 @@ from training_helpers import (
 import swinkit
 from swinkit import SwinkitError
 from swinkit._errors import UsageError
-from swinkit.tasks.classify.training import Classification
+from swinkit.tasks.classify.training import Training
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 STEPS, BATCHES = 6, 12  # in a run with EVERYTHING
@@ -61,7 +61,7 @@ def test_sigkill_before_each_write(data, options, whole, tmp_path, monkeypatch, 
     renames = [before_call(monkeypatch, os, name, 0, None) for name in ("replace", "rename")]
     swinkit.train(data, tmp_path / "counted", **options)
     count, saved = sum(map(len, renames)), set()
-    losses = before_call(monkeypatch, Classification, "loss", 0, None)
+    losses = before_call(monkeypatch, Training, "loss", 0, None)
     for number in range(1, count + 1):
         run = tmp_path / str(number)
         assert stopped(data, run, options, "rename", number, signal.SIGKILL) == -signal.SIGKILL

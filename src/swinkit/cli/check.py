@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -7,6 +8,12 @@ from swinkit.cli import options, output
 
 def check(
     data: options.Data,
+    task: Annotated[
+        str | None, typer.Option(metavar="classify|segment|detect", help="Default: read from the data's layout.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also draw some images with their labels.")] = None,
+    overwrite: options.Overwrite = False,
+    ignore_index: options.IgnoreIndex = None,
     val_fraction: Annotated[float, typer.Option(metavar="X", help="The share held out where there is no val.")] = 0.2,
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses the images that are held out.")] = 0,
     json: options.Json = False,
@@ -16,7 +23,17 @@ def check(
     """Report what training would read, skip and warn about."""
     from swinkit._check import check
 
-    report = check(data, val_fraction=val_fraction, seed=seed, range=range, workers=workers)
+    report = check(
+        data,
+        task=task,
+        out=out,
+        overwrite=overwrite,
+        ignore_index=ignore_index,
+        val_fraction=val_fraction,
+        seed=seed,
+        range=range,
+        workers=workers,
+    )
     if json:
         output.print_json(report)
     else:
@@ -29,8 +46,8 @@ def _show(report: dict[str, Any]) -> None:
     rows = [[name, *(f"{split['per_class'][name]:,}" for split in splits.values())] for name in report["classes"]]
     rows.append(["(all images)", *(f"{split['images']:,}" for split in splits.values())])
     output.print_table(["class", *splits], rows)
-    labels = "several labels" if report["multi_label"] else "one label"
-    output.print_lines("", f"{len(report['classes']):,} classes, {labels} an image, {report['channels']} channels.")
+    output.print_lines("", f"To {report['task']}: {len(report['classes']):,} classes, {report['channels']} channels.")
+    output.print_lines(*report["notes"])
     if report["val_held_out"]:
         output.print_lines("The data has no val split, so that one is held out from it.")
     for band, (low, high) in enumerate(report["ranges"] or (), 1):

@@ -23,7 +23,8 @@ def embed(
 ) -> None:
     """Write one vector for each image."""
     from swinkit._embed import check_destination, embeddings, saving
-    from swinkit._inference import Runner, tracked
+    from swinkit._inference import tracked
+    from swinkit.tasks.runner import Runner
 
     out = check_destination(out, overwrite)
     shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -5,7 +6,7 @@ import typer
 from swinkit.cli import options, output
 
 _MOST_ROWS = 20
-_COLUMNS = ("precision", "recall", "f1", "auroc")
+_RANKS_CLASSES = ("f1", "iou", "box_ap")
 
 
 @options.with_load_overrides
@@ -18,6 +19,15 @@ def evaluate(
             metavar="train|val|test|all", help="Default: val, else test, else what the run held out, else all."
         ),
     ] = None,
+    ignore_index: options.IgnoreIndex = None,
+    scales: Annotated[
+        Any, typer.Option(help="Average a segmenter's scores at these scales.", **options.FACTORS)
+    ] = None,
+    flip: Annotated[
+        bool, typer.Option("--flip", help="Average a segmenter's scores over the mirror image too.")
+    ] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a detector's COCO results.")] = None,
+    overwrite: options.Overwrite = False,
     json: options.Json = False,
     size: options.Size = None,
     range: options.Range = None,
@@ -31,7 +41,19 @@ def evaluate(
     from swinkit._evaluate import evaluate
 
     shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}
-    report = evaluate(model, data, split=split, size=size, range=range, **shared)
+    report = evaluate(
+        model,
+        data,
+        split=split,
+        ignore_index=ignore_index,
+        scales=scales,
+        flip=flip,
+        out=out,
+        overwrite=overwrite,
+        size=size,
+        range=range,
+        **shared,
+    )
     if json:
         output.print_json(report)
     else:
@@ -40,16 +62,17 @@ def evaluate(
 
 
 def _show(report: dict[str, Any]) -> None:
-    figures = [[name, _percent(value)] for name, value in report.items() if isinstance(value, float)]
+    figures = [[name, _cell(value)] for name, value in report.items() if isinstance(value, float)]
     output.print_table([f"split: {report['split']}", output.count(report["images"], "image")], figures)
     output.print_lines("")
-    classes = [(name, row) for name, row in report["per_class"].items() if row["images"]]
+    columns = list(next(iter(report["per_class"].values())))  # the first counts the class's images, pixels or objects
+    classes = [(name, row) for name, row in report["per_class"].items() if row[columns[0]]]
     if len(classes) > _MOST_ROWS:
         output.print_lines(f"The {_MOST_ROWS} weakest of {len(classes):,} classes (--json gives them all):")
-        classes = sorted(classes, key=lambda item: item[1]["f1"])[:_MOST_ROWS]
-    rows = [[name, f"{row['images']:,}", *(_percent(row[column]) for column in _COLUMNS)] for name, row in classes]
-    output.print_table(["class", "images", *_COLUMNS], rows)
+        rank = next(column for column in _RANKS_CLASSES if column in columns)
+        classes = sorted(classes, key=lambda item: item[1][rank])[:_MOST_ROWS]
+    output.print_table(["class", *columns], [[name, *map(_cell, row.values())] for name, row in classes])
 
 
-def _percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
+def _cell(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.1%}"

@@ -32,7 +32,9 @@ def _numbers(kind: type, example: str) -> Callable[[str], Any]:
 
 
 Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")]
-Data = Annotated[str, typer.Argument(metavar="DATA", help="Class folders, or a CSV file of paths and labels.")]
+Data = Annotated[
+    str, typer.Argument(metavar="DATA", help="Class folders, a CSV file, images with masks, or COCO, VOC or YOLO.")
+]
 # A flag with a parser is typed Any, since typer would read a tuple as several words.
 Model = Annotated[
     str, typer.Option("--model", metavar="M", help="A preset, a Hub id, a saved model, a run folder or a checkpoint.")
@@ -54,6 +56,10 @@ Range = Annotated[
     tuple[float, float] | None,
     typer.Option("--range", metavar="LO HI", help="The stored values that become black and white."),
 ]
+IgnoreIndex = Annotated[
+    str | None,
+    typer.Option("--ignore-index", metavar="N", help="The mask value, or colour as #rrggbb, of unlabelled pixels."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")]
 
@@ -63,6 +69,7 @@ def _override(help: str, metavar: str = "N", **settings: Any) -> Any:
 
 
 PER_STAGE: dict[str, Any] = {"parser": _numbers(int, "3,6,12,24"), "metavar": "N[,N...]"}
+FACTORS: dict[str, Any] = {"parser": _numbers(float, "0.75,1,1.25"), "metavar": "X[,X...]"}
 PER_CHANNEL: dict[str, Any] = {"parser": _numbers(float, "0.485,0.456,0.406"), "metavar": "X[,X...]"}
 _OVERRIDES = {
     "num_classes": Annotated[int | None, _override("Classes in the head; 1000 cuts a 22K head to 1K.", min=0)],

@@ -17,12 +17,15 @@ _SPECIAL: dict[str, tuple[Any, dict[str, Any]]] = {
     "size": (Any, {"parser": shared.parse_size, "metavar": "N|HxW"}),
     "window": (Any, shared.PER_STAGE),
     "range": (tuple[float, float], {"metavar": "LO HI"}),
+    "scales": (tuple[float, float], {"metavar": "LO HI"}),
+    "step_epochs": (Any, shared.PER_STAGE),
+    "ignore_index": (str, {"metavar": "N"}),
     "class_weights": (str, {"metavar": "WEIGHTS"}),
 }
 
 
 def train(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="Class folders, or a CSV file of paths and labels.")],
+    data: shared.Data,
     out: Annotated[Path, typer.Option("--out", metavar="RUN", help="The folder that keeps the run.")],
     config: Annotated[
         Path | None, typer.Option("--config", metavar="FILE", help="Options in TOML. Flags take precedence.")
@@ -42,6 +45,8 @@ def _flag(option: Field[Any]) -> inspect.Parameter:
     kind, settings = _SPECIAL.get(option.name, (value_type(option), {}))
     if get_origin(kind) is Literal:
         kind, help = str, f"{', '.join(get_args(kind))}. {help}"
+    if tasks := option.metadata["only"]:
+        help += f" To {' or '.join(tasks)} only."
     settings = {"metavar": {int: "N", float: "X", str: "NAME"}.get(kind), **settings}
     spelling = f"--{name}/--no-{name}" if kind is bool else f"--{name}"
     flag = typer.Option(spelling, help=help, rich_help_panel=option.metadata["panel"], show_default=False, **settings)

@@ -5,6 +5,7 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from swinkit.data.samples import Dataset, Samples
 from swinkit.data.tables import read_table
 
 log = logging.getLogger("swinkit")
+
+D = TypeVar("D", bound=Dataset)
 
 VAL_FRACTION = 0.2
 HELD_OUT = "held_out.json"  # in a run folder
@@ -32,7 +35,7 @@ def read_dataset(path: str | os.PathLike[str]) -> Dataset:
         raise SwinkitError(f"Could not read {error.filename or path}: {error.strerror}.") from error
 
 
-def training_splits(data: Dataset, *, val_fraction: float = VAL_FRACTION, seed: int = 0) -> Dataset:
+def training_splits(data: D, *, val_fraction: float = VAL_FRACTION, seed: int = 0) -> D:
     """The data with a train and a val split. Where it has no val, that is drawn from train, and never from test."""
     if not 0 < val_fraction < 1:
         raise UsageError(f"val_fraction must be above 0 and below 1, not {val_fraction}.")
@@ -40,7 +43,7 @@ def training_splits(data: Dataset, *, val_fraction: float = VAL_FRACTION, seed: 
     train = splits.pop("train", None) or splits.pop("all", None)
     if train is None:
         raise SwinkitError(f"{data.path} has no train split, only {' and '.join(splits)}.")
-    if len(data.classes) < 2:
+    if len(data.classes) < 2 and not data.multi_label:
         raise SwinkitError(f"{data.path} has one class, {data.classes[0]!r}, and training needs two or more.")
     if "val" not in splits:
         held = _stratified(train, val_fraction, seed)
@@ -113,3 +116,30 @@ def _file_size(path: str) -> int | None:
         return Path(path).stat().st_size
     except (OSError, ValueError):
         return None
+
+
+def choose_split(data: Dataset, split: str | None, source: Path | None) -> tuple[str, Samples]:
+    """The split to score a model on, by its name and its images. `source` is where the model was loaded from."""
+    splits, run = dict(data.splits), _run_folder(source)
+    if split == "all":
+        return split, Samples.joined(*splits.values())
+    whole = splits.get("train") or splits.get("all")
+    if whole and run and "val" not in splits and (held := find_held_out(whole, run)) is not None:
+        splits |= {"val": whole.select(held), "train": whole.select(~held)}
+    if split is None:
+        split = next((name for name in ("val", "test") if name in data.splits), "val" if "val" in splits else None)
+        if split is None:
+            split = next(iter(splits))
+            log.info("The data has no val or test split, and no part is known to be held out, so all of it is used.")
+    if not splits.get(split):
+        raise UsageError(f"{data.path} has no {split} split. Choose from: {', '.join({**splits, 'all': None})}.")
+    return split, splits[split]
+
+
+def _run_folder(source: Path | None) -> Path | None:
+    """The run that a model was loaded from, if it recorded the images it held out."""
+    if source is None:
+        return None
+    folder = source.parent if source.is_file() else source
+    run = folder.parent if folder.name in ("best", "last") else folder
+    return run if (run / HELD_OUT).is_file() else None

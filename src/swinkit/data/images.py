@@ -34,7 +34,7 @@ _TURNS = {  # what each EXIF orientation asks for
     8: Image.Transpose.ROTATE_90,
 }
 _SWAPS, _FLIPS_DOWN, _FLIPS_ACROSS = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)  # the same, as steps in that order
-_EXTENT = "swinkit_extent"
+_EXTENT, _FULL_SIZE = "swinkit_extent", "swinkit_full_size"
 
 
 class UnreadableImage(SwinkitError):
@@ -59,6 +59,11 @@ def bands_of(pixels: Pixels) -> int:
 def extent_of(image: Image.Image) -> tuple[float, float, float, float]:
     """Left, top, width and height of the picture: all of the image, unless it is a JPEG that was decoded small."""
     return image.info.get(_EXTENT, (0, 0, *image.size))
+
+
+def full_size_of(image: Image.Image) -> tuple[int, int]:
+    """The upright picture's height and width, also where it is a JPEG that was decoded small."""
+    return image.info.get(_FULL_SIZE, (image.height, image.width))
 
 
 def white_of(dtype: np.dtype) -> float:
@@ -120,6 +125,7 @@ def _from_file(file: BinaryIO, channels: int | None, short_side: int | None, war
         return _finish(bands, orientation, channels, warn, alpha=bands.shape[2] in (2, 4))
     if image.format != "MPO" and getattr(image, "is_animated", False):  # a phone's MPO adds only a preview
         warn("it has several pages or frames, and only the first is read")
+    stored = image.size
     reduced = image.draft(None, (short_side, short_side)) if short_side else None
     pixels = _from_pillow(image, channels, warn)
     if reduced and isinstance(pixels, Image.Image):
@@ -130,6 +136,7 @@ def _from_file(file: BinaryIO, channels: int | None, short_side: int | None, war
         left = pixels.width - width if orientation in _FLIPS_ACROSS else 0
         top = pixels.height - height if orientation in _FLIPS_DOWN else 0
         pixels.info[_EXTENT] = left, top, width, height
+        pixels.info[_FULL_SIZE] = stored if orientation in _SWAPS else stored[::-1]
     return pixels
 
 

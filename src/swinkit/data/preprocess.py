@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from swinkit.data.images import (
     Warn,
     bands_of,
     extent_of,
+    full_size_of,
     name_of,
     read_image,
     white_of,
@@ -52,6 +53,12 @@ def adjust(
     return preprocessing
 
 
+class Framed(NamedTuple):
+    input: Tensor
+    size: tuple[int, int]  # the upright image's height and width
+    seen: tuple[float, float, float, float]  # left, top, right and bottom of the input, in that image's pixels
+
+
 class ImageLoader:
     """Reads images for one model. Its methods raise UnreadableImage, and can be called from several threads."""
 
@@ -62,25 +69,41 @@ class ImageLoader:
 
     def prepare(self, source: Source) -> Tensor:
         """The model's input: float32 (C, H, W), resized, cropped and normalised."""
+        return self.framed(source).input
+
+    def framed(self, source: Source) -> Framed:
+        """The model's input, and where it lies in the image."""
         steps = self.preprocessing
         needed = max(*steps.size, steps.resize or 0)
-        planes = self.planes(source, JPEG_MARGIN * needed)
+        crops = []
+        for plane in self.planes(source, JPEG_MARGIN * needed):
+            crops.append(_resize_and_crop(plane, steps))
         # Numpy, since a torch operation would start a team of threads under each reading thread.
-        image = self._stack([_resize_and_crop(plane, steps) for plane in planes])
+        image = self._stack(crops)
         x = image.astype(np.float32, order="C")
         if image.dtype == np.uint8:
             x /= 255
         x -= np.array(steps.mean, np.float32)[:, None, None]
         x /= np.array(steps.std, np.float32)[:, None, None]
-        return torch.from_numpy(x)
+        (height, width), (rows, columns, top, left) = full_size_of(plane), _frame(plane, steps)
+        across, down = width / columns, height / rows
+        seen = left * across, top * down, (left + steps.size[1]) * across, (top + steps.size[0]) * down
+        return Framed(torch.from_numpy(x), (height, width), seen)
 
     def load(self, source: Source, short_side: int | None = None) -> Tensor:
         """The whole image, (C, H, W): uint8 if it is plain 8-bit, else float32 from 0 to 1.
 
         An image whose short side is longer than `short_side` is shrunk to that.
         """
+        return self.load_with_size(source, short_side)[0]
+
+    def load_with_size(self, source: Source, short_side: int | None = None) -> tuple[Tensor, tuple[int, int]]:
+        """As `load`, with the upright image's height and width before it was shrunk."""
         planes = self.planes(source, short_side)
-        return torch.from_numpy(self._stack([_shrink(plane, short_side, self.preprocessing) for plane in planes]))
+        shrunk, sizes = zip(
+            *((_shrink(p, short_side, self.preprocessing), full_size_of(p)) for p in planes), strict=True
+        )
+        return torch.from_numpy(self._stack(list(shrunk))), sizes[0]
 
     def thumbnail(self, source: Source, long_side: int) -> Image.Image:
         """An RGB picture to show, no larger than `long_side`. Of many bands it shows the first three."""
@@ -116,7 +139,9 @@ class ImageLoader:
             plane = (stored @ np.array(_LUMA, np.float32) if to_grey else stored).astype(np.float32, order="C")
             plane -= low
             plane /= high - low
-            yield Image.fromarray(plane.clip(0, 1, out=plane) if ranges else plane)
+            scaled = Image.fromarray(plane.clip(0, 1, out=plane) if ranges else plane)
+            scaled.info = getattr(pixels, "info", {})
+            yield scaled
 
     def _stack(self, planes: list[Image.Image]) -> np.ndarray:
         image = np.concatenate([np.atleast_3d(np.asarray(plane)) for plane in planes], axis=2)
@@ -174,9 +199,10 @@ def _shrink(plane: Image.Image, short_side: int | None, steps: Preprocessing) ->
     return _resize(plane, (round(plane.width * scale), round(plane.height * scale)), steps, None)
 
 
-def _resize_and_crop(plane: Image.Image, steps: Preprocessing) -> Image.Image:
+def _frame(plane: Image.Image, steps: Preprocessing) -> tuple[int, int, int, int]:
+    """The height and width that the whole picture is resized to, and the top and left of the crop in that."""
     height, width = steps.size
-    x, y, across, down = extent_of(plane)
+    _, _, across, down = extent_of(plane)
     full_height, full_width = height, width
     if steps.resize is not None:
         # The crop with its margin must fit in the resized image. For a square crop, the short side becomes `resize`.
@@ -185,7 +211,12 @@ def _resize_and_crop(plane: Image.Image, steps: Preprocessing) -> Image.Image:
             full_width = int(full_height * across // down)
         else:
             full_height = int(full_width * down // across)
-    left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+    return full_height, full_width, round((full_height - height) / 2), round((full_width - width) / 2)
+
+
+def _resize_and_crop(plane: Image.Image, steps: Preprocessing) -> Image.Image:
+    (height, width), (x, y, across, down) = steps.size, extent_of(plane)
+    full_height, full_width, top, left = _frame(plane, steps)
     if full_height * full_width <= 4 * height * width:
         whole = _resize(plane, (full_width, full_height), steps, (x, y, x + across, y + down))
         return whole.crop((left, top, left + width, top + height))

@@ -1,21 +1,25 @@
 """All that the training loop knows of a task."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
 
 from swinkit._train_options import TrainOptions
+from swinkit.data.datasets import save_held_out, training_splits
+from swinkit.data.samples import Dataset
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from PIL.Image import Image
 
 Split = Literal["train", "val", "test"]
+D = TypeVar("D", bound=Dataset)
 
 
 class Examples(ABC):
@@ -35,9 +39,12 @@ class Examples(ABC):
     def collate(self, items: list[Any]) -> Any:
         """A batch: tensors in any nesting of tuples, lists and dicts."""
 
-    def order(self) -> Tensor:
-        """The indices of one training epoch. Neighbours share a batch."""
-        return torch.randperm(len(self))
+    def steps(self, count: int) -> Sequence[Tensor]:
+        """The indices for each step of one training epoch.
+
+        The steps share the images out evenly, since a last step of one or two would be mostly noise.
+        """
+        return torch.randperm(len(self)).tensor_split(count)
 
 
 class Picture(NamedTuple):
@@ -63,14 +70,32 @@ class Evaluation(NamedTuple):
     sections: Callable[[], list[Section]]  # drawn for the best epoch only
 
 
-class TrainingTask(ABC):
-    """A task's data, model, loss and evaluation. The loop calls `defaults`, `prepare` and then the rest."""
+class TrainingTask(ABC, Generic[D]):
+    """A task's data, model, loss and evaluation. The loop calls `defaults`, `prepare` and then the rest.
+
+    A task is made from the data's path and the options that `defaults.before_data` gives, and hands on what it read.
+    """
 
     name: str
     metrics: Sequence[str]  # the keys of an Evaluation, the default first. Higher is better, except for "loss".
-    counts: Mapping[Split, int]  # images in train, val and, if there is one, test
     summary: str  # a few words on the data
-    fingerprint: str  # changes when the files, their labels or their splits do
+
+    def __init__(self, data: D, options: TrainOptions, annotations: bytes = b"") -> None:
+        """`annotations` stand for whatever labels the data has beyond its images' classes."""
+        self._holds_out = "val" not in data.splits
+        self.data = data = training_splits(data, val_fraction=options.val_fraction, seed=options.seed)
+        self.counts: dict[Split, int] = {
+            split: len(data.splits[split]) for split in get_args(Split) if split in data.splits
+        }
+        digest = hashlib.sha256(ascii(data.classes).encode() + data.splits["train"].text + annotations)
+        for samples in data.splits.values():
+            digest.update(samples.spans.astype("<i8").tobytes() + samples.labels.astype("<i4").tobytes())
+        self.fingerprint = digest.hexdigest()  # changes when the files, their labels or their splits do
+
+    def record_split(self, run: Path) -> None:
+        """Note in the run folder which images were held out, if any were, for `eval` to find."""
+        if self._holds_out:
+            save_held_out(self.data.splits["val"], run)
 
     @abstractmethod
     def new_model(self, options: TrainOptions) -> nn.Module:
@@ -86,10 +111,6 @@ class TrainingTask(ABC):
     @abstractmethod
     def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
         """Set the loss up for the resolved options, and give the splits."""
-
-    @abstractmethod
-    def record_split(self, run: Path) -> None:
-        """Note in the run folder which images were held out, if any were, for `eval` to find."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any) -> Tensor:

@@ -81,12 +81,9 @@ class Batches:
         )
 
     def training(self, epoch: int, first_step: int) -> Iterator[Batch]:
-        """This process's batches, `accumulate` for each step. Some may be empty.
-
-        The steps share the images out evenly, since a last step of one or two would be mostly noise.
-        """
+        """This process's batches, `accumulate` for each step. Some may be empty."""
         reseed(self.options.seed, "order", epoch)
-        steps = self.splits["train"].order().tensor_split(self.steps_per_epoch)[first_step:]
+        steps = self.splits["train"].steps(self.steps_per_epoch)[first_step:]
         rank, count = self.processes.rank, self.processes.count
         parts = (part for step in steps for part in step.tensor_split(count * self.options.accumulate)[rank::count])
         return self._read(Request("train", epoch, part.tolist()) for part in parts)

@@ -57,6 +57,7 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
         head_weight_decay=options.weight_decay,
         layer_decay=1.0,
         warmup_epochs=min(options.epochs / 10, 5.0),
+        step_epochs=_late_epochs(options.epochs) if options.schedule == "steps" else None,
         restart_epochs=math.ceil(options.epochs / 3) if options.schedule == "restarts" else None,
         plateau_epochs=2 if options.schedule == "plateau" else None,
         clip=5.0,
@@ -81,6 +82,7 @@ def _check(options: TrainOptions, task: TrainingTask) -> None:
             f"metric must be one of {known}, not {options.metric!r}.{suggest(options.metric, task.metrics)}"
         )
     needs = {
+        "step_epochs": (options.schedule == "steps", "--schedule steps"),
         "restart_epochs": (options.schedule == "restarts", "--schedule restarts"),
         "plateau_epochs": (options.schedule == "plateau", "--schedule plateau"),
         "crop_scale": (options.augment in ("photo", "aerial"), "--augment photo or aerial"),
@@ -119,6 +121,11 @@ def _located(source: Any) -> Any:
         return source
     path = Path(at_home(source))
     return str(path.resolve()) if path.exists() else source
+
+
+def _late_epochs(epochs: int) -> tuple[int, int]:
+    """As in the usual 12 epochs of COCO, which step after 8 and 11."""
+    return math.ceil(epochs * 8 / 12), math.ceil(epochs * 11 / 12)
 
 
 def _rounded(rate: float) -> float:

@@ -12,10 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from swinkit._device import pick_dtype
 from swinkit._train_options import TrainOptions
+from swinkit.models import backbone_of
 from swinkit.models.classifier import drop_path_rates
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.batches import Batch, reseed
-from swinkit.training.optimizer import Optimizer, backbone_of, blocks_of, freeze
+from swinkit.training.optimizer import Optimizer, blocks_of, freeze
 from swinkit.training.processes import Processes
 
 

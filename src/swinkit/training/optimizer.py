@@ -9,14 +9,10 @@ from torch import Tensor, nn
 
 from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions
-from swinkit.models import Classifier, Swin
+from swinkit.models import Classifier, Swin, backbone_of
 from swinkit.models.layers import Block
 
 _NO_DECAY = ("pos_embed", "cls_token", "dist_token", "relative_position_bias_table", "cpb_mlp", "logit_scale")
-
-
-def backbone_of(model: nn.Module) -> Classifier:
-    return next(module for module in model.modules() if isinstance(module, Classifier))
 
 
 def blocks_of(model: nn.Module) -> list[Block]:

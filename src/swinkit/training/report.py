@@ -49,6 +49,8 @@ def render(
 
 def _curves(history: History, metric: str, best: int) -> Section:
     panels = {"Loss": {"loss": "training", "val_loss": "validation"}}
+    if "val_loss" not in history[0]:
+        panels = {"Loss": {"loss": "training"}}
     if metric != "loss":
         panels[f"Validation {metric}"] = {f"val_{metric}": ""}
     panels["Rate at the end of the epoch"] = {"lr": ""}

@@ -20,7 +20,12 @@ def rate_factor(options: TrainOptions, step: int, steps_per_epoch: int, history:
         assert options.plateau_epochs
         stale = epochs_without_gain(history, options.metric)[math.ceil(options.warmup_epochs) :]
         return max(0.5 ** sum(count > 0 and count % options.plateau_epochs == 0 for count in stale), FLOOR)
+    if options.schedule == "steps":
+        assert options.step_epochs
+        return 0.1 ** sum(step >= epoch * steps_per_epoch for epoch in options.step_epochs)
     period = options.epochs * steps_per_epoch - warmup
+    if options.schedule == "linear":
+        return 1 - (step - warmup) / period
     if options.schedule == "restarts":
         assert options.restart_epochs
         period = options.restart_epochs * steps_per_epoch

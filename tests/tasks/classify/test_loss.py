@@ -14,7 +14,7 @@ from swinkit.tasks.classify.loss import Loss, Teacher, class_weights
 
 LABELS = torch.tensor([0, 0, 0, 1, 2, 2])
 TARGETS = F.one_hot(LABELS).float()
-SAMPLES = Samples("", b"", np.zeros((6, 2)), LABELS[:, None].numpy(), np.zeros(6))
+SAMPLES = Samples("", b"", np.zeros((6, 2)), LABELS[:, None].numpy(), np.zeros(6), np.arange(6))
 
 
 def loss_of(logits, multi_label=False, weights=None, taught=None, **options):

@@ -1,16 +1,15 @@
-"""A classifier's answer for one image: as an object, a row of a table and a picture."""
+"""A classifier's answer for one image: as an object and as a picture."""
 
 from dataclasses import asdict, dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any, cast
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from swinkit._errors import UsageError
 from swinkit.models import Classifier
 from swinkit.tasks.classify.metrics import THRESHOLD
+from swinkit.tasks.pictures import fitted, font
 from swinkit.weights.checkpoint import names_of_head
 
 TOP_K = 5
@@ -51,57 +50,23 @@ def scores_of(model: Classifier, logits: Tensor) -> Tensor:
     return logits.sigmoid() if model.multi_label else logits.softmax(dim=-1)
 
 
-class Labeller:
-    """Turns logits into results. A multi-label model's scores are independent, so by default it gives them all."""
-
-    def __init__(self, model: Classifier, top_k: int | None) -> None:
-        if top_k is not None and top_k < 1:
-            raise UsageError(f"top_k must be 1 or more, not {top_k}.")
-        self.model, self.names = model, class_names(model)
-        self.top_k = min(top_k or (len(self.names) if model.multi_label else TOP_K), len(self.names))
-
-    def result(self, path: str | None, logits: Tensor | None, error: str | None) -> Classification:
-        if logits is None:
-            return Classification(path, error=error)
-        best = logits.topk(self.top_k).indices
-        pairs = zip(best.tolist(), scores_of(self.model, logits)[best].tolist(), strict=True)
-        return Classification(path, tuple(Label(self.names[index], index, score) for index, score in pairs))
-
-    def header(self) -> list[str]:
-        ranks = ["", *(f"_{rank}" for rank in range(2, self.top_k + 1))]
-        return ["path", *(column + rank for rank in ranks for column in ("label", "score")), "error"]
-
-    def row(self, result: Classification) -> list[Any]:
-        cells = [cell for label in result.labels for cell in (label.label, round(label.score, 6))]
-        return [result.path, *(cells or [None] * 2 * self.top_k), result.error]
-
-    def draw(self, result: Classification, picture: Image.Image) -> Image.Image:
-        """The picture above a bar for each leading label."""
-        labels, line, font = leading(result.labels), 26, _font()
-        width = max(picture.width, 360)
-        page = Image.new("RGB", (width, picture.height + line * len(labels) + 8), "white")
-        page.paste(picture, ((width - picture.width) // 2, 0))
-        pen = ImageDraw.Draw(page)
-        for rank, label in enumerate(labels):
-            middle = picture.height + 4 + line * rank + line // 2
-            pen.rectangle((4, middle - 11, width - 5, middle + 11), fill="#f0f2f5")
-            pen.rectangle((4, middle - 11, 4 + (width - 9) * label.score, middle + 11), fill="#a8cdf0")
-            text = "".join(character if character.isprintable() else " " for character in label.label[:200])
-            while font.getlength(text) > width - 90:
-                text = text[:-2] + "…"
-            pen.text((10, middle), text, fill="black", font=font, anchor="lm")
-            pen.text((width - 10, middle), f"{label.score:.1%}", fill="black", font=font, anchor="rm")
-        return page
+def draw(result: Classification, picture: Image.Image) -> Image.Image:
+    """The picture above a bar for each leading label."""
+    labels, line, typeface = leading(result.labels), 26, font()
+    width = max(picture.width, 360)
+    page = Image.new("RGB", (width, picture.height + line * len(labels) + 8), "white")
+    page.paste(picture, ((width - picture.width) // 2, 0))
+    pen = ImageDraw.Draw(page)
+    for rank, label in enumerate(labels):
+        middle = picture.height + 4 + line * rank + line // 2
+        pen.rectangle((4, middle - 11, width - 5, middle + 11), fill="#f0f2f5")
+        pen.rectangle((4, middle - 11, 4 + (width - 9) * label.score, middle + 11), fill="#a8cdf0")
+        text = fitted(label.label, typeface, width - 90)
+        pen.text((10, middle), text, fill="black", font=typeface, anchor="lm")
+        pen.text((width - 10, middle), f"{label.score:.1%}", fill="black", font=typeface, anchor="rm")
+    return page
 
 
 def leading(labels: tuple[Label, ...]) -> list[Label]:
     """The labels worth showing a person: the first few, and every other that the model says yes to."""
     return [label for rank, label in enumerate(labels) if rank < TOP_K or label.score >= THRESHOLD]
-
-
-@cache
-def _font() -> ImageFont.FreeTypeFont:
-    """Matplotlib's font covers many more scripts than Pillow's own."""
-    import matplotlib
-
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 15)

@@ -1,36 +1,28 @@
 """Classification, as the training loop sees it."""
 
 import dataclasses
-import hashlib
-import logging
 import math
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from swinkit import weights
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._train_options import TrainOptions
 from swinkit.data import augment
-from swinkit.data.datasets import read_dataset, save_held_out, training_splits
-from swinkit.data.preprocess import ImageLoader, adjust, fit_bands
-from swinkit.data.samples import Samples, class_key
-from swinkit.models import Classifier, Swin, build
+from swinkit.data.datasets import read_dataset
+from swinkit.data.preprocess import ImageLoader
+from swinkit.data.samples import Dataset, Samples, class_key
+from swinkit.models import Classifier, Swin, backbone_of, build
 from swinkit.tasks.classify.defaults import TINY, classifier_defaults
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
 from swinkit.tasks.classify.matching import match_classes
 from swinkit.tasks.classify.metrics import classification_metrics
 from swinkit.tasks.classify.sections import sections
+from swinkit.tasks.starting import open_model, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
-
-log = logging.getLogger("swinkit")
-
-_SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 class _TrainingImages(Examples):
@@ -83,35 +75,23 @@ class _EvaluationImages(Examples):
         return torch.stack(images), torch.tensor(indices)
 
 
-class Classification(TrainingTask):
+class Training(TrainingTask[Dataset]):
     name = "classify"
 
     def __init__(self, path: str, options: TrainOptions) -> None:
-        data = read_dataset(path)
-        self._holds_out = "val" not in data.splits
-        self.data = data = training_splits(data, val_fraction=options.val_fraction, seed=options.seed)
-        self.counts = {split: len(data.splits[split]) for split in _SPLITS if split in data.splits}
+        super().__init__(read_dataset(path), options)
+        data = self.data
         self.summary = f"{len(data.classes):,} classes{', several to an image' if data.multi_label else ''}"
         self.metrics = ("top1", "top5", "balanced_accuracy", "macro_f1", "auroc", "loss")
         if data.multi_label:
             self.metrics = ("mean_ap", "micro_f1", "macro_f1", "exact_match", "auroc", "loss")
-        digest = hashlib.sha256(ascii(data.classes).encode() + data.splits["train"].text)
-        for samples in data.splits.values():
-            digest.update(samples.spans.astype("<i8").tobytes() + samples.labels.astype("<i4").tobytes())
-        self.fingerprint = digest.hexdigest()
 
     def new_model(self, options: TrainOptions) -> Classifier:
-        channels, ranges = fit_bands(self.data.splits["train"])
-        shape = TrainOptions(size=options.size, window=options.window).given() | {"in_channels": channels}
-        if options.scratch and weights.is_preset(options.model):
-            model = weights.create(options.model, **shape)
-        else:
-            model = _open(options.model, **shape)
-        preprocessing = adjust(dataclasses.replace(model.preprocessing, ranges=ranges), range=options.range)
-        if (own := model.preprocessing.ranges) and own != ranges and not (options.range or options.scratch):
-            log.warning(
-                f"The model was trained on values from {own[0][0]:g} to {own[0][1]:g} (in the first band), "
-                "but this run scales them to suit its own data. To choose the scaling, give --range LO HI."
+        start = starting_model(options, self.data.splits["train"], self.name)
+        model, preprocessing = backbone_of(start), start.preprocessing
+        if model is not start:
+            preprocessing = dataclasses.replace(
+                preprocessing, size=model.preprocessing.size, resize=model.preprocessing.resize
             )
         if options.augment == "medical" or max(preprocessing.size) <= TINY:
             preprocessing = dataclasses.replace(preprocessing, resize=None)
@@ -150,7 +130,9 @@ class Classification(TrainingTask):
         balance = class_weights(options.class_weights, data.classes, data.splits["train"], data.multi_label)
         teacher = None
         if options.teacher is not None:
-            tutor = _open(options.teacher)
+            tutor = open_model(options.teacher)
+            if not isinstance(tutor, Classifier):
+                raise UsageError("The teacher must be a classifier.")
             teacher = Teacher(tutor, self._teacher_columns(tutor), preprocessing, device)
         self._loss = Loss(options, data.multi_label, balance.to(device), teacher)
         self._loader = ImageLoader(preprocessing)
@@ -168,10 +150,6 @@ class Classification(TrainingTask):
             raise SwinkitError(
                 f"The teacher must know the data's classes, so train it on them first. {error}"
             ) from None
-
-    def record_split(self, run: Path) -> None:
-        if self._holds_out:
-            save_held_out(self.data.splits["val"], run)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self._loss(model, *batch)
@@ -196,12 +174,3 @@ class Classification(TrainingTask):
 
         metrics = {name: figures[name] for name in self.metrics} | {"images": len(samples)}
         return Evaluation(metrics, lambda: sections(figures, scores, targets, classes, look_up))
-
-
-def _open(source: Any, **overrides: Any) -> Classifier:
-    """A model of our own. One that was passed as an object goes through a file, and so is left as it is."""
-    if isinstance(source, str):
-        return weights.load(source, **overrides)
-    with tempfile.TemporaryDirectory() as folder:
-        weights.save(source, folder)
-        return weights.load(folder, **overrides)

@@ -1,0 +1,50 @@
+"""A classifier's scores on a data set."""
+
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from swinkit._errors import SwinkitError
+from swinkit._progress import with_progress
+from swinkit.data.datasets import choose_split, read_dataset
+from swinkit.data.samples import Dataset, Samples
+from swinkit.data.stream import Input
+from swinkit.tasks.classify.matching import match_classes
+from swinkit.tasks.classify.metrics import classification_metrics
+from swinkit.tasks.classify.results import class_names, scores_of
+from swinkit.tasks.runner import Runner
+
+
+def evaluate(runner: Runner, data: str, split: str | None) -> dict[str, Any]:
+    dataset = read_dataset(data)
+    split, samples = choose_split(dataset, split, runner.model.source)
+    return {"split": split, **_score(runner, dataset, samples)}
+
+
+def _score(runner: Runner, data: Dataset, samples: Samples) -> dict[str, Any]:
+    model, names = runner.model, class_names(runner.model)
+    if not model.multi_label and (samples.labels[:, 0] < 0).any() | (samples.labels[:, 1:] >= 0).any():
+        raise SwinkitError(f"{data.path} gives some images several labels or none, but the model gives each one.")
+    present = np.flatnonzero(samples.counts(len(data.classes)))
+    to_model = np.full(len(data.classes) + 1, -1)  # the spare last entry maps the labels' padding to itself
+    to_model[present] = match_classes([data.classes[index] for index in present], model)
+    samples = replace(samples, labels=to_model[samples.labels])
+
+    unreadable, readable = [], np.ones(len(samples), bool)
+    with tempfile.TemporaryFile() as spool:  # AUROC needs every score, and those can outgrow memory
+        outputs = with_progress(runner.run(model, map(Input, samples)), len(samples), "Evaluating")
+        for index, output in enumerate(outputs):
+            if output.values is None:
+                readable[index] = False
+                unreadable.append({"path": output.input.path, "error": output.error})
+            else:
+                spool.write(scores_of(model, output.values).numpy().tobytes())
+        samples = samples.select(readable)
+        if not samples:
+            raise SwinkitError(f"None of the images in {data.path} could be used.")
+        spool.flush()
+        scores = np.memmap(spool, np.float32, "r", shape=(len(samples), len(names)))
+        targets = samples.multi_hot(len(names)) if model.multi_label else samples.labels[:, 0]
+        return {"images": len(samples), **classification_metrics(scores, targets, names), "unreadable": unreadable}

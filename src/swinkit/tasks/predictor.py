@@ -1,0 +1,44 @@
+"""All that `predict` knows of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from swinkit.data.stream import Input
+
+
+class Result(Protocol):
+    """The answer for one image. It can be pickled."""
+
+    @property
+    def path(self) -> str | None: ...  # None for an image given in memory
+
+    @property
+    def error(self) -> str | None: ...  # why there is no answer
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `predict --json` prints."""
+
+
+R = TypeVar("R", bound=Result)
+
+
+class Predictor(ABC, Generic[R]):
+    """Made from a Runner and the task's own options, as keywords, which it checks at once."""
+
+    @abstractmethod
+    def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[R]:
+        """One for each input, in order. Failures are logged. Files go into `out`, named after `Input.name`."""
+
+    @abstractmethod
+    def header(self) -> list[str]:
+        """Of the CSV table."""
+
+    @abstractmethod
+    def rows(self, result: R) -> list[list[Any]]:
+        """At least one, also for a failure."""
+
+    @abstractmethod
+    def lines(self, result: R) -> list[str]:
+        """What a terminal shows under the image's path."""

@@ -1,0 +1,55 @@
+"""The model that a run starts from."""
+
+import logging
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+from swinkit import weights
+from swinkit._train_options import TrainOptions
+from swinkit.data.preprocess import adjust, fit_bands
+from swinkit.data.samples import Samples
+from swinkit.models import Network, backbone_of
+
+log = logging.getLogger("swinkit")
+
+
+def starting_model(options: TrainOptions, train: Samples, task: str) -> Network:
+    """`options.model`, of whatever task it is, fitted to the images' bands and values and to the size and window.
+
+    With `options.scratch`, only its config and preprocessing are to be used.
+    """
+    channels, ranges = fit_bands(train)
+    shape = TrainOptions(size=options.size, window=options.window).given() | {"in_channels": channels}
+    if options.scratch and weights.is_preset(options.model):
+        model = weights.create(options.model, **shape)
+    elif weights.is_preset(options.model) and (backbone := weights.pretrained_backbone(options.model)):
+        model = weights.create(options.model, **shape)
+        copy_backbone(weights.load(backbone, **shape), model)
+    else:
+        model = open_model(options.model, **shape)
+    if (own := model.preprocessing.ranges) and own != ranges and not (options.range or options.scratch):
+        log.warning(
+            f"The model was trained on values from {own[0][0]:g} to {own[0][1]:g} (in the first band), "
+            "but this run scales them to suit its own data. To choose the scaling, give --range LO HI."
+        )
+    if model.task not in (task, "classify") and not options.scratch:
+        log.warning(f"The model was made to {model.task}, so only its backbone is used.")
+    model.preprocessing = adjust(replace(model.preprocessing, ranges=ranges), range=options.range)
+    return model
+
+
+def copy_backbone(source: Network, target: Network) -> None:
+    """Norms on a Swin's maps that the source lacks stay fresh, and a classifier's head is left behind."""
+    old, new = backbone_of(source).state_dict(), backbone_of(target)
+    fresh = {key: tensor for key, tensor in new.state_dict().items() if key.startswith("output_norms.")}
+    new.load_state_dict(fresh | {key: tensor for key, tensor in old.items() if not key.startswith("head")})
+
+
+def open_model(source: Any, **overrides: Any) -> Network:
+    """A model of our own. One that was passed as an object goes through a file, and so is left as it is."""
+    if isinstance(source, str):
+        return weights.load(source, **overrides)
+    with tempfile.TemporaryDirectory() as folder:
+        weights.save(source, folder)
+        return weights.load(folder, **overrides)
