@@ -1,0 +1,79 @@
+"""A map of class scores too large to hold: overlapping tiles, blended, and read from the top down."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+OVERLAP = 0.25  # the least share of a tile that its neighbour covers too
+
+# Takes a row of tiles, as the rows and each tile's columns, and gives each tile's (rows, columns, classes) scores.
+ScoreTiles = Callable[[slice, list[slice]], Iterator[Tensor]]
+
+
+def cover(length: int, tile: int) -> list[tuple[slice, Tensor]]:
+    """Evenly spread tiles along one axis, with weights that fall from each tile's middle and sum to 1 everywhere."""
+    tile = min(tile, length)
+    gaps = math.ceil((length - tile) / max(int(tile * (1 - OVERLAP)), 1))
+    spans = [slice(start, start + tile) for start in ((length - tile) * i // max(gaps, 1) for i in range(gaps + 1))]
+    rising = torch.arange(tile) + 0.5
+    tent, total = torch.minimum(rising, rising.flip(0)), torch.zeros(length)
+    for span in spans:
+        total[span] += tent
+    return [(span, tent / total[span]) for span in spans]
+
+
+class Band:
+    """Some columns of a map. It holds about one row of tiles, so a read may not start above the one before."""
+
+    def __init__(self, score: ScoreTiles, shape: tuple[int, int], tile: tuple[int, int], columns: slice) -> None:
+        self.score, self.columns = score, columns
+        self.waiting = deque(cover(shape[0], tile[0]))
+        across = cover(shape[1], tile[1])
+        self.across = [pair for pair in across if pair[0].start < columns.stop and pair[0].stop > columns.start]
+        self.top, self.held = 0, torch.empty(0)
+
+    def read(self, rows: slice) -> Tensor:
+        """(rows, columns, classes)."""
+        while self.waiting and self.waiting[0][0].start < rows.stop:
+            span, weights = self.waiting.popleft()
+            top = min(rows.start, span.start)
+            self.top, self.held = top, self.held[top - self.top :].clone()  # the finished rows go before new ones come
+            self._add(span, weights)
+        return self.held[rows.start - self.top : rows.stop - self.top]
+
+    def _add(self, rows: slice, down: Tensor) -> None:
+        left, right = self.columns.start, self.columns.stop
+        tiles = self.score(rows, [span for span, _ in self.across])
+        for index, ((span, across), scores) in enumerate(zip(self.across, tiles, strict=True)):
+            if index == 0:
+                kept, self.held = self.held, scores.new_zeros(rows.stop - self.top, right - left, scores.shape[2])
+                if len(kept):
+                    self.held[: len(kept)] = kept
+            start, stop = max(span.start, left), min(span.stop, right)
+            inside = slice(start - span.start, stop - span.start)
+            weights = torch.outer(down, across[inside])[..., None].to(scores.device)
+            self.held[rows.start - self.top :, start - left : stop - left].addcmul_(scores[:, inside], weights)
+
+
+class Stretch:
+    """Linear resizing along one axis, as `interpolate` does it, a part at a time."""
+
+    def __init__(self, old: int, new: int, device: torch.device) -> None:
+        at = ((torch.arange(new, dtype=torch.float64) + 0.5) * (old / new) - 0.5).clamp(0, old - 1)
+        self.same, self.share = old == new, at.frac().float().to(device)
+        self.low, self.high = at.floor().long(), at.ceil().long()
+
+    def source(self, part: slice) -> slice:
+        """The old positions that these new ones are made from."""
+        return slice(int(self.low[part.start]), int(self.high[part.stop - 1]) + 1)
+
+    def __call__(self, x: Tensor, axis: int, part: slice) -> Tensor:
+        """`x` is (rows, columns, classes), and holds just `source(part)` along the axis."""
+        if self.same:
+            return x
+        first = self.low[part.start]
+        low, high = (x.index_select(axis, (ends[part] - first).to(x.device)) for ends in (self.low, self.high))
+        return low.lerp_(high, self.share[part].view(-1, *[1] * (2 - axis)))
