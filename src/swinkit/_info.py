@@ -51,6 +51,7 @@ def info(
                 "licence": preset.licence,
             }
             for name, preset in PRESETS.items()
+            if isinstance(preset.config, Config)
         ],
     }
 

@@ -50,9 +50,9 @@ def test_real_weights_give_transformers_logits(preset, size, caplog):
     assert by_id.preprocessing == replace(model.preprocessing, resize=None)
 
 
-@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.source.startswith("timm/")])
+@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if "timm/" in str(preset.source)])
 def test_a_preset_matches_timms_record_of_its_source(name):
-    config, preprocessing, source, licence = PRESETS[name]
+    config, preprocessing, source, licence, _ = PRESETS[name]
     record = timm.get_pretrained_cfg(source.removeprefix("timm/"))
     assert (record.hf_hub_id, record.license, record.num_classes) == (source, licence.lower(), 1000)
     assert (record.input_size[1:], record.mean, record.std) == (

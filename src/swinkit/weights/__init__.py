@@ -1,7 +1,8 @@
 """Models to and from files: presets, our own format, and other libraries' layouts."""
 
-from swinkit.weights.loading import create, load
-from swinkit.weights.presets import PRESETS, is_preset
+from swinkit.weights.creating import create
+from swinkit.weights.loading import load
+from swinkit.weights.presets import PRESETS, is_preset, pretrained_backbone
 from swinkit.weights.saved import save
 
-__all__ = ["PRESETS", "create", "is_preset", "load", "save"]
+__all__ = ["PRESETS", "create", "is_preset", "load", "pretrained_backbone", "save"]

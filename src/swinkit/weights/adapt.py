@@ -10,13 +10,14 @@ from torch import Tensor
 
 from swinkit._errors import UsageError, suggest
 from swinkit.data.preprocess import adjust
-from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig
+from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig, build
 from swinkit.models.classifier import initialise, make_head
 from swinkit.models.config import patch_grid
 from swinkit.models.layers import resize_grid
+from swinkit.models.network import DenseConfig
 from swinkit.weights import imagenet, values
 from swinkit.weights.architecture import map_sizes
-from swinkit.weights.checkpoint import Checkpoint
+from swinkit.weights.checkpoint import Checkpoint, skeleton
 
 logger = logging.getLogger("swinkit")
 
@@ -27,6 +28,7 @@ class Overrides:
 
     num_classes: int | None = None
     new_head: bool | None = None
+    keep_head: bool | None = None
     in_channels: int | None = None
     size: tuple[int, int] | None = None
     window: int | Sequence[int] | None = None
@@ -55,12 +57,14 @@ class Overrides:
 
 
 _SIMPLE = {"num_classes": int, "in_channels": int, "new_head": bool, "keep_shift": bool}
-_SIMPLE |= {"dropout": float, "drop_path": float}
+_SIMPLE |= {"keep_head": bool, "dropout": float, "drop_path": float}
 _PEERS_NAMES = {"img_size": "size", "image_size": "size", "in_chans": "in_channels", "num_labels": "num_classes"}
 
 
 def apply(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
     config = checkpoint.config
+    if isinstance(config, DenseConfig):
+        return _dense(checkpoint, overrides)
     if overrides.heads is not None:
         heads = config.heads if isinstance(config.heads, tuple) else (config.heads,)
         if values.each("heads", overrides.heads, len(heads)) != heads:
@@ -85,6 +89,29 @@ def apply(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
         config = replace(config, pretrained_window=pretrained_windows(config, overrides.pretrained_window))
     preprocessing = normalising(checkpoint.preprocessing, overrides.mean, overrides.std)
     return replace(checkpoint, config=config, preprocessing=preprocessing)
+
+
+def _dense(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
+    backbone = apply(checkpoint.backbone(), replace(overrides, num_classes=None, new_head=None))
+    if overrides.num_classes == 0:
+        logger.warning("Left out all but the backbone; the model gives feature maps and embeddings.")
+        return replace(backbone, source=checkpoint.source)
+    checkpoint, before = checkpoint.with_backbone(backbone), checkpoint.config.num_classes
+    count = before if overrides.num_classes is None else overrides.num_classes
+    if count == before and not overrides.new_head:
+        return checkpoint
+    config = _changed(checkpoint.config, num_classes=count)
+    logger.warning(f"Replaced the layers that score {before} classes with untrained ones for {count}.")
+    return Checkpoint(config, checkpoint.state | _class_layers(config), checkpoint.preprocessing)
+
+
+def _class_layers(config: DenseConfig) -> dict[str, Tensor]:
+    """Fresh tensors, as the head starts them, for those whose shape follows the number of classes."""
+    swin = config.backbone if isinstance(config.backbone, SwinConfig) else None
+    shallow = replace(swin, depths=(1,) * len(swin.depths)) if swin else _changed(config.backbone, depth=1)
+    config = replace(config, backbone=shallow)  # which is quicker to make
+    other = skeleton(replace(config, num_classes=1 if config.num_classes > 1 else 2)).state_dict()
+    return {key: tensor for key, tensor in build(config).state_dict().items() if tensor.shape != other[key].shape}
 
 
 def normalising(preprocessing: Preprocessing, mean: Any, std: Any) -> Preprocessing:
@@ -114,7 +141,7 @@ def pretrained_windows(config: SwinConfig, window: Any) -> tuple[int, ...]:
     return tuple(max(1, windows[0] * own // max(config.window)) for own in config.window)
 
 
-def _changed(config: Config, **changes: Any) -> Any:
+def _changed(config: Config | DenseConfig, **changes: Any) -> Any:
     config = replace(config, **changes)
     values.check_limits(config)
     return config

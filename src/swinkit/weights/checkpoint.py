@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.models import Classifier, Config, Preprocessing, build
+from swinkit.models import Config, DenseConfig, Network, Preprocessing, build
 from swinkit.weights import values
 
 State = dict[str, Tensor]
+BACKBONE = "backbone."  # what its keys start with in a segmenter or a detector
 
 
 class Unusable(SwinkitError):
@@ -22,7 +23,7 @@ class Unusable(SwinkitError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    config: Config
+    config: Config | DenseConfig
     state: State
     preprocessing: Preprocessing
     labels: tuple[str, ...] | None = None
@@ -36,27 +37,39 @@ class Checkpoint:
             if names is not None and len(names) != self.config.num_classes:
                 raise UsageError(f"There are {len(names)} {name} for a head of {self.config.num_classes} classes.")
 
-    def to_model(self) -> Classifier:
+    def to_model(self) -> Network:
         """The tensors are copied: a reader's may be views of a mapped file, or of each other."""
         model = skeleton(self.config)
-        copy: dict[str, Any] = {"dtype": torch.float32, "memory_format": torch.contiguous_format, "copy": True}
-        model.load_state_dict({key: tensor.to(**copy) for key, tensor in self.state.items()}, assign=True)
+        dtypes = {key: torch.float32 if t.is_floating_point() else t.dtype for key, t in model.state_dict().items()}
+        copy: dict[str, Any] = {"memory_format": torch.contiguous_format, "copy": True}
+        model.load_state_dict({key: tensor.to(dtypes[key], **copy) for key, tensor in self.state.items()}, assign=True)
         model.preprocessing, model.multi_label = self.preprocessing, self.multi_label
         model.labels, model.label_ids, model.source = self.labels, self.label_ids, self.source
         return model.eval()
 
+    def backbone(self) -> "Checkpoint":
+        """A segmenter's or a detector's, as a model of its own."""
+        assert isinstance(self.config, DenseConfig)
+        state = {key.removeprefix(BACKBONE): t for key, t in self.state.items() if key.startswith(BACKBONE)}
+        return Checkpoint(self.config.backbone, state, self.preprocessing)
+
+    def with_backbone(self, backbone: "Checkpoint") -> "Checkpoint":
+        assert isinstance(self.config, DenseConfig) and not isinstance(backbone.config, DenseConfig)
+        config = replace(self.config, backbone=backbone.config)
+        state = self.state | {BACKBONE + key: tensor for key, tensor in backbone.state.items()}
+        return replace(self, config=config, state=state, preprocessing=backbone.preprocessing)
+
     @staticmethod
     def from_model(wrapped: nn.Module) -> "Checkpoint":
-        """Sees through compilation, data parallelism and PEFT, and follows a replaced head or first layer."""
+        """Sees through compilation, data parallelism and PEFT, and follows a replaced first layer or linear head."""
         model = _unwrap(wrapped)
         layers = {name.replace("._orig_mod", ""): layer for name, layer in model.named_modules()}
         state = {key.replace("._orig_mod", ""): tensor.detach().cpu() for key, tensor in model.state_dict().items()}
-        in_channels = getattr(layers["patch_embed.proj"], "in_channels", model.config.in_channels)
-        config = replace(model.config, in_channels=in_channels, num_classes=getattr(model.head, "out_features", 0))
+        config = _live_config(model.config, layers)
         expected = skeleton(config)
         for name, layer in list(expected.named_modules())[1:]:
             found = layers.get(name)
-            if type(found) is not type(layer) or found.extra_repr() != layer.extra_repr():  # type: ignore[union-attr]
+            if not _is_like(found, layer):
                 raise Unusable(
                     f"its `{name}` was changed to a {type(found).__name__} that a config cannot describe. "
                     "Keep such a model with torch.save(model.state_dict(), ...)."
@@ -65,6 +78,21 @@ class Checkpoint:
         counts = model.config.num_classes, config.num_classes
         labels, label_ids = (names_of_head(names, *counts) for names in (model.labels, model.label_ids))
         return Checkpoint(config, state, model.preprocessing, labels, label_ids, bool(model.multi_label))
+
+
+def _live_config(config: Config | DenseConfig, layers: dict[str, nn.Module]) -> Config | DenseConfig:
+    if isinstance(config, DenseConfig):
+        inner = {name.removeprefix(BACKBONE): layer for name, layer in layers.items() if name.startswith(BACKBONE)}
+        return replace(config, backbone=_live_config(config.backbone, inner))  # type: ignore[arg-type]
+    in_channels = getattr(layers.get("patch_embed.proj"), "in_channels", config.in_channels)
+    return replace(config, in_channels=in_channels, num_classes=getattr(layers.get("head"), "out_features", 0))
+
+
+def _is_like(found: nn.Module | None, expected: nn.Module) -> bool:
+    """A batch norm's momentum, and whether it is shared between processes, matter only to training."""
+    if isinstance(expected, nn.BatchNorm2d):
+        return isinstance(found, nn.BatchNorm2d | nn.SyncBatchNorm) and found.eps == expected.eps
+    return found is not None and type(found) is type(expected) and found.extra_repr() == expected.extra_repr()
 
 
 def names_of_head(names: Iterable[object] | None, built_with: int, count: int) -> tuple[str, ...] | None:
@@ -79,8 +107,8 @@ def names_of_head(names: Iterable[object] | None, built_with: int, count: int) -
     return texts if len(texts) == count else None
 
 
-def _unwrap(model: Any) -> Classifier:
-    while not isinstance(model, Classifier):
+def _unwrap(model: Any) -> Network:
+    while not isinstance(model, Network):
         inner = [getattr(model, "_modules", {}).get(name) for name in ("_orig_mod", "module")]
         if found := next((module for module in inner if module is not None), None):
             model = found
@@ -91,7 +119,7 @@ def _unwrap(model: Any) -> Classifier:
     return model
 
 
-def skeleton(config: Config) -> Classifier:
+def skeleton(config: Config | DenseConfig) -> Network:
     """A model whose tensors have shapes and no memory."""
     values.check_limits(config)
     with torch.device("meta"):
@@ -111,7 +139,9 @@ def check_tensors(
             for key in shared
             if state[key].shape != expected[key].shape
         ],
-        "quantised or integer": [spell(key) for key in shared if state[key].dtype not in _FLOATS],
+        "quantised or integer": [
+            spell(key) for key in shared if expected[key].is_floating_point() and state[key].dtype not in _FLOATS
+        ],
     }
     if not any(faults.values()):
         faults = {"NaN or infinite values in": [spell(key) for key in shared if not _is_finite(state[key])]}

@@ -74,7 +74,8 @@ class _Reader:
             self.assumptions.append("that its one output is scored by a sigmoid (for a regression, call the model)")
         if self.left:
             taken = self.prefix.rstrip(".") or "the model"
-            logger.warning(f"{self.name}: took {taken}, and left {listing(self.left, 10)}.")
+            hint = " For a whole UperNet, give `keep_head`." if "decode_head" in self.left else ""
+            logger.warning(f"{self.name}: took {taken}, and left {listing(self.left, 10)}.{hint}")
         if self.assumptions:
             logger.warning(f"{self.name} ({self.layout.name} layout): assumed {'; '.join(self.assumptions)}.")
         state = packing.pack(self.state, self.layout)
@@ -121,9 +122,9 @@ class _Reader:
                 self.state[f"norm.{kind}"], self.spelling[f"norm.{kind}"] = self.state.pop(key), self.spelling[key]
         if normed:
             fields["output_norms"] = sorted(stage for stage in normed if stage < stages)
-            fields.setdefault("keep_shift", True)
-            if self.overrides.keep_shift is None:
+            if "keep_shift" not in fields and self.overrides.keep_shift is None:
                 self.assumptions.append("a backbone that shifts even where one window covers the map (keep_shift)")
+            fields.setdefault("keep_shift", True)
 
     def _v2_window(self, fields: dict[str, Any], stages: int) -> None:
         """V2's weights fit any window, so only a config, the buffers or the user can tell."""

@@ -1,4 +1,4 @@
-"""`load` and `create`."""
+"""`load`."""
 
 import logging
 import os
@@ -9,10 +9,9 @@ from typing import Any
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.files import at_home
-from swinkit.data.preprocess import adjust
-from swinkit.models import Classifier, Config, SwinConfig, build
-from swinkit.weights import adapt, foreign, imagenet, published, saved, sources, values
-from swinkit.weights.checkpoint import Checkpoint, Unusable
+from swinkit.models import DenseConfig, Network
+from swinkit.weights import adapt, foreign, imagenet, published, saved, sources, upernet
+from swinkit.weights.checkpoint import Checkpoint, State, Unusable
 from swinkit.weights.presets import PRESETS, is_preset, suggest_preset
 
 logger = logging.getLogger("swinkit")
@@ -22,7 +21,7 @@ Source = str | os.PathLike[str]
 _HUB_ID = re.compile(r"(?:hf[-_]hub:|https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 
 
-def load(source: Source, **overrides: Any) -> Classifier:
+def load(source: Source, **overrides: Any) -> Network:
     """A model with trained weights, in eval mode on the CPU.
 
     `source` is a preset, a Hugging Face id, a folder (a saved model, a run, transformers' or timm's) or one checkpoint
@@ -30,7 +29,9 @@ def load(source: Source, **overrides: Any) -> Classifier:
 
     These overrides adapt the weights, and say what they did. None leaves a thing as it is.
         num_classes: an untrained head of another size; 0 for none; 1000 cuts a 22K head to ImageNet-1K.
+            In a segmenter or a detector, only the layers that score classes are new, and 0 leaves the backbone.
         new_head: True for an untrained head even of the same size.
+        keep_head: True for the whole UperNet in a file of mmseg's, which otherwise gives its backbone.
         in_channels: the first layer's filters, summed or repeated.
         size: the input's side or (height, width); absolute positions are resized to it.
         window: one number, or one a stage; V1's bias tables are resized to it.
@@ -56,10 +57,18 @@ def read(source: Source, given: dict[str, Any]) -> Checkpoint:
 
 
 def _read_preset(name: str, overrides: adapt.Overrides) -> Checkpoint:
-    config, preprocessing, repository, _ = PRESETS[name]
+    config, preprocessing, repository, _, backbone = PRESETS[name]
     if Path(name).exists():
         logger.warning(f"{name} means the preset. For the file or folder of that name, write ./{name}.")
-    tensors = sources.read_weights(sources.hub_folder(repository, preset=True))
+    if repository is None:
+        raise UsageError(
+            f"{name} has no published weights. Train it with `swinkit train DATA --model {name} --out RUN`, "
+            f"which starts its backbone from {backbone}, or get it untrained from swinkit.create."
+        )
+    folder = sources.hub_folder(repository, preset=True)
+    if isinstance(config, DenseConfig):  # the names of its classes come with it
+        return replace(_read_folder(folder, overrides, name), preprocessing=preprocessing)
+    tensors = sources.read_weights(folder)
     if tensors is None:
         raise Unusable(f"Hugging Face has no weights at {repository}.")
     known = published.Published(asdict(config), None, preprocessing, imagenet.names())
@@ -91,7 +100,7 @@ def _read_local(path: Path, overrides: adapt.Overrides, name: str) -> Checkpoint
                 f"{name}: the config.json beside it is not read. If that describes these weights, "
                 "name them model.safetensors or pytorch_model.bin."
             )
-        return foreign.read(tensors, published.Published(), overrides, name)
+        return _read_bare(tensors, overrides, name)
     # A file with one of these names is described by the files beside it.
     folder = sources.local_folder(path.parent)
     other_weights = set(sources.WEIGHT_FILES) - {path.name} if path.name != "config.json" else set()
@@ -114,58 +123,19 @@ def _read_folder(folder: sources.Folder, overrides: adapt.Overrides, name: str) 
     record = sources.read_json(path) if path else None
     if record is not None and ("format_version" in record or isinstance(record.get("architecture"), dict)):
         return saved.read(record, folder)
+    if record is not None and record.get("model_type") == "upernet":
+        return upernet.read_folder(record, folder, overrides, name)
     known = published.Published() if record is None else published.read(record, folder)
-    tensors = sources.read_weights(folder)
-    if tensors is None:
-        raise UsageError(
-            f"Found no model.safetensors or pytorch_model.bin in {name}. Check the name, or give a checkpoint's path."
-        )
+    tensors = sources.require_weights(folder, name)
+    if not known.fields:
+        return _read_bare(tensors, overrides, name)
     try:
         return foreign.read(tensors, known, overrides, name)
     except UsageError as error:
-        if not known.fields:
-            raise
         raise Unusable(f"its config does not fit. {error}") from None
 
 
-def create(preset: str, **fields: Any) -> Classifier:
-    """A preset's architecture with fresh weights, in training mode.
-
-    `fields` are those of `SwinConfig` or `ViTConfig`, and `size`, `mean` and `std` as in `load`.
-    """
-    if not is_preset(preset):
-        raise UsageError(f"{preset!r:.60} is not a preset.{suggest_preset(str(preset))} `swinkit info` lists them.")
-    base, preprocessing, *_ = PRESETS[preset]
-    fields = {name: value for name, value in fields.items() if value is not None}
-    mean, std = fields.pop("mean", None), fields.pop("std", None)
-    size = fields.pop("size", fields.get("image_size"))
-    if size is not None:
-        fields["image_size"] = size = values.each("size", size, 2)
-    if isinstance(base, SwinConfig):
-        config: Config = _swin_design(base, fields, size)
-    else:
-        config = values.make(type(base), asdict(base) | fields)
-    values.check_limits(config)
-    if config.in_channels != 3:
-        preprocessing = replace(preprocessing, mean=(0.5,) * config.in_channels, std=(0.5,) * config.in_channels)
-    preprocessing = adapt.normalising(adjust(preprocessing, size=config.image_size), mean, std)
-    values.check_preprocessing(preprocessing, config.in_channels)
-    model = build(config)
-    model.preprocessing = preprocessing
-    return model
-
-
-def _swin_design(base: SwinConfig, fields: dict[str, Any], size: tuple[int, int] | None) -> SwinConfig:
-    """Fewer `depths` than the preset has stages keep its first heads and windows."""
-    window, pretrained = fields.pop("window", None), fields.pop("pretrained_window", None)
-    stages = values.count_stages(fields.get("depths", base.depths))
-    if "heads" in fields and stages:
-        fields["heads"] = values.each("heads", fields["heads"], stages)
-    inherited = {"heads": base.heads[:stages], "window": (base.window + base.window[-1:] * stages)[:stages]}
-    kept = base.pretrained_window if window is None and stages == len(base.depths) else None
-    config = values.make(SwinConfig, asdict(base) | inherited | {"pretrained_window": kept} | fields)
-    if window is not None:
-        config = replace(config, window=adapt.fitted_windows(config, window, size))
-    if pretrained is not None:
-        config = replace(config, pretrained_window=adapt.pretrained_windows(config, pretrained))
-    return config
+def _read_bare(tensors: State, overrides: adapt.Overrides, name: str) -> Checkpoint:
+    if overrides.keep_head:
+        return upernet.read_bare(tensors, overrides, name)
+    return foreign.read(tensors, published.Published(), overrides, name)

@@ -5,7 +5,7 @@ Each function refuses a model that the library's class would compute differently
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -28,33 +28,33 @@ def official(checkpoint: Checkpoint) -> Converted:
     config = checkpoint.config
     if isinstance(config, ViTConfig):  # DeiT's classes extend timm's
         name = "DistilledVisionTransformer" if config.distilled else "VisionTransformer"
-        return Converted(_tensors(checkpoint, layouts.TIMM_VIT), f"models.{name}", _timm_arguments(config))
-    _require(config, position=("relative", "both"), keep_shift=(False,))
+        return Converted(tensors(checkpoint, layouts.TIMM_VIT), f"models.{name}", _timm_arguments(config))
+    require(config, position=("relative", "both"), keep_shift=(False,))
     arguments = _timm_arguments(config) | {"ape": config.position == "both", "patch_norm": config.patch_norm}
     arguments["window_size"] = _one_window(config)
     for stage, (sides, window) in enumerate(zip(_maps(config), config.window, strict=True)):
         if any(side % window for side in sides) or min(sides) == window < max(sides):
-            _refuse(f"needs whole windows, and shifts both axes or neither: stage {stage + 1} is {sides}, by {window}")
-    _whole_patches(config, config.patch_size << len(config.depths) - 1)
+            refuse(f"needs whole windows, and shifts both axes or neither: stage {stage + 1} is {sides}, by {window}")
+    whole_patches(config, config.patch_size << len(config.depths) - 1)
     name = "swin_transformer_v2.SwinTransformerV2" if config.version == 2 else "swin_transformer.SwinTransformer"
-    return Converted(_tensors(checkpoint, layouts.OFFICIAL_SWIN, _buffers(config, True)), f"models.{name}", arguments)
+    return Converted(tensors(checkpoint, layouts.OFFICIAL_SWIN, _buffers(config, True)), f"models.{name}", arguments)
 
 
 def timm(checkpoint: Checkpoint) -> Converted:
     config, preprocessing = checkpoint.config, checkpoint.preprocessing
     arguments = _timm_arguments(config)
-    _whole_patches(config, config.patch_size)
+    whole_patches(config, config.patch_size)
     if isinstance(config, ViTConfig):
         layout = layouts.TIMM_VIT
         name = "deit_base_distilled_patch16_224" if config.distilled else "vit_base_patch16_224"
     else:
-        _require(config, position=("relative",), patch_norm=(True,), norm_eps=(1e-5,))
+        require(config, position=("relative",), patch_norm=(True,), norm_eps=(1e-5,))
         if shifts_padded_map(config):
-            _refuse(f"shifts before it pads, and windows {config.window} do not divide the maps {_maps(config)}")
+            refuse(f"shifts before it pads, and windows {config.window} do not divide the maps {_maps(config)}")
         if config.keep_shift:
             arguments["always_partition"] = True
         elif any(min(sides) < window for sides, window in zip(_maps(config), config.window, strict=True)):
-            _refuse(f"shrinks a window to its map, and windows {config.window} exceed the maps {_maps(config)}")
+            refuse(f"shrinks a window to its map, and windows {config.window} exceed the maps {_maps(config)}")
         arguments["window_size"] = _one_window(config) if config.version == 2 else _timm_windows(config)
         layout = layouts.TIMM_SWIN
         name = "swinv2_tiny_window8_256" if config.version == 2 else "swin_tiny_patch4_window7_224"
@@ -78,61 +78,61 @@ def timm(checkpoint: Checkpoint) -> Converted:
         record["label_names"] = checkpoint.label_ids or checkpoint.labels
     if checkpoint.labels and checkpoint.label_ids:
         record["label_descriptions"] = dict(zip(checkpoint.label_ids, checkpoint.labels, strict=True))
-    return Converted(_tensors(checkpoint, layout), f"timm.models.{name}", arguments, {"config.json": record})
+    return Converted(tensors(checkpoint, layout), f"timm.models.{name}", arguments, {"config.json": record})
 
 
 def torchvision(checkpoint: Checkpoint) -> Converted:
     config = checkpoint.config
-    _require(config, in_channels=(3,), qkv_bias=(True,))
-    _whole_patches(config, config.patch_size)
+    require(config, in_channels=(3,), qkv_bias=(True,))
+    whole_patches(config, config.patch_size)
     if not config.num_classes:
-        _refuse("always has a head. Add one with num_classes")
+        refuse("always has a head. Add one with num_classes")
     arguments = {"num_classes": config.num_classes} | _norm_layer(config)
     if isinstance(config, ViTConfig):
-        _require(config, position=("absolute",), distilled=(False,))
+        require(config, position=("absolute",), distilled=(False,))
         if config.image_size[0] != config.image_size[1]:
-            _refuse(f"takes square images, not {config.image_size}")
+            refuse(f"takes square images, not {config.image_size}")
         arguments |= {"image_size": config.image_size[0], "patch_size": config.patch_size, "num_layers": config.depth}
         arguments |= {"num_heads": config.heads, "hidden_dim": config.width, "mlp_dim": _hidden(config)}
         return Converted(
-            _tensors(checkpoint, layouts.TORCHVISION_VIT), "torchvision.models.VisionTransformer", arguments
+            tensors(checkpoint, layouts.TORCHVISION_VIT), "torchvision.models.VisionTransformer", arguments
         )
 
-    _require(config, position=("relative",), patch_norm=(True,), shift=(True,), keep_shift=(False,), output_norms=((),))
+    require(config, position=("relative",), patch_norm=(True,), shift=(True,), keep_shift=(False,), output_norms=((),))
     if len(set(config.window)) > 1 or (config.pretrained_window or config.window) != config.window:
         pretrained = f", pretrained with {config.pretrained_window}" if config.pretrained_window else ""
-        _refuse(f"has one window for all stages and no pretraining window, and these are {config.window}{pretrained}")
+        refuse(f"has one window for all stages and no pretraining window, and these are {config.window}{pretrained}")
     arguments |= {"patch_size": [config.patch_size] * 2, "embed_dim": config.width, "depths": list(config.depths)}
     arguments |= {"num_heads": list(config.heads), "window_size": [config.window[0]] * 2, "mlp_ratio": config.mlp_ratio}
     if config.version == 2:
         arguments |= {"block": _Code("SwinTransformerBlockV2"), "downsample_layer": _Code("PatchMergingV2")}
-    state = _tensors(checkpoint, layouts.TORCHVISION_SWIN, _buffers(config, False))
+    state = tensors(checkpoint, layouts.TORCHVISION_SWIN, _buffers(config, False))
     return Converted(state, "torchvision.models.swin_transformer.SwinTransformer", arguments)
 
 
 def transformers(checkpoint: Checkpoint) -> Converted:
     config = checkpoint.config
     if isinstance(config, ViTConfig):
-        _require(config, position=("absolute",))
-        _whole_patches(config, config.patch_size)
+        require(config, position=("absolute",))
+        whole_patches(config, config.patch_size)
         kind, name = ("deit", "DeiT") if config.distilled else ("vit", "ViT")
         names = published.TRANSFORMERS_VIT
         record: dict[str, Any] = {"intermediate_size": _hidden(config)}
     else:
-        _require(config, position=("relative", "both"), patch_norm=(True,), norm_eps=(1e-5,), keep_shift=(False,))
-        _require(config, shift=(True,), output_norms=((),))
+        require(config, position=("relative", "both"), patch_norm=(True,), norm_eps=(1e-5,), keep_shift=(False,))
+        require(config, shift=(True,), output_norms=((),))
         kind, name = ("swinv2", "Swinv2") if config.version == 2 else ("swin", "Swin")
         names = published.TRANSFORMERS_SWIN
         record = {"window_size": _one_window(config), "mlp_ratio": config.mlp_ratio}
         record["use_absolute_embeddings"] = config.position == "both"
         if any(min(sides) <= window < max(sides) for sides, window in zip(_maps(config), config.window, strict=True)):
-            _refuse(f"shifts both axes or neither, and windows {config.window} cover one side of {_maps(config)}")
+            refuse(f"shifts both axes or neither, and windows {config.window} cover one side of {_maps(config)}")
         if config.version == 2 or config.position == "both":  # it rounds down where it sizes windows and positions
-            _whole_patches(config, config.patch_size << (len(config.depths) - 1) * (config.version == 2))
+            whole_patches(config, config.patch_size << (len(config.depths) - 1) * (config.version == 2))
         if config.version == 2:
             record["pretrained_window_sizes"] = config.pretrained_window or (0,) * len(config.depths)
         elif len(set(config.window)) > 1:
-            _refuse(f"has bias tables of one size, and the windows are {config.window}")
+            refuse(f"has bias tables of one size, and the windows are {config.window}")
 
     head = "ForImageClassificationWithTeacher" if kind == "deit" else "ForImageClassification"
     name += head if config.num_classes else "Model"
@@ -145,17 +145,21 @@ def transformers(checkpoint: Checkpoint) -> Converted:
     }
     record |= {"patch_size": config.patch_size, "num_channels": config.in_channels, "hidden_act": "gelu"}
     if config.num_classes:
-        labels = checkpoint.labels or tuple(f"LABEL_{index}" for index in range(config.num_classes))
-        record |= {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
+        record |= label_record(checkpoint)
     if checkpoint.multi_label:
         record["problem_type"] = "multi_label_classification"
-    state = _tensors(checkpoint, layouts.transformers_layout(kind, base=config.num_classes > 0))
-    records = {"config.json": record, "preprocessor_config.json": _processor(checkpoint.preprocessing)}
+    state = tensors(checkpoint, layouts.transformers_layout(kind, base=config.num_classes > 0))
+    records = {"config.json": record, "preprocessor_config.json": processor(checkpoint.preprocessing)}
     arguments = {} if config.num_classes else {"add_pooling_layer": kind.startswith("swin")}
     return Converted(state, f"transformers.{name}", arguments, records)
 
 
-def _processor(preprocessing: Preprocessing) -> dict[str, Any]:
+def label_record(checkpoint: Checkpoint) -> dict[str, Any]:
+    labels = checkpoint.labels or tuple(f"LABEL_{index}" for index in range(checkpoint.config.num_classes))
+    return {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
+
+
+def processor(preprocessing: Preprocessing) -> dict[str, Any]:
     """ViT's processor squashes; BiT's resizes the short side and crops."""
     size = dict(zip(("height", "width"), preprocessing.size, strict=True))
     record: dict[str, Any] = {"image_processor_type": "ViTImageProcessor", "size": size}
@@ -172,10 +176,10 @@ def _timm_arguments(config: Config) -> dict[str, Any]:
     arguments |= {"img_size": config.image_size, "patch_size": config.patch_size, "in_chans": config.in_channels}
     arguments |= {"num_classes": config.num_classes, "mlp_ratio": config.mlp_ratio} | _norm_layer(config)
     if isinstance(config, ViTConfig):
-        _require(config, position=("absolute",))
-        _whole_patches(config, config.patch_size)
+        require(config, position=("absolute",))
+        whole_patches(config, config.patch_size)
         return arguments
-    _require(config, shift=(True,), output_norms=((),))
+    require(config, shift=(True,), output_norms=((),))
     if config.version == 2:
         arguments["pretrained_window_sizes"] = config.pretrained_window or (0,) * len(config.depths)
     return arguments
@@ -192,7 +196,7 @@ def _norm_layer(config: Config) -> dict[str, Any]:
     return {} if config.norm_eps == usual else {"norm_layer": _Code(f"partial(nn.LayerNorm, eps={config.norm_eps})")}
 
 
-def _tensors(checkpoint: Checkpoint, layout: layouts.Layout, buffers: State | None = None) -> State:
+def tensors(checkpoint: Checkpoint, layout: layouts.Layout, buffers: State | None = None) -> State:
     config = checkpoint.config
     names = layout.writing(config.depths if isinstance(config, SwinConfig) else (config.depth,))
     state = packing.unpack({key: tensor.float() for key, tensor in checkpoint.state.items()}, layout) | (buffers or {})
@@ -226,9 +230,9 @@ def _one_window(config: SwinConfig) -> int:
     window = max(config.window)
     shrunk = tuple(window if config.keep_shift else min(window, *sides) for sides in _maps(config))
     if shrunk != config.window:
-        _refuse(f"would use windows {shrunk} at {config.image_size}, and the model's are {config.window}")
+        refuse(f"would use windows {shrunk} at {config.image_size}, and the model's are {config.window}")
     if any(own < window and rows != columns for own, (rows, columns) in zip(shrunk, _maps(config), strict=True)):
-        _refuse(f"cannot shrink a window of {window} to a square on the maps {_maps(config)}")
+        refuse(f"cannot shrink a window of {window} to a square on the maps {_maps(config)}")
     return window
 
 
@@ -246,16 +250,16 @@ def _hidden(config: ViTConfig) -> int:
     return int(config.width * config.mlp_ratio)
 
 
-def _whole_patches(config: Config, stride: int) -> None:
+def whole_patches(config: Config, stride: int) -> None:
     if any(side % stride for side in config.image_size):
-        _refuse(f"needs sides that are multiples of {stride}, and the model's size is {config.image_size}")
+        refuse(f"needs sides that are multiples of {stride}, and the model's size is {config.image_size}")
 
 
-def _require(config: Config, **allowed: tuple) -> None:
+def require(config: object, **allowed: tuple) -> None:
     for name, choices in allowed.items():
         if getattr(config, name) not in choices:
-            _refuse(f"cannot express {name}={getattr(config, name)!r}")
+            refuse(f"cannot express {name}={getattr(config, name)!r}")
 
 
-def _refuse(reason: str) -> None:
+def refuse(reason: str) -> NoReturn:
     raise Unusable(f"its class {reason}.")

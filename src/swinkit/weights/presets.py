@@ -4,14 +4,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from swinkit._errors import suggest
-from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig
+from swinkit.models import Config, DenseConfig, Preprocessing, SwinConfig, ViTConfig
+from swinkit.models.detection.config import Head, paper_config
+from swinkit.models.network import as_backbone
+from swinkit.models.upernet import UperNetConfig
 
 
 class Preset(NamedTuple):
-    config: Config
+    config: Config | DenseConfig
     preprocessing: Preprocessing
-    source: str  # a Hugging Face repository with an ImageNet-1K classifier
-    licence: str
+    source: str | None  # the Hugging Face repository with its weights, if any are published
+    licence: str | None
+    backbone: str | None = None  # otherwise, the preset whose weights its backbone starts from
 
 
 _T = SwinConfig()
@@ -24,6 +28,8 @@ _VIT_B = ViTConfig()
 _VIT_L = ViTConfig(width=1024, depth=24, heads=16)
 
 _HALF = Preprocessing(resize=248, mean=(0.5,) * 3, std=(0.5,) * 3)
+ADE20K = Preprocessing(size=(512, 512), resize=512, interpolation="bilinear")
+_COCO = Preprocessing(size=(800, 1333), resize=None, interpolation="bilinear")
 
 
 def paper_preprocessing(size: tuple[int, int]) -> Preprocessing:
@@ -44,6 +50,16 @@ def _vit(config: ViTConfig, source: str) -> Preset:
 def _deit(config: ViTConfig, name: str, distilled: bool = False) -> Preset:
     source = f"timm/deit_{name}{'_distilled' * distilled}_patch16_224.fb_in1k"
     return Preset(replace(config, distilled=distilled), Preprocessing(), source, "Apache-2.0")
+
+
+def _upernet(base: SwinConfig, window: int, name: str) -> Preset:
+    backbone = as_backbone(replace(base, image_size=ADE20K.size, window=(window,) * 4, keep_shift=True))
+    return Preset(UperNetConfig(backbone=backbone, num_classes=150), ADE20K, f"openmmlab/upernet-swin-{name}", "MIT")
+
+
+def _detector(base: SwinConfig, backbone: str, head: Head) -> Preset:
+    config = paper_config(replace(base, image_size=_COCO.size, keep_shift=True), 80, head=head, masks=True)
+    return Preset(config, _COCO, None, None, backbone)
 
 
 PRESETS = {
@@ -74,6 +90,15 @@ PRESETS = {
     "deit_ti_distilled": _deit(_VIT_TI, "tiny", distilled=True),
     "deit_s_distilled": _deit(_VIT_S, "small", distilled=True),
     "deit_b_distilled": _deit(_VIT_B, "base", distilled=True),
+    "upernet_swin_t": _upernet(_T, 7, "tiny"),
+    "upernet_swin_s": _upernet(_S, 7, "small"),
+    "upernet_swin_b": _upernet(_B, 12, "base"),
+    "upernet_swin_l": _upernet(_L, 12, "large"),
+    "mask_rcnn_swin_t": _detector(_T, "swin_t", "rcnn"),
+    "mask_rcnn_swin_s": _detector(_S, "swin_s", "rcnn"),
+    "cascade_mask_rcnn_swin_t": _detector(_T, "swin_t", "cascade"),
+    "cascade_mask_rcnn_swin_s": _detector(_S, "swin_s", "cascade"),
+    "cascade_mask_rcnn_swin_b": _detector(_B, "swin_b", "cascade"),
 }
 
 
@@ -82,10 +107,15 @@ def is_preset(name: object) -> bool:
     return isinstance(name, str) and name in PRESETS
 
 
+def pretrained_backbone(preset: str) -> str | None:
+    """The ImageNet preset that starts one with no published weights. None for a preset that has its own."""
+    return PRESETS[preset].backbone
+
+
 def suggest_preset(name: str) -> str:
     """A sentence for the error about a name that is no preset. It knows the presets by timm's names too."""
     name = name.lower().replace("-", "_")
-    for preset, (*_, source, _) in PRESETS.items():
-        if source.partition("/")[2].replace("-", "_").startswith(name) and name.count("_"):
+    for preset, (_, _, source, *_) in PRESETS.items():
+        if source and source.partition("/")[2].replace("-", "_").startswith(name) and name.count("_"):
             return f" Did you mean {preset!r}?"
     return suggest(name, PRESETS)

@@ -3,6 +3,8 @@
 import logging
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,17 +30,23 @@ class Published:
 
 
 def read(record: dict[str, Any], folder: sources.Folder) -> Published:
-    try:
+    with reading_config():
         if "architecture" in record:
             return _timm(record)
         if "model_type" in record:
             return _transformers(record, folder)
+    logger.warning("Passed over config.json, which is not from swinkit, transformers or timm.")
+    return Published()
+
+
+@contextmanager
+def reading_config() -> Iterator[None]:
+    try:
+        yield
     except UsageError as error:
         raise Unusable(f"its config is not valid. {error}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Unusable(f"its config is not as transformers or timm writes it ({error!r:.100}).") from error
-    logger.warning("Passed over config.json, which is not from swinkit, transformers or timm.")
-    return Published()
 
 
 # Our config's fields by their names. Writing uses the same tables.
@@ -58,7 +66,7 @@ def _transformers(record: dict[str, Any], folder: sources.Folder) -> Published:
     kind = record["model_type"]
     if kind not in ("swin", "swinv2", "vit", "deit"):
         raise Unusable(
-            f"it is a {kind!r:.60} model. Of transformers' models, swinkit reads swin, swinv2, vit and deit."
+            f"it is a {kind!r:.60} model. Of transformers' models, swinkit reads swin, swinv2, vit, deit and upernet."
         )
     swin = kind.startswith("swin")
     _require(record, "hidden_act", "gelu")
@@ -74,18 +82,22 @@ def _transformers(record: dict[str, Any], folder: sources.Folder) -> Published:
 
     labels = None
     if any("Classification" in name for name in record.get("architectures") or ()):
-        id2label = {int(index): str(name) for index, name in (record.get("id2label") or {}).items()}
-        fields["num_classes"] = len(id2label) or record.get("num_labels", 2)
-        if any(name != f"LABEL_{index}" for index, name in id2label.items()):
-            labels = _in_order(id2label)
+        fields["num_classes"], labels = classes(record)
     window = None
     if kind == "swinv2":
         window = each("window_size", record.get("window_size", 7), 1)
         fields["pretrained_window"] = _pretrained_window(record)
     path = folder("preprocessor_config.json")
-    preprocessing = _processor(sources.read_json(path), kind, record.get("num_channels", 3)) if path else None
+    preprocessing = processor(sources.read_json(path), kind, record.get("num_channels", 3)) if path else None
     multi_label = record.get("problem_type") == "multi_label_classification"
     return Published(fields, window, preprocessing, labels, multi_label=multi_label)
+
+
+def classes(record: dict[str, Any]) -> tuple[int, tuple[str, ...] | None]:
+    """How many a config of transformers has, and their names unless those are its placeholders."""
+    id2label = {int(index): str(name) for index, name in (record.get("id2label") or {}).items()}
+    named = any(name != f"LABEL_{index}" for index, name in id2label.items())
+    return len(id2label) or record.get("num_labels", 2), _in_order(id2label) if named else None
 
 
 def _in_order(id2label: dict[int, str]) -> tuple[str, ...]:
@@ -99,14 +111,14 @@ def _in_order(id2label: dict[int, str]) -> tuple[str, ...]:
     return tuple(id2label[index] for index in ids)
 
 
-def _processor(record: dict[str, Any], model_type: str, channels: int) -> Preprocessing:
+def processor(record: dict[str, Any], model_type: str, channels: int) -> Preprocessing:
     """The defaults are those of ViT's image processor, which Swin shares, and of DeiT's."""
-    processor = record.get("image_processor_type") or record.get("feature_extractor_type") or model_type
-    deit = processor.lower().startswith("deit")
+    kind = record.get("image_processor_type") or record.get("feature_extractor_type") or model_type
+    deit = kind.lower().startswith("deit")
     size = record.get("size") or (256 if deit else 224)
     short = size.get("shortest_edge") if isinstance(size, dict) else None
     resized = crop = _pair(short or size)
-    if processor.startswith("ConvNext"):  # it crops by a fraction, and squashes from 384 px
+    if kind.startswith("ConvNext"):  # it crops by a fraction, and squashes from 384 px
         short = int(crop[0] / (record.get("crop_pct") or 0.875)) if crop[0] < 384 else None
     elif record.get("do_center_crop", deit):
         crop = _pair(record.get("crop_size") or 224)

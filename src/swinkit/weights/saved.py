@@ -11,13 +11,21 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
 from swinkit.data.files import at_home
 from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig
+from swinkit.models.detection.config import DetectorConfig
+from swinkit.models.network import DenseConfig, Task
+from swinkit.models.upernet import UperNetConfig
 from swinkit.weights import sources, values
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, skeleton
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
-_TYPES: dict[str, type[Config]] = {"swin": SwinConfig, "vit": ViTConfig}
+_TYPES: dict[Task, dict[str, type[Config | DenseConfig]]] = {
+    "classify": {"swin": SwinConfig, "vit": ViTConfig},
+    "segment": {"upernet": UperNetConfig},
+    "detect": {"detector": DetectorConfig},
+}
+_NAMES = {kind: (task, name) for task, kinds in _TYPES.items() for name, kind in kinds.items()}
 # A field that is added to a config or to Preprocessing goes here, with the value that older files mean by its absence.
 _ADDED_LATER: dict[type, dict[str, Any]] = {}
 
@@ -34,7 +42,7 @@ def save(model: nn.Module, folder: str | PathLike[str], *, overwrite: bool = Fal
 def write(checkpoint: Checkpoint, folder: Path, overwrite: bool) -> None:
     record = {
         "format_version": FORMAT_VERSION,
-        "task": "classify",
+        "task": task_of(checkpoint.config),
         "architecture": describe(checkpoint.config),
         "preprocessing": asdict(values.make(Preprocessing, vars(checkpoint.preprocessing))),
         "multi_label": checkpoint.multi_label,
@@ -54,8 +62,13 @@ def write_folder(folder: Path, state: State, records: dict[str, dict[str, Any]],
             sources.write_json(draft / name, record)
 
 
-def describe(config: Config) -> dict[str, Any]:
-    return {"type": "swin" if isinstance(config, SwinConfig) else "vit", **asdict(config)}
+def task_of(config: Config | DenseConfig) -> Task:
+    return _NAMES[type(config)][0]
+
+
+def describe(config: Config | DenseConfig) -> dict[str, Any]:
+    record = {"type": _NAMES[type(config)][1], **asdict(config)}
+    return record | {"backbone": describe(config.backbone)} if isinstance(config, DenseConfig) else record
 
 
 def read(record: dict[str, Any], folder: sources.Folder) -> Checkpoint:
@@ -65,13 +78,10 @@ def read(record: dict[str, Any], folder: sources.Folder) -> Checkpoint:
             raise Unusable(
                 f"it has format version {version}, and this swinkit reads {FORMAT_VERSION}. Upgrade swinkit."
             )
-        if record["task"] != "classify":
-            raise Unusable(f"its task is {record['task']!r:.60}, which this swinkit does not know. Upgrade swinkit.")
-        architecture = values.typed("architecture", record["architecture"], dict)
-        kind = values.typed("type", architecture.pop("type"), str)
-        if kind not in _TYPES:
-            raise Unusable(f"its architecture is {kind!r:.60}, which this swinkit does not know. Upgrade swinkit.")
-        config = _complete(_TYPES[kind], architecture)
+        task = values.typed("task", record["task"], str)
+        if task not in _TYPES:
+            raise Unusable(f"its task is {task!r:.60}, which this swinkit does not know. Upgrade swinkit.")
+        config = _config(record, "architecture", task)
         expected = skeleton(config).state_dict()
         preprocessing = _complete(Preprocessing, values.typed("preprocessing", record["preprocessing"], dict))
         labels, label_ids = (values.typed(key, record[key], tuple[str, ...] | None) for key in ("labels", "label_ids"))
@@ -87,6 +97,17 @@ def read(record: dict[str, Any], folder: sources.Folder) -> Checkpoint:
     checkpoint.state.update(sources.read_tensors(path))
     check_tensors(checkpoint.state, expected)
     return checkpoint
+
+
+def _config(parent: dict[str, Any], key: str, task: Task) -> Config | DenseConfig:
+    record = values.typed(key, parent[key], dict)
+    name = values.typed("type", record.pop("type"), str)
+    kind = _TYPES[task].get(name)
+    if kind is None:
+        raise Unusable(f"its {key} is {name!r:.60}, and this swinkit knows {listing(_TYPES[task])}. Upgrade swinkit.")
+    if issubclass(kind, DenseConfig):
+        record["backbone"] = _config(record, "backbone", "classify")
+    return _complete(kind, record)
 
 
 def _complete(kind: type[T], record: dict[str, Any]) -> T:

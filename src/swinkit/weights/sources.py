@@ -80,6 +80,15 @@ def read_weights(folder: Folder) -> State | None:
     return {key: tensor for shard in filter(None, paths.values()) for key, tensor in read_tensors(shard).items()}
 
 
+def require_weights(folder: Folder, name: str) -> State:
+    tensors = read_weights(folder)
+    if tensors is None:
+        raise UsageError(
+            f"Found no model.safetensors or pytorch_model.bin in {name}. Check the name, or give a checkpoint's path."
+        )
+    return tensors
+
+
 def read_tensors(path: Path) -> State:
     """By content, since `.bin` and `.pth` are used for either format."""
     with path.open("rb") as file:

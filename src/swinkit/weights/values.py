@@ -8,11 +8,14 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 from swinkit._errors import UsageError, suggest
 from swinkit.data.preprocess import MAX_SIDE
 from swinkit.models import Config, Preprocessing, SwinConfig
+from swinkit.models.network import DenseConfig
 
 T = TypeVar("T")
 
 MAX_STAGES = 8
 MAX_BLOCKS = 256
+MAX_HEAD_LIST = 32  # values in a field of a head's config
+MAX_HEAD_NUMBER = 10**5
 _LIMITS = {
     "in_channels": 4096,
     "num_classes": 10**7,
@@ -23,11 +26,14 @@ _LIMITS = {
     "window": 256,
     "pretrained_window": 256,
 }
+_HEAD_LIMITS = _LIMITS | {"pool_sizes": 256, "box_convs": 64, "box_fcs": 64, "mask_convs": 64}
 
 
 def typed(name: str, value: Any, hint: Any) -> Any:
     """`value` as the type `hint`, with lists as tuples and NumPy's numbers as Python's."""
     origin, args = get_origin(hint), get_args(hint)
+    if hint == Config and isinstance(value, Config):  # a backbone, which is made first
+        return value
     if origin in (Union, UnionType):  # only ever `X | None`
         return None if value is None else typed(name, value, args[0])
     if origin is tuple:
@@ -83,8 +89,12 @@ def each(name: str, value: Any, count: int, hint: type = int) -> tuple:
     return numbers * (count // len(numbers))
 
 
-def check_limits(config: Config) -> None:
+def check_limits(config: Config | DenseConfig) -> None:
     """Far above any published model, and low enough that an absurd config is refused at once."""
+    if isinstance(config, DenseConfig):
+        check_limits(config.backbone)
+        _check_head(config)
+        return
     depths = config.depths if isinstance(config, SwinConfig) else (config.depth,)
     if sum(depths) > MAX_BLOCKS:
         raise UsageError(f"A model has at most {MAX_BLOCKS} blocks.")
@@ -94,6 +104,16 @@ def check_limits(config: Config) -> None:
         value = getattr(config, name, None) or 0
         if (max(value) if isinstance(value, tuple) else value) > limit:
             raise UsageError(f"{name} is at most {limit}, not {value!r:.60}.")
+
+
+def _check_head(config: DenseConfig) -> None:
+    for name, value in vars(config).items():
+        numbers = value if isinstance(value, tuple) else (value,)
+        if len(numbers) > MAX_HEAD_LIST:
+            raise UsageError(f"{name} takes at most {MAX_HEAD_LIST} values, not {len(numbers)}.")
+        limit = _HEAD_LIMITS.get(name, MAX_HEAD_NUMBER)
+        if any(isinstance(number, int | float) and number > limit for number in numbers):
+            raise UsageError(f"The head's {name} is at most {limit}, not {value!r:.60}.")
 
 
 def check_preprocessing(preprocessing: Preprocessing, channels: int) -> None:
