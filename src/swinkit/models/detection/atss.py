@@ -1,0 +1,123 @@
+"""ATSS (Zhang et al. 2020): one anchor a cell, and an IoU threshold that each object sets for itself."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.models.detection._utils import BoxCoder
+from torchvision.ops import box_iou, generalized_box_iou_loss, sigmoid_focal_loss
+
+from swinkit.models.detection.boxes import (
+    Detections,
+    Target,
+    anchors_of,
+    best,
+    clip,
+    have_area,
+    paired_iou,
+    per_anchor,
+    suppress,
+)
+from swinkit.models.detection.config import DetectorConfig
+from swinkit.models.detection.layers import convolutions, start_quiet
+
+_NEAREST = 9  # anchors of each level that an object considers
+_CANDIDATES = 30  # boxes that go into suppression, for each one that may come out
+_NMS_IOU = 0.6
+
+
+class ATSSHead(nn.Module):
+    def __init__(self, config: DetectorConfig, strides: Sequence[float]) -> None:
+        super().__init__()
+        self.config, self.strides = config, strides
+        self.coder = BoxCoder((10, 10, 5, 5))
+        self.class_convs = convolutions(config.width, config.box_convs, norm=True)
+        self.box_convs = convolutions(config.width, config.box_convs, norm=True)
+        self.classes = nn.Conv2d(config.width, config.num_classes, 3, padding=1)
+        self.boxes = nn.Conv2d(config.width, 4, 3, padding=1)
+        self.quality = nn.Conv2d(config.width, 1, 3, padding=1)  # a box's IoU, or its anchor's centredness
+        self.scales = nn.Parameter(torch.ones(len(strides)))  # of each level's deltas
+        start_quiet(self.classes, 0.01, prior=0.01)
+        start_quiet(self.boxes, 0.01)
+        start_quiet(self.quality, 0.01)
+
+    def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float, limit: int) -> Detections:
+        anchors, logits, deltas, quality = self._outputs(levels)
+        every, classes = torch.cat(anchors), self.config.num_classes
+        scores = (logits.sigmoid() * quality.sigmoid()[..., None]).sqrt()
+        scores, images, at = best(scores.flatten(1), _CANDIDATES * max(limit, 100))
+        labels, at = at % classes, at // classes
+        boxes = clip(self.coder.decode_single(deltas[images, at], every[at]), sizes[images])
+        at = ((scores >= min_score) & have_area(boxes)).nonzero()[:, 0]
+        at = at[suppress(boxes[at], scores[at], labels[at], images[at], sizes, _NMS_IOU, limit)]
+        return Detections(boxes[at], scores[at], labels[at], images[at])
+
+    def losses(self, levels: list[Tensor], sizes: Tensor, targets: Sequence[Target]) -> dict[str, Tensor]:
+        anchors, logits, deltas, quality = self._outputs(levels)
+        matches = torch.stack([assign(anchors, target["boxes"]) for target in targets])
+        images, at = (matches >= 0).nonzero().unbind(1)
+        wanted, labels = (
+            torch.cat([target[key][own[own >= 0]] for target, own in zip(targets, matches, strict=True)])
+            for key in ("boxes", "labels")
+        )
+        present = torch.zeros_like(logits)
+        present[images, at, labels] = 1
+        chosen, total = torch.cat(anchors)[at], max(len(at), 1)
+        boxes = self.coder.decode_single(deltas[images, at], chosen)
+        weights = centredness(chosen, wanted)
+        reached = paired_iou(boxes.detach(), wanted) if self.config.iou_scores else weights
+        return {
+            "class": sigmoid_focal_loss(logits, present, reduction="sum") / total,
+            "box": 2 * (generalized_box_iou_loss(boxes, wanted) * weights).sum() / weights.sum().clamp(min=1e-6),
+            "quality": F.binary_cross_entropy_with_logits(quality[images, at], reached, reduction="sum") / total,
+        }
+
+    def _outputs(self, levels: list[Tensor]) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
+        """Each level's anchors; then class logits (B, A, classes), deltas (B, A, 4) and quality logits (B, A)."""
+        anchors, logits, deltas, quality = [], [], [], []
+        for level, stride, scale in zip(levels, self.strides, self.scales, strict=True):
+            anchors.append(anchors_of(level, stride, self.config.anchor_scale))
+            logits.append(per_anchor(self.classes(self.class_convs(level)), self.config.num_classes))
+            x = self.box_convs(level)
+            deltas.append(per_anchor(self.boxes(x), 4) * scale)
+            quality.append(per_anchor(self.quality(x), 1)[..., 0])
+        return anchors, torch.cat(logits, 1), torch.cat(deltas, 1), torch.cat(quality, 1)
+
+
+def assign(levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
+    """For each anchor of each level in turn, the index of its object, or -1 for background.
+
+    An object considers the anchors nearest to it on each level. It takes those that are centred inside it and whose
+    IoU reaches the mean plus the standard deviation of them all. An anchor taken twice goes to the higher IoU.
+    An object too thin to take any, which the paper leaves unlearned, takes the one that suits it best.
+    """
+    anchors = torch.cat(list(levels))
+    if len(boxes) == 0:
+        return torch.full((len(anchors),), -1, device=anchors.device)
+    centres, nearest, start = _centres(anchors), [], 0
+    for level in levels:
+        distances = (_centres(boxes)[:, None] - _centres(level)).square().sum(2)
+        nearest.append(start + distances.topk(min(_NEAREST, len(level)), largest=False).indices)
+        start += len(level)
+    candidates = torch.cat(nearest, 1)  # (objects, candidates)
+    overlap = box_iou(boxes, anchors).gather(1, candidates)
+    inside = ((centres[candidates] > boxes[:, None, :2]) & (centres[candidates] < boxes[:, None, 2:])).all(2)
+    spread = overlap.std(1, keepdim=True) if candidates.shape[1] > 1 else 0
+    taken = inside & (overlap >= overlap.mean(1, keepdim=True) + spread)
+    thin = (~taken.any(1)).nonzero()[:, 0]
+    suited = overlap[thin] >= overlap[thin].amax(1, keepdim=True) * 0.999  # anchors that hold it whole all tie
+    taken[thin, suited.int().argmax(1)] = True  # the first is the nearest
+    claims = torch.full((len(boxes), len(anchors)), -1.0, device=anchors.device)
+    strongest, objects = claims.scatter_(1, candidates, overlap.where(taken, -1)).max(0)
+    return objects.where(strongest >= 0, -1)
+
+
+def centredness(anchors: Tensor, boxes: Tensor) -> Tensor:
+    """1 for an anchor at its box's centre, falling towards 0 at the edge. It stops short, so that each one counts."""
+    before, after = _centres(anchors) - boxes[:, :2], boxes[:, 2:] - _centres(anchors)
+    return (torch.minimum(before, after) / torch.maximum(before, after)).clamp(min=0.05).prod(1).sqrt()
+
+
+def _centres(boxes: Tensor) -> Tensor:
+    return (boxes[:, :2] + boxes[:, 2:]) / 2

@@ -1,0 +1,95 @@
+"""Anchors, suppression and pooling. Boxes are xyxy pixels in float32, whatever precision the layers run in.
+
+At inference a batch's boxes travel in one tensor, beside one that says which image each belongs to. No Python
+branches on a size or a count, so the same code exports.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision.ops import batched_nms, nms, roi_align
+
+Target = dict[str, Tensor]
+
+_CELLS = 14  # a region is pooled from the coarsest level where its side covers this many cells
+
+
+class Detections(NamedTuple):
+    """A batch's detections, best first."""
+
+    boxes: Tensor  # (N, 4)
+    scores: Tensor
+    labels: Tensor
+    images: Tensor  # the index in the batch of each one's image
+    masks: Tensor | None = None  # (N, 28, 28) probabilities over each box
+
+
+def anchors_of(level: Tensor, stride: float, scale: float, ratios: Sequence[float] = (1,)) -> Tensor:
+    """(rows * columns * ratios, 4): for each cell, a box about its centre of each ratio of height to width.
+
+    torchvision's generator infers strides from the image's size, which is wrong unless the image is padded.
+    """
+    y, x = ((torch.arange(side, device=level.device, dtype=torch.float32) + 0.5) * stride for side in level.shape[2:])
+    y, x = torch.meshgrid(y, x, indexing="ij")
+    halves = [(stride * scale / 2 / ratio**0.5, stride * scale / 2 * ratio**0.5) for ratio in ratios]
+    corners = torch.tensor([(-w, -h, w, h) for w, h in halves], device=level.device, dtype=torch.float32)
+    return (torch.stack((x, y, x, y), -1)[:, :, None] + corners).flatten(0, 2)
+
+
+def per_anchor(output: Tensor, values: int) -> Tensor:
+    """A convolution's (B, ratios * values, H, W) as (B, anchors, values), in the order of `anchors_of`."""
+    return output.permute(0, 2, 3, 1).reshape(output.shape[0], -1, values).float()
+
+
+def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The `count` highest in each row of (B, N), or all N: their values, rows and columns, each flat."""
+    values, columns = scores.topk(torch.sym_min(count, scores.shape[1]))
+    rows = torch.arange(scores.shape[0], device=scores.device)[:, None].expand_as(columns)
+    return values.flatten(), rows.flatten(), columns.flatten()
+
+
+def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Boxes (..., 4) cut to the heights and widths in `sizes` (..., 2)."""
+    return torch.minimum(boxes.clamp(min=0), sizes[..., [1, 0, 1, 0]])
+
+
+def have_area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] - boxes[..., 0] > 0.01) & (boxes[..., 3] - boxes[..., 1] > 0.01)
+
+
+def suppress(
+    boxes: Tensor, scores: Tensor, groups: Tensor, images: Tensor, sizes: Tensor, iou: float, limit: int
+) -> Tensor:
+    """Indices, best first, of up to `limit` clipped boxes an image that no better box of their group overlaps."""
+    if torch.compiler.is_exporting():  # batched_nms branches on the count; boxes set far apart need no branch
+        offsets = torch.stack((groups, images, groups, images), 1) * (sizes.max() + 1)
+        kept = nms(boxes + offsets, scores, iou)
+    else:
+        kept = batched_nms(boxes, scores, (groups * len(sizes) + images).unique(return_inverse=True)[1], iou)
+    own = images[kept][:, None] == torch.arange(sizes.shape[0], device=images.device)
+    return kept[(own & (own.long().cumsum(0) <= limit)).nonzero()[:, 0]]
+
+
+def pool(levels: Sequence[Tensor], strides: Sequence[float], boxes: Tensor, images: Tensor, side: int) -> Tensor:
+    """(N, C, side, side) by RoIAlign, each box from the level that suits its size.
+
+    torchvision's MultiScaleRoIAlign is half a cell off: it cannot pass on `aligned`.
+    """
+    regions = torch.cat((images[:, None].float(), boxes), 1)
+    area = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+    chosen = torch.zeros_like(images)
+    for stride in strides[1:]:
+        chosen = chosen + (area >= (_CELLS * stride) ** 2)
+    pooled = boxes.new_zeros(boxes.shape[0], side, side, levels[0].shape[1])
+    for index, (level, stride) in enumerate(zip(levels, strides, strict=True)):
+        rows = (chosen == index).nonzero()[:, 0]
+        pooled[rows] = roi_align(level.float(), regions[rows], side, 1 / stride, 2, aligned=True).permute(0, 2, 3, 1)
+    return pooled.permute(0, 3, 1, 2).to(levels[0].dtype)
+
+
+def paired_iou(a: Tensor, b: Tensor) -> Tensor:
+    """The IoU of each box of `a` with the one beside it in `b`."""
+    shared = (torch.minimum(a[:, 2:], b[:, 2:]) - torch.maximum(a[:, :2], b[:, :2])).clamp(min=0).prod(1)
+    return shared / ((a[:, 2:] - a[:, :2]).prod(1) + (b[:, 2:] - b[:, :2]).prod(1) - shared)

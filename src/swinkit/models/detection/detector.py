@@ -1,0 +1,127 @@
+"""A backbone, a feature pyramid and a head that finds objects."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from swinkit.models.config import require
+from swinkit.models.detection.atss import ATSSHead
+from swinkit.models.detection.boxes import Target, have_area
+from swinkit.models.detection.config import DetectorConfig
+from swinkit.models.detection.masks import paste_masks
+from swinkit.models.detection.neck import FPNBackbone, Neck
+from swinkit.models.detection.rcnn import RCNNHead
+from swinkit.models.network import DenseNetwork
+from swinkit.models.pyramid import Pyramid, make_backbone
+from swinkit.models.swin import Swin
+
+Images = Tensor | Sequence[Tensor]
+Sizes = Tensor | Sequence[Sequence[int]] | None
+
+MIN_SCORE = 0.05
+MAX_DETECTIONS = 100
+
+
+class Detector(DenseNetwork):
+    """Takes a normalised NCHW batch or a list of CHW images. Classes count from 0, and boxes are xyxy pixels.
+
+    `sizes` holds each image's height and width before it was padded, at the right and bottom, to fit the batch.
+    """
+
+    task = "detect"
+    config: DetectorConfig
+
+    def __init__(self, config: DetectorConfig) -> None:
+        super().__init__(config)
+        self.backbone = make_backbone(config.backbone)
+        self.pyramid = Pyramid(config.backbone)
+        self.neck = Neck(self.pyramid, config)
+        self.head = (ATSSHead if config.head == "atss" else RCNNHead)(config, self.neck.strides)
+        self.flat_outputs = ("boxes", "scores", "labels", "images", *(("masks",) if config.masks else ()))
+        # What makes an unread map gets no gradient, which DistributedDataParallel allows only of frozen weights.
+        swin = isinstance(self.backbone, Swin)
+        makers = list(self.backbone.output_norms.values()) if swin else [self.pyramid.up4, self.pyramid.up2]
+        for module in makers[: self.neck.skipped]:
+            module.requires_grad_(False)
+
+    def features(self, x: Tensor) -> list[Tensor]:
+        """The NCHW maps that the neck is given, finest first."""
+        return self.pyramid(self.backbone.features(x), x.shape[2:])
+
+    def fpn_backbone(self) -> FPNBackbone:
+        """This model's backbone and feature pyramid, not a copy, in the form that torchvision's detectors take."""
+        return FPNBackbone(self.backbone, self.pyramid, self.neck)
+
+    def forward(
+        self,
+        x: Images,
+        sizes: Sizes = None,
+        *,
+        min_score: float = MIN_SCORE,
+        max_detections: int = MAX_DETECTIONS,
+        paste: bool = True,
+    ) -> list[dict[str, Tensor]]:
+        """For each image, best first: `boxes`, `scores`, `labels` and, from a model that has them, `masks`.
+
+        Masks are bool (N, height, width) or, without `paste`, probabilities (N, 28, 28) over each box.
+        """
+        require(0 <= min_score <= 1, f"min_score must be from 0 to 1, not {min_score}")
+        require(max_detections >= 1, f"max_detections must be at least 1, not {max_detections}")
+        x, sizes = _batch(x, sizes)
+        found = self.head(self.neck(self.features(x)), sizes, min_score, max_detections)
+        results = []
+        for image, size in enumerate(sizes.long().tolist()):
+            own = found.images == image
+            result = {name: getattr(found, name)[own] for name in self.flat_outputs if name != "images"}
+            if paste and self.config.masks:
+                result["masks"] = paste_masks(result["masks"], result["boxes"], size)
+            results.append(result)
+        return results
+
+    def flat(
+        self, x: Tensor, *, min_score: float = MIN_SCORE, max_detections: int = MAX_DETECTIONS
+    ) -> tuple[Tensor, ...]:
+        """A whole batch's detections as the tensors that `flat_outputs` names, masks unpasted. This is what exports."""
+        found = self.head(self.neck(self.features(x)), _whole(x), min_score, max_detections)
+        return tuple(getattr(found, name) for name in self.flat_outputs)
+
+    def losses(self, x: Images, sizes: Sizes, targets: Sequence[Target]) -> dict[str, Tensor]:
+        """Terms to sum. A target has `boxes` and `labels`, and may have `masks` (N, H, W), blank where unknown."""
+        x, sizes = _batch(x, sizes)
+        require(len(targets) == len(x), f"{len(x)} images need as many targets, not {len(targets)}")
+        targets = [_checked(target, self.config.num_classes) for target in targets]
+        return self.head.losses(self.neck(self.features(x)), sizes, targets)
+
+
+def _batch(x: Images, sizes: Sizes) -> tuple[Tensor, Tensor]:
+    if not isinstance(x, Tensor):
+        require(len(x) > 0 and all(image.ndim == 3 for image in x), "a list must hold one or more CHW images")
+        shapes = [image.shape[1:] for image in x]
+        height, width = (max(sides) for sides in zip(*shapes, strict=True))
+        x = torch.stack([F.pad(image, (0, width - image.shape[2], 0, height - image.shape[1])) for image in x])
+        sizes = shapes if sizes is None else sizes
+    require(x.ndim == 4, f"a batch must be NCHW, not of shape {tuple(x.shape)}")
+    if sizes is None:
+        return x, _whole(x)
+    sizes = torch.as_tensor(sizes, dtype=torch.float32, device=x.device)
+    require(sizes.shape == (len(x), 2), f"sizes needs a height and a width for each of {len(x)} images")
+    return x, sizes
+
+
+def _whole(x: Tensor) -> Tensor:
+    """The sizes (B, 2) of images that fill their batch."""
+    return torch.stack([x.new_full(x.shape[:1], side, dtype=torch.float32) for side in x.shape[2:]], 1)
+
+
+def _checked(target: Target, num_classes: int) -> Target:
+    """Boxes without area would make the losses NaN, and a label of `num_classes` would train as background."""
+    boxes, labels = target["boxes"].as_subclass(Tensor).float().reshape(-1, 4), target["labels"].long()
+    checked = {"boxes": boxes, "labels": labels}
+    if "masks" in target and len(boxes):
+        checked["masks"] = target["masks"].as_subclass(Tensor)
+    require(all(len(rows) == len(boxes) for rows in checked.values()), "a target needs one label, or mask, a box")
+    require(bool((have_area(boxes) & boxes.isfinite().all(1)).all()), "a target's boxes must be xyxy and have area")
+    require(bool(((labels >= 0) & (labels < num_classes)).all()), f"labels must be from 0 to {num_classes - 1}")
+    return checked

@@ -1,0 +1,26 @@
+"""The convolutions and norms that the neck and the heads are made of."""
+
+import math
+
+from torch import nn
+
+
+def group_norm(width: int) -> nn.GroupNorm:
+    """Up to 32 groups of at least four channels. Unlike a batch norm, it learns as well from two images as from 16."""
+    return nn.GroupNorm(max((n for n in range(1, min(32, width // 4) + 1) if width % n == 0), default=1), width)
+
+
+def convolutions(width: int, count: int, norm: bool) -> nn.Sequential:
+    blocks = nn.Sequential()
+    for _ in range(count):
+        conv = nn.Conv2d(width, width, 3, padding=1, bias=not norm)
+        nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+        blocks.append(nn.Sequential(conv, group_norm(width) if norm else nn.Identity(), nn.ReLU()))
+    return blocks
+
+
+def start_quiet(layer: nn.Linear | nn.Conv2d, std: float, prior: float = 0.5) -> None:
+    """Make an output layer start near the logit of `prior`, which by default is 0."""
+    assert layer.bias is not None
+    nn.init.normal_(layer.weight, std=std)
+    nn.init.constant_(layer.bias, math.log(prior / (1 - prior)))

@@ -1,0 +1,58 @@
+"""Instance masks (He et al. 2017): the head, its targets, and the way back from a box's grid to the image."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import roi_align
+
+from swinkit.models.detection.config import DetectorConfig
+from swinkit.models.detection.layers import convolutions, start_quiet
+
+MASK_SIDE = 28
+
+
+class MaskHead(nn.Module):
+    def __init__(self, config: DetectorConfig) -> None:
+        super().__init__()
+        self.convs = convolutions(config.width, config.mask_convs, config.norm)
+        self.upsample = nn.ConvTranspose2d(config.width, config.width, 2, 2)
+        self.logits = nn.Conv2d(config.width, config.num_classes, 1)
+        nn.init.normal_(self.upsample.weight, std=math.sqrt(2 / config.width))
+        start_quiet(self.logits, 0.01)
+
+    def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
+        """(N, 28, 28) logits of each region's own class, from (N, C, 14, 14)."""
+        logits = self.logits(F.relu(self.upsample(self.convs(pooled))))
+        return logits[torch.arange(labels.shape[0], device=labels.device), labels].float()
+
+
+def crop_masks(masks: Tensor, objects: Tensor, boxes: Tensor) -> Tensor:
+    """(N, 28, 28): how much of each cell of each box is covered by that box's object, an index into `masks`."""
+    needed, rows = objects.unique(return_inverse=True)
+    regions = torch.cat((rows[:, None].float(), boxes), 1)
+    return roi_align((masks[needed, None] != 0).float(), regions, MASK_SIDE, aligned=True)[:, 0]
+
+
+def paste_masks(masks: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
+    """Probabilities (N, M, M) over `boxes`, as bool (N, height, width).
+
+    torchvision's pasting rounds each box to whole pixels first, which costs small objects their outlines.
+    """
+    height, width = size
+    pasted = torch.zeros(len(masks), height, width, dtype=torch.bool, device=masks.device)
+    with torch.autocast(masks.device.type, enabled=False):
+        for out, mask, (left, top, right, bottom) in zip(pasted, masks.float(), boxes.tolist(), strict=True):
+            rows, down = _bilinear(top, bottom, height, mask)
+            columns, across = _bilinear(left, right, width, mask)
+            out[rows, columns] = down @ mask @ across.T >= 0.5
+    return pasted
+
+
+def _bilinear(start: float, end: float, limit: int, mask: Tensor) -> tuple[slice, Tensor]:
+    """The pixels from `start` to `end` along one axis, and the weight (pixels, M) that each gives each cell."""
+    first = max(math.floor(start), 0)
+    last = max(min(math.ceil(end), limit), first)
+    at = (torch.arange(first, last, device=mask.device) + 0.5 - start) / (end - start) * len(mask) - 0.5
+    return slice(first, last), (1 - (at[:, None] - torch.arange(len(mask), device=mask.device)).abs()).clamp(min=0)

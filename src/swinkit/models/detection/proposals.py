@@ -1,0 +1,70 @@
+"""The region proposal network (Ren et al. 2015), from torchvision's head, matcher, sampler and box coder."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.models.detection._utils import BalancedPositiveNegativeSampler, BoxCoder, Matcher
+from torchvision.models.detection.rpn import RPNHead
+from torchvision.ops import box_iou
+
+from swinkit.models.detection.boxes import Target, anchors_of, best, clip, have_area, per_anchor, suppress
+from swinkit.models.detection.config import DetectorConfig
+
+_RATIOS = (0.5, 1, 2)
+_BACKGROUND_IOU = 0.3
+_NMS_IOU = 0.7
+
+
+class Scored(NamedTuple):
+    anchors: Tensor  # (A, 4)
+    logits: Tensor  # (B, A)
+    deltas: Tensor  # (B, A, 4)
+
+
+class ProposalNetwork(RPNHead):
+    def __init__(self, config: DetectorConfig, strides: Sequence[float]) -> None:
+        super().__init__(config.width, len(_RATIOS))
+        self.strides, self.anchor_scale = strides, config.anchor_scale
+        self.coder = BoxCoder((1, 1, 1, 1))
+        self.matcher = Matcher(config.anchor_iou, min(config.anchor_iou, _BACKGROUND_IOU), True)
+        self.sampler = BalancedPositiveNegativeSampler(256, 0.5)
+
+    def forward(self, levels: list[Tensor]) -> list[Scored]:
+        return [
+            Scored(anchors_of(x, stride, self.anchor_scale, _RATIOS), per_anchor(x, 1)[..., 0], per_anchor(deltas, 4))
+            for stride, x, deltas in zip(self.strides, *super().forward(levels), strict=True)
+        ]
+
+    def propose(self, scored: list[Scored], sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Up to `count` boxes an image, chosen from as many a level, and the image of each."""
+        parts = []
+        for level, (anchors, logits, deltas) in enumerate(scored):
+            scores, images, at = best(logits.detach(), count)
+            boxes = self.coder.decode_single(deltas.detach()[images, at], anchors[at])
+            parts.append((clip(boxes, sizes[images]), scores, torch.full_like(images, level), images))
+        boxes, scores, groups, images = (torch.cat(column) for column in zip(*parts, strict=True))
+        at = have_area(boxes).nonzero()[:, 0]
+        at = at[suppress(boxes[at], scores[at], groups[at], images[at], sizes, _NMS_IOU, count)]
+        return boxes[at], images[at]
+
+    def assign(self, anchors: Tensor, boxes: Tensor) -> Tensor:
+        """For each anchor, the index of its object, -1 for background, or -2 if it is left out of the loss."""
+        if len(boxes) == 0:
+            return torch.full((len(anchors),), -1, device=anchors.device)
+        return self.matcher(box_iou(boxes, anchors))
+
+    def losses(self, scored: list[Scored], targets: Sequence[Target]) -> dict[str, Tensor]:
+        anchors = torch.cat([level.anchors for level in scored])
+        logits = torch.cat([level.logits for level in scored], 1)
+        deltas = torch.cat([level.deltas for level in scored], 1)
+        matches = torch.stack([self.assign(anchors, target["boxes"]) for target in targets])
+        positive, negative = (torch.stack(masks).bool() for masks in self.sampler(list(matches + 1)))
+        sampled = positive | negative
+        objects = torch.cat([target["boxes"][matches[i, positive[i]]] for i, target in enumerate(targets)])
+        wanted = self.coder.encode_single(objects, anchors[positive.nonzero()[:, 1]])
+        total = sampled.sum().clamp(min=1)
+        scores = F.binary_cross_entropy_with_logits(logits[sampled], positive[sampled].float(), reduction="sum")
+        return {"objectness": scores / total, "proposal": (deltas[positive] - wanted).abs().sum() / total}

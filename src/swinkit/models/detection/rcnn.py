@@ -1,0 +1,211 @@
+"""Faster R-CNN (Ren et al. 2015) and Cascade R-CNN (Cai and Vasconcelos 2018): one head, of one stage or three."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.models.detection._utils import BalancedPositiveNegativeSampler, BoxCoder
+from torchvision.ops import box_iou, generalized_box_iou_loss
+
+from swinkit.models.detection.boxes import Detections, Target, clip, have_area, paired_iou, pool, suppress
+from swinkit.models.detection.config import DetectorConfig
+from swinkit.models.detection.layers import convolutions, start_quiet
+from swinkit.models.detection.masks import MASK_SIDE, MaskHead, crop_masks
+from swinkit.models.detection.neck import level_of
+from swinkit.models.detection.proposals import ProposalNetwork
+
+# For each stage: the IoU that makes a region an object, the scale of its deltas, and the weight of its losses.
+_STAGES = ((0.5, 10, 1.0), (0.6, 20, 0.5), (0.7, 30, 0.25))
+_BOX_SIDE = 7
+_COARSEST_POOLED = 32
+_NMS_IOU = 0.5
+_JITTER = 0.2  # the largest standard deviation of a jittered box's edges, as a fraction of its side
+
+
+class Regions(NamedTuple):
+    """What a stage trains on."""
+
+    boxes: Tensor
+    images: Tensor
+    objects: Tensor  # each one's index among its image's objects, or -1 for background
+    labels: Tensor  # num_classes for background
+    wanted: Tensor  # its object's box, or its own for background
+
+
+class BoxStage(nn.Module):
+    """Classifies regions and moves them towards their objects. The background is the last class."""
+
+    def __init__(self, config: DetectorConfig, index: int) -> None:
+        super().__init__()
+        self.config = config
+        self.min_iou, scale, self.loss_weight = _STAGES[index]
+        self.coder = BoxCoder((scale, scale, scale / 2, scale / 2))
+        self.sampler = BalancedPositiveNegativeSampler(config.box_samples, config.positive_fraction)
+        self.convs = convolutions(config.width, config.box_convs, norm=True)
+        self.fcs = nn.Sequential()
+        for layer in range(config.box_fcs):
+            linear = nn.Linear(config.fc_width if layer else config.width * _BOX_SIDE**2, config.fc_width)
+            nn.init.xavier_uniform_(linear.weight)
+            norm = nn.LayerNorm(config.fc_width) if config.norm else nn.Identity()
+            self.fcs.append(nn.Sequential(linear, norm, nn.ReLU()))
+        self.classes = nn.Linear(config.fc_width, config.num_classes + 1)
+        self.boxes = nn.Linear(config.fc_width, 4 * config.num_classes if config.class_boxes else 4)
+        start_quiet(self.classes, 0.01)
+        start_quiet(self.boxes, 0.001)
+        self.iou = None
+        if config.iou_scores and index == config.stages - 1:
+            self.iou = nn.Linear(config.fc_width, 1)
+            start_quiet(self.iou, 0.01)
+
+    def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Class logits (N, classes + 1), deltas (N, classes, 4), and the logit (N,) of the refined box's IoU."""
+        x = self.fcs(self.convs(pooled).flatten(1))
+        deltas = self.boxes(x).float().unflatten(1, (-1, 4)).expand(-1, self.config.num_classes, 4)
+        return self.classes(x).float(), deltas, None if self.iou is None else self.iou(x)[:, 0].float()
+
+    def refine(self, boxes: Tensor, logits: Tensor, deltas: Tensor, sizes: Tensor) -> Tensor:
+        """Each box as moved by its likeliest class other than the background."""
+        rows = torch.arange(boxes.shape[0], device=boxes.device)
+        return clip(self.coder.decode_single(deltas[rows, logits[:, :-1].argmax(1)], boxes), sizes)
+
+    def assign(self, boxes: Tensor, truth: Tensor) -> Tensor:
+        """For each box, the index of the object that it overlaps most, or -1 if that is too little."""
+        if len(truth) == 0:
+            return torch.full((len(boxes),), -1, device=boxes.device)
+        overlap, objects = box_iou(boxes, truth).max(1)
+        return objects.where(overlap >= self.min_iou, -1)
+
+    def sample(self, proposals: Sequence[Tensor], targets: Sequence[Target]) -> tuple[Regions, Tensor]:
+        """Regions from each image's proposals and true boxes, and which of them are proposals."""
+        parts = []
+        for image, (own, target) in enumerate(zip(proposals, targets, strict=True)):
+            boxes = torch.cat((own, target["boxes"]))
+            objects = self.assign(boxes, target["boxes"])
+            (positive,), (negative,) = self.sampler([objects + 1])
+            at = (positive | negative).nonzero()[:, 0]
+            boxes, objects = boxes[at], objects[at]
+            labels, wanted, found = torch.full_like(at, self.config.num_classes), boxes.clone(), objects >= 0
+            labels[found], wanted[found] = target["labels"][objects[found]], target["boxes"][objects[found]]
+            parts.append((boxes, torch.full_like(at, image), objects, labels, wanted, at < len(own)))
+        *columns, proposed = (torch.cat(column) for column in zip(*parts, strict=True))
+        return Regions(*columns), proposed
+
+    def losses(self, regions: Regions, logits: Tensor, deltas: Tensor, iou: Tensor | None) -> dict[str, Tensor]:
+        at, total = (regions.objects >= 0).nonzero()[:, 0], max(len(logits), 1)
+        boxes, wanted, deltas = regions.boxes[at], regions.wanted[at], deltas[at, regions.labels[at]]
+        refined = self.coder.decode_single(deltas, boxes)
+        if self.config.box_loss == "giou":
+            error = 10 * generalized_box_iou_loss(refined, wanted, "sum")
+        else:
+            error = (deltas - self.coder.encode_single(wanted, boxes)).abs().sum()
+        # The published weights are for a quarter of the regions being objects.
+        losses = {
+            "class": F.cross_entropy(logits, regions.labels, reduction="sum") / total,
+            "box": error / total * 0.25 / self.config.positive_fraction,
+        }
+        if iou is not None:
+            reached = paired_iou(refined.detach(), wanted)
+            losses["iou"] = F.binary_cross_entropy_with_logits(iou[at], reached, reduction="sum") / max(len(at), 1)
+        return losses
+
+
+class RCNNHead(nn.Module):
+    def __init__(self, config: DetectorConfig, strides: Sequence[float]) -> None:
+        super().__init__()
+        self.config, self.strides = config, strides
+        first, last = level_of(config.min_stride, strides), level_of(_COARSEST_POOLED, strides)
+        first_mask = level_of(config.mask_stride, strides)
+        self.box_levels = slice(first, max(first, last) + 1)
+        self.mask_levels = slice(first_mask, max(first_mask, last) + 1)
+        self.rpn = ProposalNetwork(config, strides[first:])
+        self.stages = nn.ModuleList(BoxStage(config, index) for index in range(config.stages))
+        self.mask_heads = nn.ModuleList(MaskHead(config) for _ in range(config.mask_heads if config.masks else 0))
+
+    def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float, limit: int) -> Detections:
+        scored = self.rpn(levels[self.box_levels.start :])
+        boxes, images = self.rpn.propose(scored, sizes, max(self.config.proposals, 2 * limit))
+        boxes, scores = self.classify(levels, boxes, images, sizes)
+        rows, labels = ((scores >= min_score) & have_area(boxes)).nonzero().unbind(1)
+        boxes, scores, images = boxes[rows, labels], scores[rows, labels], images[rows]
+        at = suppress(boxes, scores, labels, images, sizes, _NMS_IOU, limit)
+        found = Detections(boxes[at], scores[at], labels[at], images[at])
+        return found._replace(masks=self._masks(levels, found)) if self.mask_heads else found
+
+    def classify(self, levels: list[Tensor], boxes: Tensor, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """For each proposal and class, the last stage's box (N, classes, 4) and all stages' score (N, classes)."""
+        boxes, images, votes = _with_spare(boxes), _with_spare(images), []
+        for stage in self._stages():
+            logits, deltas, iou = stage(self._pool(levels, self.box_levels, boxes, images, _BOX_SIDE))
+            votes.append(logits)
+            if stage is not self.stages[-1]:
+                boxes = stage.refine(boxes, logits, deltas, sizes[images])
+        boxes = stage.coder.decode_single(deltas.flatten(1), boxes).unflatten(1, (-1, 4))
+        scores = torch.stack(votes).mean(0).softmax(1)[:, :-1]
+        if iou is not None:
+            scores = scores * iou.sigmoid()[:, None]
+        return clip(boxes, sizes[images][:, None])[:-1], scores[:-1]
+
+    def losses(self, levels: list[Tensor], sizes: Tensor, targets: Sequence[Target]) -> dict[str, Tensor]:
+        scored = self.rpn(levels[self.box_levels.start :])
+        losses = self.rpn.losses(scored, targets)
+        boxes, images = self.rpn.propose(scored, sizes, self.config.proposals)
+        proposals = [
+            torch.cat((boxes[images == image], jitter(target["boxes"], self.config.jittered_boxes, sizes[image])))
+            for image, target in enumerate(targets)
+        ]
+        mask_heads = [None] * (len(self.stages) - len(self.mask_heads)) + list(self.mask_heads)
+        for stage, mask_head in zip(self._stages(), mask_heads, strict=True):
+            regions, proposed = stage.sample(proposals, targets)
+            logits, deltas, iou = stage(self._pool(levels, self.box_levels, regions.boxes, regions.images, _BOX_SIDE))
+            own = stage.losses(regions, logits, deltas, iou)
+            if mask_head is not None:
+                own["mask"] = self._mask_loss(mask_head, levels, regions, targets)
+            for name, loss in own.items():  # a mask head or an IoU that no other stage has counts in full
+                shared = name in ("class", "box") or (name == "mask" and len(self.mask_heads) > 1)
+                losses[name] = losses.get(name, 0) + loss * (stage.loss_weight if shared else 1)
+            boxes = stage.refine(regions.boxes, logits, deltas.detach(), sizes[regions.images])
+            proposed &= have_area(boxes)  # the next stage adds the true boxes afresh
+            proposals = [boxes[proposed & (regions.images == image)] for image in range(len(targets))]
+        return losses
+
+    def _masks(self, levels: list[Tensor], found: Detections) -> Tensor:
+        boxes, images, labels = _with_spare(found.boxes), _with_spare(found.images), _with_spare(found.labels)
+        pooled = self._pool(levels, self.mask_levels, boxes, images, MASK_SIDE // 2)
+        return torch.stack([head(pooled, labels).sigmoid() for head in self.mask_heads]).mean(0)[:-1]
+
+    def _mask_loss(self, head: nn.Module, levels: list[Tensor], regions: Regions, targets: Sequence[Target]) -> Tensor:
+        chosen, wanted = [regions.images[:0]], [regions.boxes.new_zeros(0, MASK_SIDE, MASK_SIDE)]
+        for image, target in enumerate(targets):
+            if "masks" in target:
+                at = ((regions.images == image) & (regions.objects >= 0)).nonzero()[:, 0]
+                at = at[target["masks"].flatten(1).any(1).bool()[regions.objects[at]]]  # a blank mask is no mask
+                at = at[torch.randperm(len(at), device=at.device)[: self.config.mask_samples]]
+                chosen.append(at)
+                wanted.append(crop_masks(target["masks"], regions.objects[at], regions.boxes[at]))
+        at = torch.cat(chosen)
+        pooled = self._pool(levels, self.mask_levels, regions.boxes[at], regions.images[at], MASK_SIDE // 2)
+        logits = head(pooled, regions.labels[at])  # even with no regions, so that every weight has a gradient
+        return F.binary_cross_entropy_with_logits(logits, torch.cat(wanted), reduction="sum") / max(logits.numel(), 1)
+
+    def _pool(self, levels: list[Tensor], which: slice, boxes: Tensor, images: Tensor, side: int) -> Tensor:
+        return pool(levels[which], self.strides[which], boxes, images, side)
+
+    def _stages(self) -> list[BoxStage]:
+        return list(self.stages)  # type: ignore[arg-type]
+
+
+def jitter(boxes: Tensor, count: int, size: Tensor) -> Tensor:
+    """Up to `count` boxes, from tight to loose around these, so that a stage has objects to learn from at once."""
+    if len(boxes) == 0:
+        return boxes
+    boxes = boxes[torch.randint(len(boxes), (count,), device=boxes.device)]
+    spread = torch.rand_like(boxes[:, :1]) * _JITTER * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+    boxes = clip(boxes + torch.randn_like(boxes) * spread, size)
+    return boxes[have_area(boxes)]
+
+
+def _with_spare(rows: Tensor) -> Tensor:
+    """With a row of zeros added, to be dropped later: ONNX runtimes fail on layers that are given no rows."""
+    return torch.cat((rows, rows.new_zeros(1, *rows.shape[1:])))
