@@ -1,0 +1,179 @@
+"""Finding each image's mask, by names alone."""
+
+import logging
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from swinkit._errors import SwinkitError
+from swinkit.data.files import list_folder, walk
+from swinkit.data.samples import SPLIT_NAMES
+
+log = logging.getLogger("swinkit")
+
+# Folder names without their punctuation, the preferred first.
+_IMAGES = ("images", "jpegimages", "imgs", "img", "imgdir", "image")
+_MASKS = ("masks", "segmentationclasspng", "segmentationclass", "annotations", "anndir", "labels", "gt", "mask")
+_MASK_ENDING = re.compile(r"[-_. ](masks?|labels?|gt|seg|segmentation|annotation|ann|[lmp])$")
+_IMAGE_ENDING = re.compile(r"[-_. ](image|img|rgb|sat)$")
+_PREFIX = re.compile(r"(?<![^/])(mask|label|gt|seg|image|img)[-_. ]?(?=[^/]+$)")
+
+
+class Pair(NamedTuple):
+    split: str
+    image: str
+    mask: str | None
+
+
+class _Folders(NamedTuple):
+    split: str
+    images: Path
+    masks: Path | None
+
+
+def holds_masks(path: str) -> bool:
+    try:
+        return Path(path).is_dir() and any(part.masks for part in _find(_unwrap(Path(path))))
+    except OSError:
+        return False
+
+
+def list_pairs(path: str) -> tuple[Path, list[Pair]]:
+    """The data's own folder, and its images in a fixed order."""
+    root = _unwrap(Path(path))
+    parts = _find(root) if root.is_dir() else []
+    if not any(part.masks for part in parts):
+        raise SwinkitError(
+            f"{path} holds no images with masks. Lay it out as images/train beside masks/train, "
+            "as train/images beside train/masks, as images beside masks, or as Pascal VOC does."
+        )
+    pairs: list[Pair] = []
+    for split, images, masks in parts:
+        if masks is None:
+            log.warning(f"{images} has no folder of masks, and is left out.")
+        elif masks.name.lower().startswith("segmentationclass") and split == "all":
+            pairs += _by_image_sets(root, images, list(_paired(split, images, masks)))
+        else:
+            pairs += _paired(split, images, masks)
+    return root, pairs
+
+
+def _unwrap(folder: Path) -> Path:
+    """Step into the lone folders that unpacking an archive leaves around a data set."""
+    for _ in range(3):
+        inner = _subfolders(folder) if folder.is_dir() else {}
+        if len(inner) != 1 or inner.keys() & {*SPLIT_NAMES, *_IMAGES}:
+            break
+        (folder,) = inner.values()
+    return folder
+
+
+def _subfolders(folder: Path) -> dict[str, Path]:
+    return {re.sub(r"[-_. ]", "", name.lower()): folder / name for name in list_folder(str(folder))[1]}
+
+
+def _first(folders: dict[str, Path], names: tuple[str, ...], split: str = "") -> Path | None:
+    """The first folder that has one of these names, with the split's before or after it, and holds images."""
+    found = (folders.get(key) for name in names for key in (split + name, name + split))
+    return next((folder for folder in found if folder and next(walk(str(folder)), None)), None)
+
+
+def _find(root: Path) -> list[_Folders]:
+    folders, parts = _subfolders(root), []
+    if (images := _first(folders, _IMAGES)) and (masks := _first(folders, _MASKS)):
+        return _split_below(images, masks)
+    for word, split in SPLIT_NAMES.items():
+        if images := _first(folders, _IMAGES, word):
+            parts.append(_Folders(split, images, _first(folders, _MASKS, word)))
+        elif folder := folders.get(word):
+            inner = _subfolders(folder)
+            if images := _first(inner, _IMAGES):
+                parts.append(_Folders(split, images, _first(inner, _MASKS)))
+            elif loose := list_folder(str(folder))[0]:
+                masks = folder if any(map(_is_marked, loose)) else _first(folders, (*_MASKS, "annot"), word)
+                parts.append(_Folders(split, folder, masks))
+    return parts
+
+
+def _split_below(images: Path, masks: Path) -> list[_Folders]:
+    inner = _subfolders(images)
+    if not inner.keys() & SPLIT_NAMES.keys():
+        return [_Folders("all", images, masks)]
+    beside = _subfolders(masks)
+    by_split = {SPLIT_NAMES[word]: folder for word, folder in beside.items() if word in SPLIT_NAMES}
+    return [
+        _Folders(SPLIT_NAMES[word], folder, beside.get(word, by_split.get(SPLIT_NAMES[word])) if by_split else masks)
+        for word, folder in inner.items()
+        if word in SPLIT_NAMES
+    ]
+
+
+def _is_marked(path: str) -> bool:
+    """Among the images, a mask is told by its ending."""
+    return Path(path).stem.lower().endswith("_mask")
+
+
+def _key(path: str, folder: Path) -> str:
+    """What an image's name and its mask's share: the path below the folder, in any case, with no extension."""
+    name = path[len(str(folder)) + 1 :].replace(os.sep, "/")
+    return unicodedata.normalize("NFC", name.rpartition(".")[0]).casefold()
+
+
+def _paired(split: str, images: Path, masks: Path) -> Iterator[Pair]:
+    """An equal name comes first. Failing that, a word such as _mask and the image's extension are passed over."""
+    image_paths, mask_paths = list(walk(str(images))), list(walk(str(masks)))
+    if images == masks:
+        image_paths = [path for path in image_paths if not _is_marked(path)]
+        mask_paths = list(filter(_is_marked, mask_paths))
+    keys = [_key(path, images) for path in image_paths]
+    taken, exact, loose = set(keys), defaultdict(list), defaultdict(list)
+    for path in mask_paths:
+        key = _key(path, masks)
+        if key in taken:
+            exact[key].append(path)
+        else:
+            loose[_PREFIX.sub("", _MASK_ENDING.sub("", key))].append(path)
+    owners: dict[str, str] = {}
+    for path, key in zip(image_paths, keys, strict=True):
+        plain = _PREFIX.sub("", key)
+        guesses = (plain, _IMAGE_ENDING.sub("", plain), plain + Path(path).suffix.lower())
+        found = exact.get(key) or next((loose[guess] for guess in guesses if guess in loose), [])
+        if len(found) > 1:  # names that differ only in case, or in their extension
+            found = [mask for mask in found if Path(mask).stem == Path(path).stem] or found
+        if len(found) > 1:
+            raise SwinkitError(f"Both {found[0]} and {found[1]} could be the mask of {path}. Remove one.")
+        if found and owners.setdefault(found[0], path) != path:
+            raise SwinkitError(f"{found[0]} could be the mask of {owners[found[0]]} or of {path}. Rename one.")
+        yield Pair(split, path, found[0] if found else None)
+    is_shared = split != "all" and not _subfolders(masks.parent).keys() & SPLIT_NAMES and masks.parent != images.parent
+    if (spare := [path for path in mask_paths if path not in owners]) and owners and not is_shared:
+        log.warning(f"No image goes with {spare[0]}{f', nor with {len(spare) - 1:,} more masks' * (len(spare) > 1)}.")
+
+
+def _by_image_sets(root: Path, images: Path, pairs: list[Pair]) -> list[Pair]:
+    """Pascal VOC lists the images of each split, and has many more that are labelled only with boxes."""
+    sets = _subfolders(root).get("imagesets")
+    folder = sets and _subfolders(sets).get("segmentation")
+    lists = [path for path in sorted(folder.iterdir()) if path.stem.lower() in SPLIT_NAMES] if folder else []
+    if not lists:
+        if bare := [pair.image for pair in pairs if pair.mask is None]:
+            log.warning(f"{len(bare):,} images have no mask and are left out, such as {bare[0]}.")
+        return [pair for pair in pairs if pair.mask]
+    by_key = {_key(pair.image, images): pair for pair in pairs}
+    chosen: dict[str, Pair] = {}
+    for path in lists:
+        split, listed = SPLIT_NAMES[path.stem.lower()], []
+        for line in filter(None, map(str.strip, path.read_text("utf-8-sig", "replace").splitlines())):
+            key = unicodedata.normalize("NFC", line).casefold()
+            pair = by_key.get(key) or by_key.get(key.rpartition(".")[0]) or Pair(split, str(images / line), None)
+            listed.append(pair._replace(split=split))
+        if split == "test" and not any(pair.mask for pair in listed):
+            continue
+        for pair in listed:
+            if (other := chosen.setdefault(pair.image, pair).split) != split:
+                raise SwinkitError(f"{path} lists {pair.image}, which is also in the {other} split.")
+    return list(chosen.values())
