@@ -42,8 +42,26 @@ def transformers_vit(kind="ViTForImageClassification", **arguments):
     return _ready(kind(kind.config_class(image_size=32, patch_size=8, num_labels=5, **defaults | arguments)))
 
 
+def transformers_upernet(backbone=(), **arguments):
+    swin = {"window_size": 4, **SWIN, **dict(backbone)}
+    swin.setdefault("out_features", [f"stage{stage + 1}" for stage in range(len(swin["depths"]))])
+    arguments = {"hidden_size": 12, "auxiliary_channels": 6, "num_labels": 5, **arguments}
+    config = transformers.UperNetConfig(backbone_config=transformers.SwinConfig(**swin), **arguments)
+    return _ready(transformers.UperNetForSemanticSegmentation(config))
+
+
+def with_statistics(model):
+    """Fresh batch norms have a mean of 0 and a variance of 1, which would hide a loss or a swap of either."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.running_mean.normal_(std=0.3)
+            module.running_var.uniform_(0.5, 2)
+            module.num_batches_tracked.fill_(2**40 + 1)
+    return model
+
+
 def _ready(model):
-    return randomise(model).eval()
+    return with_statistics(randomise(model)).eval()
 
 
 def images(height, width=None, channels=3):

@@ -1,6 +1,7 @@
 """`swinkit.convert`."""
 
 import logging
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,17 @@ from torch import nn
 from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit._files import atomic_path, refuse_existing
 from swinkit.data.files import at_home
-from swinkit.weights import adapt, loading, peers, saved, sources
+from swinkit.weights import adapt, loading, peers, saved, sources, upernet
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 
 logger = logging.getLogger("swinkit")
 
 _PEERS = {peer.__name__: peer for peer in (peers.official, peers.timm, peers.torchvision, peers.transformers)}
+_WRITERS: dict[str, dict[str, Callable[[Checkpoint], peers.Converted]]] = {
+    "classify": _PEERS,
+    "segment": {"transformers": upernet.transformers},
+    "detect": {},
+}
 
 
 def convert(
@@ -31,7 +37,8 @@ def convert(
 
     `to` is swinkit, official, timm, torchvision or transformers. swinkit and transformers get a folder, official and
     torchvision a file, and timm a file if `out` ends as one does (.pth, .safetensors) and otherwise a folder.
-    A model that the library would compute differently is refused. `overrides` are those of `load`.
+    A model that the library would compute differently is refused: of segmenters and detectors, all but a UperNet on
+    Swin for transformers. `overrides` are those of `load`.
     """
     layouts, out = ["swinkit", *_PEERS], Path(at_home(out))
     to = str(to).lower()
@@ -47,8 +54,7 @@ def convert(
             saved.write(checkpoint, out, overwrite)
             logger.info(f"Wrote {out}.")
             return out
-        checkpoint = adapt.resize(checkpoint, checkpoint.preprocessing.size)  # the peers build a model for one size
-        converted = _PEERS[to](checkpoint)
+        converted = _for_peer(checkpoint, to)
     except Unusable as error:
         raise SwinkitError(f"Cannot convert the model to {to}: {error}") from None
 
@@ -60,6 +66,17 @@ def convert(
     logger.info(f"Wrote {out}. Its model is {_call(converted, out, to, as_folder)}")
     _say_what_stays(checkpoint, converted, to, as_folder)
     return out
+
+
+def _for_peer(checkpoint: Checkpoint, to: str) -> peers.Converted:
+    task = saved.task_of(checkpoint.config)
+    if to not in _WRITERS[task]:
+        raise Unusable(
+            f"it has no such model to {task} with. This one goes to {' or '.join(['swinkit', *_WRITERS[task]])}. "
+            "To run it elsewhere, see `swinkit export`."
+        )
+    at_own_size = adapt.Overrides(size=checkpoint.preprocessing.size)  # the peers build a model for one size
+    return _WRITERS[task][to](adapt.apply(checkpoint, at_own_size))
 
 
 def _write_file(out: Path, converted: peers.Converted, wrapped: bool, overwrite: bool) -> None:

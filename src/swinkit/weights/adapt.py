@@ -74,7 +74,7 @@ def apply(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
             raise UsageError(f"A ViT has no windows, so it takes no `{name}`.")
 
     if overrides.size is not None:
-        checkpoint = resize(checkpoint, overrides.size)
+        checkpoint = _resize(checkpoint, overrides.size)
     if overrides.window is not None:
         checkpoint = _window(checkpoint, overrides)
     if overrides.in_channels not in (None, config.in_channels):
@@ -147,7 +147,7 @@ def _changed(config: Config | DenseConfig, **changes: Any) -> Any:
     return config
 
 
-def resize(checkpoint: Checkpoint, size: tuple[int, int]) -> Checkpoint:
+def _resize(checkpoint: Checkpoint, size: tuple[int, int]) -> Checkpoint:
     config, state = _changed(checkpoint.config, image_size=size), dict(checkpoint.state)
     old, new = patch_grid(checkpoint.config), patch_grid(config)
     if "pos_embed" in state and old != new:

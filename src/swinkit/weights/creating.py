@@ -27,9 +27,8 @@ def create(preset: str, **fields: Any) -> Network:
     size = fields.pop("size", fields.get("image_size"))
     if size is not None:
         fields["image_size"] = size = values.each("size", size, 2)
-    config = (
-        _dense_design(base.config, fields) if isinstance(base.config, DenseConfig) else _design(base.config, fields)
-    )
+    usual = base.config
+    config = _dense_design(usual, fields) if isinstance(usual, DenseConfig) else _design(usual, fields)
     values.check_limits(config)
     preprocessing = base.preprocessing
     if config.in_channels != 3:
