@@ -1,0 +1,95 @@
+"""Masks as COCO's run-length encoding, and the packed form in which they wait until they are needed.
+
+A packed mask is b"R" and compressed run lengths, or b"P" and polygons as float32, each after its count of numbers.
+"""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Rle: TypeAlias = dict[str, Any]  # {"size": [height, width], "counts": text}, down the columns
+
+
+def _tools() -> Any:
+    from pycocotools import mask
+
+    return mask
+
+
+def _as_text(rle: Rle) -> Rle:
+    return {"size": list(map(int, rle["size"])), "counts": rle["counts"].decode()}
+
+
+def encode(mask: np.ndarray) -> Rle:
+    return _as_text(_tools().encode(np.asfortranarray(mask, np.uint8)))
+
+
+def decode(rle: Rle) -> np.ndarray:
+    """Zeros and ones, (H, W)."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # pycocotools' arrays predate NumPy 2's `copy` argument
+        return _tools().decode(rle)
+
+
+def area_of(rle: Rle) -> float:
+    return float(_tools().area(rle))
+
+
+def box_of(rle: Rle) -> tuple[float, float, float, float]:
+    left, top, width, height = _tools().toBbox(rle).tolist()
+    return left, top, left + width, top + height
+
+
+def pack_polygons(polygons: Iterable[Sequence[float] | np.ndarray]) -> bytes:
+    """Polygons of x, y, x, y... A point or a line covers nothing, so it is passed over."""
+    parts = []
+    for polygon in polygons:
+        try:
+            values = np.array(polygon, float).ravel()
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError("a polygon is not a list of numbers") from None
+        if len(values) % 2 or not np.abs(values).max(initial=0) < 1e9:
+            raise ValueError("a polygon is not a list of x and y pairs")
+        if len(values) >= 6:
+            # pycocotools rounds to fifths of a pixel. Doing that first lets float32 give the very same mask.
+            parts += [np.float32(len(values)).tobytes(), (np.floor(values * 5 + 0.5) / 5).astype("f").tobytes()]
+    return b"".join([b"P", *parts]) if parts else b""
+
+
+def pack_runs(counts: str | list[int], size: tuple[int, int]) -> bytes:
+    """Run lengths, compressed or not. They are checked here, since pycocotools trusts them."""
+    runs = _runs_in(counts) if isinstance(counts, str) else np.array(counts)
+    if runs.ndim != 1 or runs.dtype.kind not in "if" or not ((runs >= 0) & (runs < 2**32) & (runs % 1 == 0)).all():
+        raise ValueError("its mask's counts are not run lengths")
+    if runs.sum() != size[0] * size[1]:
+        raise ValueError(f"its mask's runs cover {runs.sum():,.0f} pixels, not {size[1]} x {size[0]}")
+    if isinstance(counts, str):
+        return b"R" + counts.encode()
+    return b"R" + _tools().frPyObjects({"size": size, "counts": runs.astype(int).tolist()}, *size)["counts"]
+
+
+def _runs_in(text: str) -> np.ndarray:
+    """Each character holds five bits and a flag for more. From the fourth on, a run is relative to the last but one."""
+    codes = np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int64) - 48
+    ends = np.flatnonzero(codes & 32 == 0) + 1
+    lengths = np.diff(ends, prepend=0)
+    if not len(ends) or ends[-1] != len(codes) or lengths.max() > 7 or (codes >> 6).any():
+        raise ValueError("its mask's counts are not COCO's compressed run lengths")
+    starts = ends - lengths
+    runs = np.add.reduceat((codes & 31) << 5 * (np.arange(len(codes)) - starts.repeat(lengths)), starts)
+    runs -= (codes[ends - 1] >> 4) << 5 * lengths  # the last bit is the sign
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
+
+
+def unpack(packed: bytes, size: tuple[int, int]) -> Rle:
+    if packed.startswith(b"R"):
+        return {"size": list(size), "counts": packed[1:].decode()}
+    values, polygons = np.frombuffer(packed, np.float32, offset=1), []
+    while len(values):
+        polygon, values = np.split(values[1:], [int(values[0])])
+        # An outline is traced pixel by pixel, so a corner far outside the image could take any amount of memory.
+        polygons.append(polygon.clip(-2 * max(size), 3 * max(size)).tolist())
+    return _as_text(_tools().merge(_tools().frPyObjects(polygons, *size)))

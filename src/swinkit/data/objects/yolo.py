@@ -1,0 +1,211 @@
+"""YOLO text: one file an image, with a line for each box or polygon, in fractions of the image's size."""
+
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from swinkit._errors import SwinkitError
+from swinkit.data.files import at_home, walk
+from swinkit.data.objects import rle
+from swinkit.data.objects.builder import MAX_CLASSES, Box, Builder, blame, number, shown, upright_box
+from swinkit.data.objects.finder import folded, stem_of
+from swinkit.data.objects.layout import files_below, read_bytes, read_lines, split_lists, split_of
+from swinkit.data.samples import SPLIT_NAMES
+
+log = logging.getLogger("swinkit")
+
+_NAME_FILES = ("classes.txt", "_darknet.labels", "labels.txt", ".names")
+
+
+def read_yolo(path: Path, builder: Builder) -> None:
+    file, settings = _settings(path, builder.root)
+    images = list(dict.fromkeys(_listed_images(file, settings, builder)))
+    if not images:
+        images = [(name, split_of(posixpath.dirname(name))) for name in builder.finder.images]
+    texts = _LabelFiles(builder.root)
+    found = [(name, split, texts.of(name)) for name, split in images]
+    labelled = {posixpath.dirname(name) for name, _, text in found if text}
+    classes = _Classes(file, settings, builder)
+    for name, split, text in found:
+        if posixpath.dirname(name) not in labelled:
+            builder.note("Images in folders that have no label files are left out", builder.root / name)
+            continue
+        row = builder.add_image(name, split)
+        if text is None:
+            builder.note("Images with no label file are read as having no objects", builder.root / name)
+            continue
+        for index, line in enumerate(read_lines(text), 1):
+            if line and not line.startswith("#"):
+                with blame(text, f"line {index}"):
+                    id, box, mask = _parse(line, builder.size(row), keypoints="kpt_shape" in settings)
+                    builder.add_object(row, classes.label(id), box, f"{text}, line {index}", mask=mask)
+    for text in texts.unused():
+        builder.note("Label files whose image is not there, or not listed, are left out", text)
+
+
+def _settings(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
+    """The data.yaml, whatever it is called, with its keys in lower case. There may be none."""
+    import yaml
+
+    files = [file for file in sorted(root.glob("[!.]*")) if file.suffix.lower() in (".yaml", ".yml")]
+    files = [file for file in files if file.stem.lower() == "data"] or files
+    found = []
+    for file in files if path.is_dir() else [path]:
+        try:
+            # BaseLoader keeps every value as text, so that the classes "no", "on" and "01" keep their names.
+            document = yaml.load(read_bytes(file, 2**24), yaml.BaseLoader)
+        except (yaml.YAMLError, RecursionError) as error:
+            raise SwinkitError(f"{file} is not valid YAML: {' '.join(str(error).split())}.") from None
+        settings = {key.lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
+        if {"names", "nc", "train"} & set(settings):
+            found.append((file, settings))
+        elif not path.is_dir():
+            raise SwinkitError(f"{file} does not describe a YOLO data set: it has neither 'names' nor 'train'.")
+    if len(found) > 1:
+        raise SwinkitError(f"{root} holds both {found[0][0].name} and {found[1][0].name}. Give the path of one.")
+    return found[0] if found else (root, {})
+
+
+def _listed_images(file: Path, settings: dict[str, Any], builder: Builder) -> Iterator[tuple[str, str]]:
+    """Each image with its split, as data.yaml or else Darknet's train.txt and valid.txt list them."""
+    sources = [] if SPLIT_NAMES.keys() & settings else list(split_lists(builder.root).items())
+    for key in (key for key in SPLIT_NAMES if settings.get(key) and settings[key] not in ("null", "~")):
+        for written in settings[key] if isinstance(settings[key], list) else [settings[key]]:
+            if not isinstance(written, str):
+                raise SwinkitError(f"{file}: {key} must be a path or a list of paths.")
+            if source := _locate(written, file.parent, settings.get("path")):
+                sources.append((SPLIT_NAMES[key], source))
+            elif SPLIT_NAMES[key] == "train":
+                raise SwinkitError(f"{file}: {key} is {written!r}, which is not there.")
+            else:  # Roboflow names all three splits, even those that it leaves out
+                log.warning(f"{file}: {key} is {written!r}, which is not there, so it is left out.")
+    for split, source in sources:
+        if source.is_dir():
+            folder, skip = builder.finder.name_of(source), len(os.path.join(source, ""))  # noqa: PTH118
+            names = (posixpath.join(folder, image[skip:].replace(os.sep, "/")) for image in walk(str(source)))
+            yield from ((posixpath.normpath(name), split) for name in names)
+            continue
+        near = builder.finder.name_of(source.parent)
+        for index, line in enumerate(read_lines(source), 1):
+            with blame(source, f"line {index}"):
+                if line and (name := builder.finder.find(line, near, split)):
+                    yield name, split
+                elif line:
+                    builder.note("Images that are listed, but not there, are left out", f"{source}, line {index}")
+
+
+def _locate(written: str, home: Path, base: Any) -> Path | None:
+    """Where a path in data.yaml leads. It may start as on another machine, or with the "../" that Roboflow adds."""
+    written = at_home(written.replace("\\", "/"))
+    base = at_home(base.replace("\\", "/")) if isinstance(base, str) else ""
+    parts = written.strip("/").split("/")
+    inside = [home.joinpath(*parts[start:]) for start in range(len(parts)) if ".." not in parts[start:]]
+    if split_of(written) != "all":  # images/val must not shrink to images
+        inside = [path for path in inside if split_of(path.relative_to(home).as_posix()) != "all"]
+    places = [home / base / written, *inside] if base or not written.startswith("..") else [*inside, home / written]
+    return next((Path(os.path.normpath(place)) for place in places if os.path.exists(place)), None)  # noqa: PTH110
+
+
+class _LabelFiles:
+    """An image's labels are in the folder that has `labels` in place of `images`, or beside it."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._by_folder: dict[str, dict[str, Path]] = {}
+        self._used: set[Path] = set()
+
+    def of(self, image: str) -> Path | None:
+        folder, name = posixpath.split(image)
+        if folder not in self._by_folder:
+            self._by_folder[folder] = next(filter(None, map(self._texts_in, self._places(folder))), {})
+        texts = self._by_folder[folder]
+        if text := texts.get(folded(stem_of(name))) or texts.get(folded(name)):
+            self._used.add(text)
+        return text
+
+    def unused(self) -> list[Path]:
+        return sorted({text for texts in self._by_folder.values() for text in texts.values()} - self._used)
+
+    def _places(self, folder: str) -> Iterator[Path]:
+        parts = folder.split("/")
+        for index in reversed(range(len(parts))):
+            if re.fullmatch("(jpeg)?images?", parts[index], re.I):
+                for labels in "labels", "Labels", "label", "annotations", "Annotations":
+                    yield self._root.joinpath(*parts[:index], labels, *parts[index + 1 :])
+        yield self._root / folder
+        yield self._root / folder / "labels"
+
+    @staticmethod
+    def _texts_in(folder: Path) -> dict[str, Path]:
+        texts = {folded(file.stem): file for file in folder.glob("[!.]*.[tT][xX][tT]")}
+        others = ("classes", "labels", *SPLIT_NAMES)
+        return {stem: file for stem, file in texts.items() if stem not in others and not stem.startswith("readme")}
+
+
+class _Classes:
+    """The names of the class numbers: from data.yaml, from a file with one a line, or else the numbers themselves."""
+
+    def __init__(self, file: Path, settings: dict[str, Any], builder: Builder) -> None:
+        self._builder, self._source = builder, file
+        self._labels: dict[int, int] = {}
+        builder.numberings.append({})
+        names = settings.get("names")
+        if not names:
+            files = sorted(files_below(builder.root, _NAME_FILES), key=lambda file: len(file.parts))
+            if files := [file for file in files if file.suffix == ".names" or file.name.lower() in _NAME_FILES]:
+                self._source, names = files[0], [line for line in read_lines(files[0]) if line]
+        self._named = bool(names)
+        if not names:
+            log.warning(f"{builder.root} has no data.yaml, classes.txt or obj.names, so classes go by their numbers.")
+            return
+        with blame(self._source):
+            if not isinstance(names, list | dict):
+                raise ValueError("names must be a list, or a mapping from numbers to names")
+            pairs = enumerate(names) if isinstance(names, list) else ((_class_id(id), names[id]) for id in names)
+            for id, name in sorted(pairs, key=lambda pair: pair[0]):
+                self._add(id, name)
+
+    def label(self, id: int) -> int:
+        if id not in self._labels:
+            if self._named:
+                raise ValueError(f"its class is {id}, but {self._source} names only 0 to {max(self._labels)}")
+            for missing in range(len(self._labels), id + 1):
+                self._add(missing, missing)
+        return self._labels[id]
+
+    def _add(self, id: int, name: Any) -> None:
+        self._labels[id] = self._builder.label(name)
+        self._builder.numberings[0].setdefault(self._labels[id], id)
+
+
+def _class_id(text: str) -> int:
+    id = number(text, "class")
+    if not (id.is_integer() and 0 <= id < MAX_CLASSES):
+        raise ValueError(f"its class is {shown(text)}, not a whole number from 0 to {MAX_CLASSES - 1:,}")
+    return int(id)
+
+
+def _parse(line: str, size: tuple[int, int], *, keypoints: bool) -> tuple[int, Box, bytes]:
+    """A line's class number, box and packed mask."""
+    first, *fields = line.split()
+    if len(fields) == 5 or (keypoints and len(fields) > 4):  # a score, a track or keypoints follow the box
+        fields = fields[:4]
+    if len(fields) < 4 or len(fields) % 2:
+        raise ValueError(f"it is {shown(line)}, not a class and then x, y, width, height or a polygon's corners")
+    values = [number(field, "coordinate") for field in fields]
+    if not -1 <= min(values) <= max(values) <= 2:
+        raise ValueError(f"{max(values, key=abs):g} is not a fraction of the image's size, as YOLO's coordinates are")
+    rows, columns = size
+    if len(values) == 4:
+        x, y, width, height = values
+        left, top = (x - width / 2) * columns, (y - height / 2) * rows
+        return _class_id(first), upright_box(left, top, width * columns, height * rows), b""
+    corners = np.reshape(values, (-1, 2)) * (columns, rows)
+    (left, top), (right, bottom) = corners.min(0).tolist(), corners.max(0).tolist()
+    return _class_id(first), (left, top, right, bottom), rle.pack_polygons([corners])
