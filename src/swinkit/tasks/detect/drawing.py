@@ -1,0 +1,81 @@
+"""Boxes, their labels and their masks, drawn on a picture."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageChops, ImageDraw, ImageFilter
+
+from swinkit.data.objects.rle import Rle, decode
+from swinkit.tasks.pictures import Colour, colour_of, fitted, font, ink_on
+
+PICTURE_SIDE = 1280
+_SMALLEST_SIDE = 400  # a smaller picture is enlarged, or its labels would hide it
+
+Rectangle = tuple[float, float, float, float]
+
+
+def draw_objects(
+    picture: Image.Image,
+    boxes: np.ndarray | Sequence[Sequence[float]],
+    labels: np.ndarray | Sequence[int],
+    texts: Sequence[str],
+    masks: Sequence[Rle | None] | None = None,
+    *,
+    faint: np.ndarray | Sequence[bool] | None = None,
+    longest: int | None = None,
+    size: tuple[int, int] | None = None,
+) -> Image.Image:
+    """A copy with the objects on it, the first on top, no longer than `longest`. `faint` ones are drawn thin and pale.
+
+    The boxes are in the pixels of an image whose height and width are `size`: by default, the picture's own.
+    """
+    height, width = size or (picture.height, picture.width)
+    scale = min(max(*picture.size, _SMALLEST_SIDE), longest or np.inf) / max(picture.size)
+    page = picture.convert("RGB").resize([max(round(side * scale), 1) for side in picture.size])  # type: ignore[arg-type]
+    corners = (np.reshape(boxes, (-1, 4)) * np.tile((page.width / width, page.height / height), 2)).round().tolist()
+    pale = [False] * len(corners) if faint is None else list(faint)
+    colours = [_paler(colour_of(label)) if weak else colour_of(label) for label, weak in zip(labels, pale, strict=True)]
+    for mask, colour in reversed(list(zip(masks or (), colours, strict=False))):
+        if mask:
+            _draw_mask(page, mask, colour)
+    pen, line = ImageDraw.Draw(page), max(round(max(page.size) / 400), 2)
+    for (left, top, right, bottom), colour, weak in reversed(list(zip(corners, colours, pale, strict=True))):
+        edges = left, top, max(right - 1, left), max(bottom - 1, top)
+        pen.rectangle(edges, outline=colour, width=1 if weak else line)
+    _draw_tags(page, corners, colours, texts)
+    return page
+
+
+def _paler(colour: Colour) -> Colour:
+    red, green, blue = ((part + 255) // 2 for part in colour)
+    return red, green, blue
+
+
+def _draw_mask(page: Image.Image, mask: Rle, colour: Colour) -> None:
+    """A tint with a solid rim, which parts neighbours of one class."""
+    # Transposed, since the mask lies in memory column by column and may be far larger than the page.
+    inside = Image.fromarray(decode(mask).T).resize(page.size[::-1], Image.Resampling.NEAREST)
+    inside = inside.transpose(Image.Transpose.TRANSPOSE)
+    if bounds := inside.getbbox():
+        region = bounds[0] - 1, bounds[1] - 1, bounds[2] + 1, bounds[3] + 1
+        inside = inside.crop(region).point(lambda value: 255 * bool(value))
+        rim = ImageChops.subtract(inside, inside.filter(ImageFilter.MinFilter(3)))
+        page.paste(colour, region, ImageChops.lighter(inside.point(lambda value: value * 2 // 5), rim))
+
+
+def _draw_tags(page: Image.Image, boxes: list[Rectangle], colours: list[Colour], texts: Sequence[str]) -> None:
+    """Each tag goes at a corner of its box where it hides no other. In a throng, one with no such place is left out."""
+    typeface = font(min(max(round(max(page.size) / 55), 11), 18))
+    pen, high = ImageDraw.Draw(page), typeface.size + 4
+    taken: list[Rectangle] = []
+    for (left, top, right, bottom), colour, text in zip(boxes, colours, texts, strict=True):
+        if not (text := fitted(text, typeface, page.width / 2)):
+            continue
+        wide = typeface.getlength(text) + 6
+        for x, y in ((x, y) for x in (left, right - wide) for y in (top - high, top, bottom - high, bottom)):
+            x, y = max(min(x, page.width - wide), 0), max(min(y, page.height - high), 0)
+            if not any(x < x1 and x0 < x + wide and y < y1 and y0 < y + high for x0, y0, x1, y1 in taken):
+                taken.append((x, y, x + wide, y + high))
+                pen.rectangle((x, y, x + wide - 1, y + high - 1), fill=colour)
+                pen.text((x + 3, y + high / 2), text, fill=ink_on(colour), font=typeface, anchor="lm")
+                break
