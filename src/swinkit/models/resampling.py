@@ -1,6 +1,7 @@
 """Pooling and upsampling of NCHW maps, and a convolution that skips the upsampling before it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,21 +27,47 @@ def _bin_means(side: int, bins: int, like: Tensor) -> Tensor:
 
 
 def convolve_upsampled(maps: Sequence[Tensor], weight: Tensor) -> Tensor:
-    """A padded 3 x 3 convolution over the maps, upsampled to the first one's size and joined."""
+    """A padded 3 x 3 convolution over the maps, upsampled to the first one's size and joined.
+
+    Upsampling treats each channel alike, so it commutes with mixing channels. Each of the kernel's nine taps therefore
+    mixes a coarse map at its own size. Only then are the nine results upsampled, shifted and summed, an axis at a time.
+    """
     first, *others = maps
     batch, _, height, width = first.shape
-    weights = weight.split([x.shape[1] for x in maps], 1)
-    out = F.conv2d(first, weights[0], padding=1)
-    for x, part in zip(others, weights[1:], strict=True):
+    kernels = weight.split([x.shape[1] for x in maps], 1)
+    out = F.conv2d(first, kernels[0], padding=1)
+    for x, kernel in zip(others, kernels[1:], strict=True):
         rows, columns = x.shape[2:]
-        taps = x.permute(0, 2, 3, 1).flatten(0, 2) @ part.permute(2, 3, 0, 1).flatten(0, 2).T
-        taps = taps.view(batch, rows, columns, 3, 3, -1).transpose(2, 3).reshape(batch * rows * 3, columns * 3, -1)
-        wide = _shifted(columns, width, x) @ taps
-        full = _shifted(rows, height, x) @ wide.view(batch, rows * 3, -1)
-        out = out + full.view(batch, height, width, -1).permute(0, 3, 1, 2)
+        cells = x.permute(2, 0, 3, 1).flatten(0, 2)  # (rows * B * columns, C)
+        taps = cells.expand(3, -1, -1) @ kernel.permute(2, 3, 0, 1).flatten(1, 2).mT  # (dy, cells, dx * C)
+        wide = _upsample_taps(taps.view(3 * rows * batch, 3 * columns, 1, -1), width, taps_first=False)
+        full = _upsample_taps(wide.view(1, 3 * rows, batch * width, -1), height, taps_first=True)
+        out += full.view(height, batch, width, -1).permute(1, 3, 0, 2)
     return out
 
 
-def _shifted(old: int, new: int, like: Tensor) -> Tensor:
-    matrix = F.interpolate(torch.eye(old, device=like.device)[None], new, mode="linear")[0].T
-    return F.pad(matrix, (0, 0, 1, 1)).unfold(0, 3, 1).flatten(1).to(like.dtype)
+def _upsample_taps(x: Tensor, new: int, taps_first: bool) -> Tensor:
+    """Axis 1 holds three taps of each old cell. Upsample each tap, shift it by -1, 0 or 1, and add them up."""
+    old = x.shape[1] // 3
+    linear = F.interpolate(torch.eye(old, dtype=torch.float32, device=x.device)[None], new, mode="linear")[0]
+    shifted = F.pad(linear, (1, 1)).unfold(1, new, 1)  # (old, 3, new)
+    matrix = (shifted.transpose(0, 1) if taps_first else shifted).flatten(0, 1).T
+    return _SparseProduct.apply(x, matrix.to(x.dtype), min(6, 3 * old), min(2 * new // old + 2, new))
+
+
+class _SparseProduct(torch.autograd.Function):
+    """`matrix` times axis 1 of a 4-D `x`. It has at most `in_row` positive entries a row, and `in_column` a column."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, in_row: int, in_column: int) -> Tensor:
+        ctx.transposed = matrix.T, in_column, in_row
+        weights, columns = matrix.topk(in_row)
+        vectors = x.flatten(0, 2)
+        index = torch.arange(len(vectors), device=x.device).view(x.shape[:3])[:, columns].transpose(2, 3)
+        weights = weights[:, None].expand_as(index).flatten(0, 2)
+        sums = F.embedding_bag(index.flatten(0, 2), vectors.contiguous(), mode="sum", per_sample_weights=weights)
+        return sums.view(*index.shape[:3], -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _SparseProduct.apply(grad, *ctx.transposed), None, None, None

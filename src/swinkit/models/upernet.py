@@ -55,7 +55,7 @@ class ConvBlock(nn.Module):
     def forward(self, x: Tensor, *coarser: Tensor) -> Tensor:
         if not coarser:
             x = self.conv(x)
-        elif fusion.fused_steps(self, x, (Part("conv", nn.Conv2d),)) and self._is_three_by_three():
+        elif x.is_cpu and fusion.fused_steps(self, x, (Part("conv", nn.Conv2d),)) and self._is_three_by_three():
             x = convolve_upsampled([x, *coarser], self.conv.weight)
         else:
             x = self.conv(torch.cat([x, *(upsample(other, x.shape[2:]) for other in coarser)], 1))
