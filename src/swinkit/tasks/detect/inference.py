@@ -1,0 +1,131 @@
+"""From images to detections in their own pixels: the one path for validation, `eval` and `predict`."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pycocotools.mask import encode
+from torch import Tensor
+
+from swinkit.data.images import Source, UnreadableImage, name_of
+from swinkit.data.stream import Input
+from swinkit.models import Preprocessing
+from swinkit.models.detection.masks import paste_masks
+from swinkit.tasks.runner import NOT_FINITE, Runner
+
+log = logging.getLogger("swinkit")
+
+Size = tuple[int, int]  # height, width
+
+
+class Prepared(NamedTuple):
+    image: Tensor  # resized and normalised
+    size: Size  # of the image that it was made from
+
+
+@dataclass(frozen=True)
+class Found:
+    """One image's detections, best first."""
+
+    size: Size
+    boxes: np.ndarray  # (N, 4): xyxy
+    scores: np.ndarray
+    labels: np.ndarray
+    masks: list[dict[str, Any]] | None = None  # COCO's RLE, if the model gives masks
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def select(self, which: Any) -> "Found":
+        """The detections that a mask or some indices pick."""
+        rows = np.arange(len(self))[which]
+        masks = None if self.masks is None else [self.masks[row] for row in rows]
+        return Found(self.size, self.boxes[rows], self.scores[rows], self.labels[rows], masks)
+
+
+def fitted(size: Size, limits: Size, turning: bool = True) -> Size:
+    """The largest size of the same shape within the limits. With `turning`, those may lie either way round."""
+    sides = sorted(limits, reverse=size[0] > size[1]) if turning else limits
+    scale = min(sides[0] / size[0], sides[1] / size[1])
+    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+
+
+def resized(image: Tensor, size: Size, interpolation: str) -> Tensor:
+    """An image as ImageLoader.load gives it, as floats from 0 to 1."""
+    # torch has no Lanczos filter for floats; bicubic is the closest.
+    mode = {"nearest": "nearest-exact", "lanczos": "bicubic"}.get(interpolation, interpolation)
+    image = F.interpolate(image[None], size, mode=mode, antialias=interpolation != "nearest")[0]
+    return image / 255 if image.dtype == torch.uint8 else image.clamp(0, 1)
+
+
+def normalised(image: Tensor, steps: Preprocessing) -> Tensor:
+    mean, std = torch.tensor([steps.mean, steps.std])[..., None, None]
+    return (image - mean) / std
+
+
+def prepare(image: Tensor, steps: Preprocessing, fixed_size: Size | None = None) -> Prepared:
+    """`fixed_size` is all that a model exported for one size can take."""
+    own = image.shape[1], image.shape[2]
+    size = fitted(own, steps.size)
+    if fixed_size and (size[0] > fixed_size[0] or size[1] > fixed_size[1]):
+        size = fitted(own, fixed_size, turning=False)
+    return Prepared(normalised(resized(image, size, steps.interpolation), steps), own)
+
+
+def detect(model: Any, images: Sequence[Prepared], min_score: float = 0.0) -> list[Found | None]:
+    """The images are on the model's device. None stands for an output that is not finite.
+
+    Only images of one size run together. Attention would see padding, and so an image's neighbours would matter.
+    """
+    outputs: dict[int, Mapping[str, Tensor]] = {}
+    for shape in {each.image.shape for each in images}:
+        alike = [index for index, each in enumerate(images) if each.image.shape == shape]
+        batch = torch.stack([images[index].image for index in alike])
+        outputs.update(zip(alike, model(batch, paste=False), strict=True))
+    return [_found(outputs[index], each, min_score) for index, each in enumerate(images)]
+
+
+def detect_all(
+    runner: Runner, inputs: Iterable[Input], *, min_score: float = 0.0, load: Callable[[Source], Tensor] | None = None
+) -> Iterator[tuple[Input, Found | UnreadableImage]]:
+    """Each input in turn, with what was found or why nothing could be. Failures are logged."""
+
+    def read(source: Source) -> Prepared:
+        image = (load or runner.loader.load)(source)
+        return prepare(image, runner.loader.preprocessing, getattr(runner.model, "fixed_size", None))
+
+    for batch in runner.read(read, inputs):
+        with runner.computing():
+            images = [item.value for item in batch if item.value]
+            images = [Prepared(image.to(runner.device, runner.dtype), size) for image, size in images]
+            results = iter(detect(runner.model, images, min_score))
+        for item in batch:
+            outcome = item.error or next(results)
+            if outcome is None:
+                outcome = UnreadableImage(name_of(item.input.source), NOT_FINITE)
+            if isinstance(outcome, UnreadableImage):
+                log.error(str(outcome))
+            yield item.input, outcome
+
+
+def _found(output: Mapping[str, Tensor], source: Prepared, min_score: float) -> Found | None:
+    if not all(values.isfinite().all() for values in output.values()):
+        return None
+    scores, order = output["scores"].float().sort(descending=True, stable=True)
+    kept = {name: values[order[scores >= min_score]].cpu() for name, values in output.items()}
+    sides = torch.tensor(source.size[::-1]).repeat(2)
+    boxes = (kept["boxes"].float() / torch.tensor(source.image.shape[:0:-1]).repeat(2)).clamp(0, 1) * sides
+    masks = None
+    if "masks" in kept:
+        masks = [_encoded(mask, box, source.size) for mask, box in zip(kept["masks"], boxes, strict=True)]
+    return Found(source.size, boxes.numpy(), kept["scores"].float().numpy(), kept["labels"].numpy(), masks)
+
+
+def _encoded(mask: Tensor, box: Tensor, size: Size) -> dict[str, Any]:
+    """Probabilities over a box as the RLE of a whole image. One at a time, since the image may be huge."""
+    pixels = paste_masks(mask[None], box[None], size)[0].numpy()
+    return {"size": list(size), "counts": encode(np.asfortranarray(pixels).view(np.uint8))["counts"].decode()}
