@@ -27,7 +27,7 @@ def holds_objects(path: str | os.PathLike[str]) -> bool:
 
 
 def read_objects(path: str | os.PathLike[str]) -> ObjectDataset:
-    """Read a data set's folder, one COCO file or one data.yaml. An image is opened only if its size is not stated."""
+    """Read a data set's folder, one COCO file or one data.yaml. Of the images, only the headers are read."""
     path = Path(at_home(path))
     if not path.exists():
         raise SwinkitError(f"{path} does not exist.")

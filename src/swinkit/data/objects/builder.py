@@ -6,7 +6,7 @@ import math
 import unicodedata
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,7 +18,7 @@ from swinkit.data.images import MAX_PIXELS, UnreadableImage
 from swinkit.data.objects import rle
 from swinkit.data.objects.annotations import Annotations, ObjectDataset
 from swinkit.data.objects.finder import Finder
-from swinkit.data.objects.frames import upright_size
+from swinkit.data.objects.frames import Size, ignored_rotation, upright_size
 from swinkit.data.samples import SPLITS, Samples, class_key
 
 log = logging.getLogger("swinkit")
@@ -58,7 +58,7 @@ def flag(value: Any, what: str) -> bool:
     return word in ("1", "1.0", "true", "yes")
 
 
-def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
+def stated_size(height: Any, width: Any) -> Size | None:
     """None where a tool left it out or wrote zeros."""
     rows, columns = round(number(height or 0, "height")), round(number(width or 0, "width"))
     if min(rows, columns) < 0 or rows * columns > MAX_PIXELS:
@@ -87,7 +87,7 @@ class Builder:
         self._label_of: dict[str, int] = {}  # by spelling and by key
         self._names: list[str] = []
         self._ids: list[str] = []
-        self._sizes: list[tuple[int, int]] = []
+        self._sizes: list[Size] = []
         self._splits, self._numbering_of = array("b"), array("i")
         self._rows, self._labels, self._flags = array("i"), array("i"), array("b")
         self._boxes, self._areas, self._mask_ends = array("d"), array("d"), array("q", [0])
@@ -115,11 +115,16 @@ class Builder:
             self._label_of[name] = label
         return self._label_of[name]
 
-    def add_image(self, name: str, split: str, size: tuple[int, int] | None = None, id: Id | None = None) -> int:
-        """Its row. An image that cannot be read is kept, so that whoever loads it reports it with the rest."""
-        if size is None:
-            with suppress(UnreadableImage):
-                size = upright_size(str(self.root / name))
+    def add_image(self, name: str, split: str, where: object, size: Size | None = None, id: Id | None = None) -> int:
+        """Its row. An image that cannot be used is kept, so that whoever loads it reports it with the rest."""
+        path = str(self.root / name)
+        try:
+            upright = upright_size(path)
+            size = size or upright
+            if size != upright and ignored_rotation(path, upright, size):
+                self.note("Photos annotated at their size before EXIF rotation are read without the rotation", path)
+        except UnreadableImage as error:
+            self.note("Images that cannot be used are skipped", f"{where} ({error})")
         self._names.append(name)
         self._ids.append(json.dumps(len(self._names) if id is None else id))
         self._sizes.append(size or (0, 0))
@@ -127,7 +132,7 @@ class Builder:
         self._numbering_of.append(max(len(self.numberings) - 1, 0))
         return len(self._names) - 1
 
-    def size(self, row: int) -> tuple[int, int]:
+    def size(self, row: int) -> Size:
         """Zeros if it is not stated and the image cannot be read."""
         return self._sizes[row]
 

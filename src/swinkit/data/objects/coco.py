@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from swinkit._errors import SwinkitError
+from swinkit._progress import with_progress
 from swinkit.data.objects import rle
 from swinkit.data.objects.builder import Box, Builder, Id, blame, flag, number, shown, stated_size, upright_box
 from swinkit.data.objects.layout import MAX_JSON_BYTES, coco_files, read_bytes, split_of
@@ -57,16 +58,16 @@ def _read_file(file: Path, split: str, builder: Builder, listed_in: dict[tuple[s
                 entries[index] = _annotation(entry)
     labels = _add_classes(file, categories, {str(entry.category) for entry in entries}, builder)
     rows: dict[str, int] = {}
-    for index, (image, name) in enumerate(zip(images, names, strict=True)):
+    for index, (image, name) in enumerate(zip(with_progress(images, len(images), "Reading"), names, strict=True)):
         with blame(file, where := _entry("image", index, image)):
             if str(id := _id(image.get("id"), "id")) in rows:
                 raise ValueError("another image has the same id")
             if name is None:
-                builder.note("Images that are listed are not there", f"{image['file_name']!r} ({file}, {where})")
                 name = image["file_name"].replace("\\", "/")
             elif (other := listed_in.setdefault((split, name), file)) != file:
                 raise ValueError(f"{other} lists {name} too. Move one of the two files away, or give the path of one")
-            rows[str(id)] = builder.add_image(name, split, stated_size(image.get("height"), image.get("width")), id)
+            size = stated_size(image.get("height"), image.get("width"))
+            rows[str(id)] = builder.add_image(name, split, f"{file}, {where}", size, id)
     if len(entries) > 1 and all(entry.box and 0 < max(entry.box) <= 1.5 for entry in entries):
         raise SwinkitError(f"{file}: its boxes are fractions of the image. COCO's are x, y, width, height in pixels.")
     for index, entry in enumerate(entries):

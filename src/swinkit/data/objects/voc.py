@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
+from swinkit._progress import with_progress
 from swinkit.data.objects.builder import Builder, blame, flag, number, stated_size, upright_box
 from swinkit.data.objects.finder import folded, stem_of
 from swinkit.data.objects.layout import files_below, read_bytes, read_lines, split_lists, split_of
@@ -15,7 +16,7 @@ def read_voc(path: Path, builder: Builder) -> None:
     listings = {home: _listing(builder.root / home) for home in {_parts(name)[0] for name in files}}
     unmet = {home: dict(listing) for home, listing in listings.items()}
     annotated: dict[str, Path] = {}
-    for name, file in files.items():
+    for name, file in with_progress(files.items(), len(files), "Reading"):
         with blame(file):
             annotation = _parse(file)
             if annotation.tag != "annotation":
@@ -33,7 +34,7 @@ def read_voc(path: Path, builder: Builder) -> None:
             size = stated_size(_text(annotation, "size/height"), _text(annotation, "size/width"))
         listed = listings[home].get(folded(stem), (stem, ["all"]))[1]
         for its_split in listed if listings[home] else [split]:
-            _add_objects(annotation, file, builder.add_image(image, its_split, size), builder)
+            _add_objects(annotation, file, builder.add_image(image, its_split, file, size), builder)
     for home, listing in unmet.items():
         _add_images_without_xml(home, listing, annotated, builder)
     folders = set(map(posixpath.dirname, annotated))
@@ -74,7 +75,7 @@ def _add_images_without_xml(
         annotated[image] = lists
         builder.note("Listed images with no XML file are read as having no objects", builder.root / image)
         for split in splits:
-            builder.add_image(image, split)
+            builder.add_image(image, split, lists)
 
 
 def _parse(file: Path) -> Element:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from swinkit._errors import SwinkitError
+from swinkit._progress import with_progress
 from swinkit.data.files import at_home, walk
 from swinkit.data.objects import rle
 from swinkit.data.objects.builder import MAX_CLASSES, Box, Builder, blame, number, shown, upright_box
@@ -32,11 +33,11 @@ def read_yolo(path: Path, builder: Builder) -> None:
     found = [(name, split, texts.of(name)) for name, split in images]
     labelled = {posixpath.dirname(name) for name, _, text in found if text}
     classes = _Classes(file, settings, builder)
-    for name, split, text in found:
+    for name, split, text in with_progress(found, len(found), "Reading"):
         if posixpath.dirname(name) not in labelled:
             builder.note("Images in folders that have no label files are left out", builder.root / name)
             continue
-        row = builder.add_image(name, split)
+        row = builder.add_image(name, split, text or file)
         if text is None:
             builder.note("Images with no label file are read as having no objects", builder.root / name)
             continue

@@ -44,7 +44,7 @@ def _counts(dataset: ObjectDataset, samples: Samples) -> dict[str, Any]:
 
 
 def draw(dataset: ObjectDataset, samples: Samples, index: int, loader: ImageLoader) -> Image.Image:
-    pixels, objects = load_example(dataset.annotations, samples, index, channels=loader.channels)
+    image, objects = load_example(dataset.annotations, samples, index, loader)
     texts = [
         dataset.classes[label] + " (crowd)" * crowd + " (difficult)" * difficult
         for label, crowd, difficult in zip(
@@ -52,5 +52,5 @@ def draw(dataset: ObjectDataset, samples: Samples, index: int, loader: ImageLoad
         )
     ]
     masks, faint = list(map(objects.rle, range(len(objects)))), objects.crowd | objects.difficult
-    picture = loader.thumbnail(pixels, PICTURE_SIDE)
+    picture = loader.thumbnail(image, PICTURE_SIDE)
     return draw_objects(picture, objects.boxes, objects.labels, texts, masks, faint=faint, size=objects.size)

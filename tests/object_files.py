@@ -1,0 +1,191 @@
+"""One small set of objects, written as each tool exports it."""
+
+import json
+
+import numpy as np
+from PIL import Image
+
+CLASSES = ["cat", "dog", "traffic light"]
+# For each split and image: its width and height, and each object's class, left, top, right and bottom.
+TRUTH = {
+    "train": {
+        "a.jpg": ((64, 48), [("cat", 4, 6, 20, 30), ("dog", 10.5, 2.25, 60, 40.75)]),
+        "b café.v2.jpg": ((40, 80), [("traffic light", 0, 0, 40, 80)]),
+        "empty.png": ((32, 32), []),
+    },
+    "val": {"c.jpg": ((50, 20), [("dog", 1, 2, 30, 15), ("cat", 25, 5, 50, 20), ("dog", 3, 3, 9, 9)])},
+}
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text if isinstance(text, str) else json.dumps(text), encoding="utf-8")
+    return path
+
+
+def write_image(path, size, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    seed = sum(path.name.encode())
+    pixels = np.random.default_rng(seed).integers(0, 255, (size[1], size[0], 3), np.uint8)
+    Image.fromarray(pixels).save(path, **options)
+
+
+def stem(name):
+    return name.rpartition(".")[0]
+
+
+def coco_document(images, ids=(1, 2, 3), prefix=""):
+    id_of = dict(zip(CLASSES, ids, strict=True))
+    document = {"images": [], "annotations": [], "categories": [{"id": id_of[name], "name": name} for name in CLASSES]}
+    for number, (name, ((width, height), objects)) in enumerate(images.items()):
+        document["images"].append({"id": 10 * number, "file_name": prefix + name, "width": width, "height": height})
+        for label, left, top, right, bottom in objects:
+            entry = {"id": len(document["annotations"]) + 1, "image_id": 10 * number, "category_id": id_of[label]}
+            document["annotations"].append({**entry, "bbox": [left, top, right - left, bottom - top]})
+    return document
+
+
+def voc_text(name, size, objects, extra=""):
+    text = (
+        f"<annotation>\n<filename>{name}</filename>\n<size><width>{size[0]}</width><height>{size[1]}</height></size>\n"
+    )
+    for label, *box in objects:
+        edges = "".join(f"<{tag}>{x}</{tag}>" for tag, x in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True))
+        text += f"<object><name>{label}</name>{extra}<bndbox>{edges}</bndbox></object>\n"
+    return text + "</annotation>\n"
+
+
+def yolo_text(size, objects):
+    text = ""
+    for label, left, top, right, bottom in objects:
+        values = np.array([(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]) / np.tile(size, 2)
+        text += f"{CLASSES.index(label)} {' '.join(f'{value:.6f}' for value in values)}\n"
+    return text
+
+
+def export(root, images, *, coco=None, voc=None, yolo=None, prefix="", names=("train", "val"), lists=None, files=()):
+    """Each path may hold {} for the split's name. `lists` is a path and the form of a line; `files` maps paths to text."""
+    merged = {name: image for split in TRUTH.values() for name, image in split.items()}
+    for split, entries in zip(names, TRUTH.values() if len(names) > 1 else [merged], strict=True):
+        for name, (size, objects) in entries.items():
+            write_image(root / images.format(split) / name, size)
+            if voc is not None:
+                write(root / voc.format(split) / f"{stem(name)}.xml", voc_text(name, size, objects))
+            if yolo is not None:
+                write(root / yolo.format(split) / f"{stem(name)}.txt", yolo_text(size, objects))
+        if coco:
+            write(root / coco.format(split), coco_document(entries, prefix=prefix.format(split)))
+        if lists:
+            lines = [lists[1].format(split=split, name=name, stem=stem(name)) for name in entries]
+            write(root / lists[0].format(split), "\n".join(lines) + "\n")
+    for path, text in dict(files).items():
+        write(root / path, text)
+    return root
+
+
+_NAMES = "\n".join(CLASSES) + "\n"
+_MAPPING = "names:\n" + "".join(f"  {index}: {name}\n" for index, name in enumerate(CLASSES))
+_CAPTIONS = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "A cat."}]}
+_VALID, _ONE = ("train", "valid"), ("default",)
+LAYOUTS = {
+    "coco": {
+        "images": "{}2017",
+        "coco": "annotations/instances_{}2017.json",
+        "files": {"annotations/captions_val2017.json": _CAPTIONS},
+    },
+    "coco, plain": {"images": "images", "coco": "{}.json"},
+    "coco, from Windows": {"images": "images/{}", "coco": "annotations/{}.json", "prefix": "C:\\Users\\me\\{}\\"},
+    "coco, CVAT project": {
+        "images": "images/{}",
+        "coco": "annotations/instances_{}.json",
+        "names": ("Train", "Validation"),
+    },
+    "coco, CVAT task": {"images": "images/{}", "coco": "annotations/instances_{}.json", "names": _ONE},
+    "coco, Label Studio": {"images": "images", "coco": "result.json", "prefix": "images\\", "names": _ONE},
+    "coco, Label Studio's own paths": {
+        "images": "images",
+        "coco": "result.json",
+        "prefix": "../../label-studio/data/media/upload/3/",
+        "names": _ONE,
+    },
+    "coco, Roboflow": {"images": "{}", "coco": "{}/_annotations.coco.json", "names": _VALID},
+    "voc": {
+        "images": "VOCdevkit/VOC2007/JPEGImages",
+        "voc": "VOCdevkit/VOC2007/Annotations",
+        "lists": ("VOCdevkit/VOC2007/ImageSets/Main/{}.txt", "{stem}"),
+        "files": {
+            "VOCdevkit/VOC2007/ImageSets/Main/trainval.txt": "a\nb café.v2\nempty\nc\n",
+            "VOCdevkit/VOC2007/ImageSets/Main/train_val.txt": "c -1\n",
+        },
+    },
+    "voc, CVAT task": {
+        "images": "JPEGImages/shots",
+        "voc": "Annotations/shots",
+        "lists": ("ImageSets/Main/{}.txt", "shots/{stem}"),
+        "names": _ONE,
+        "files": {"labelmap.txt": "# label:color_rgb:parts:actions\nbackground:0,0,0::\ncat:1,2,3::\n"},
+    },
+    "voc, CVAT project": {
+        "images": "JPEGImages/shots",
+        "voc": "Annotations/shots",
+        "lists": ("ImageSets/Main/{}.txt", "shots/{stem}"),
+        "names": ("Train", "Validation"),
+    },
+    "voc, Label Studio": {"images": "images", "voc": "Annotations", "names": _ONE},
+    "voc, Roboflow": {"images": "{}", "voc": "{}", "names": _VALID},
+    "voc, one folder": {"images": "", "voc": "", "names": _ONE},
+    "voc, in splits": {"images": "{}/images", "voc": "{}/annotations"},
+    "yolo": {
+        "images": "images/{}",
+        "yolo": "labels/{}",
+        "files": {"pets.yaml": f"path: ../datasets/pets\ntrain: images/train\nval: images/val\ntest:\n{_MAPPING}"},
+    },
+    "yolo, CVAT Darknet": {
+        "images": "obj_{}_data",
+        "yolo": "obj_{}_data",
+        "lists": ("{}.txt", "data/obj_{split}_data/{name}"),
+        "names": _VALID,
+        "files": {"obj.names": _NAMES, "obj.data": "classes = 3\nnames = data/obj.names\n"},
+    },
+    "yolo, CVAT Ultralytics": {
+        "images": "images/{}",
+        "yolo": "labels/{}",
+        "lists": ("{}.txt", "data/images/{split}/{name}"),
+        "names": ("Train", "Validation"),
+        "files": {"data.yaml": f"Train: Train.txt\nValidation: Validation.txt\npath: .\n{_MAPPING}"},
+    },
+    "yolo, Label Studio": {
+        "images": "images",
+        "yolo": "labels",
+        "names": _ONE,
+        "files": {"classes.txt": _NAMES, "notes.json": {"categories": [{"id": 0, "name": "cat"}], "info": {}}},
+    },
+    "yolo, Roboflow": {
+        "images": "{}/images",
+        "yolo": "{}/labels",
+        "names": _VALID,
+        "files": {
+            "data.yaml": f"train: ../train/images\nval: ../valid/images\n\nnc: 3\nnames: {CLASSES}\n",
+            "README.roboflow.txt": "Pets - v1\n",
+        },
+    },
+    "yolo, Roboflow Darknet": {
+        "images": "{}",
+        "yolo": "{}",
+        "names": _VALID,
+        "files": {"train/_darknet.labels": _NAMES},
+    },
+    "yolo, one folder": {"images": "", "yolo": "", "names": _ONE, "files": {"classes.txt": _NAMES}},
+}
+
+
+def contents(dataset):
+    """In the form of TRUTH."""
+    found = {}
+    for split, samples in dataset.splits.items():
+        for index, row in enumerate(samples.rows):
+            objects = dataset.annotations.objects(row)
+            pairs = zip(objects.labels, objects.boxes.round(3).tolist(), strict=True)
+            entry = objects.size[::-1], [(dataset.classes[label], *box) for label, box in pairs]
+            found.setdefault(split, {})[samples.name(index).rpartition("/")[2]] = entry
+    return found
