@@ -15,6 +15,7 @@ from swinkit.data.preprocess import MAX_SIDE
 from swinkit.models import Preprocessing, ViTConfig
 from swinkit.models.network import Network
 from swinkit.models.upernet import UperNet
+from swinkit.tasks.runner import NOT_FINITE
 from swinkit.tasks.segment.tiles import Band, Stretch
 
 WHOLE_CROPS = 4  # a Swin sees an image whole up to this many times the area of its training crop
@@ -45,14 +46,14 @@ class Segmenter:
         *,
         resize: int | None = None,
         tile: int | None = None,
-        scales: Sequence[float] | None = None,
+        scales: float | Sequence[float] | None = None,
         flip: bool = False,
         batch_size: int = 1,
     ) -> None:
         for name, side in (("resize", resize), ("tile", tile)):
             if side is not None and not (type(side) is int and (side == 0 or MIN_TILE <= side <= MAX_SIDE)):
                 raise UsageError(f"{name} takes 0, or a side from {MIN_TILE} to {MAX_SIDE:,} pixels, not {side!r}.")
-        self.scales = tuple(scales or (1.0,))
+        self.scales = (scales,) if isinstance(scales, int | float) else tuple(scales or (1.0,))
         if not all(0 < scale <= MAX_SCALE for scale in self.scales):
             raise UsageError(f"Each scale is a factor above 0 and at most {MAX_SCALE}, not {self.scales}.")
         self.fixed_size: Size | None = getattr(model, "fixed_size", None)
@@ -61,7 +62,10 @@ class Segmenter:
         self.model, self.preprocessing = model, preprocessing or model.preprocessing
         self.resize = self.preprocessing.resize if resize is None else resize
         self.tile, self.flip, self.batch_size = tile, flip, batch_size
-        self.classes = model.config.num_classes
+        last = model.head.classifier if isinstance(model, UperNet) else None  # it may have been replaced
+        self.classes: int = getattr(last, "out_channels", model.config.num_classes)
+        if self.classes == 1:
+            raise UsageError("A model of one class gives it to every pixel. Count the background as a class too.")
         like = next(model.parameters(), torch.empty(0))
         self.device, self.dtype = like.device, like.dtype
         # A model's own upsampling is left until the tiles are blended, where it can be: they are 16 times smaller.
@@ -112,7 +116,7 @@ class Segmenter:
         x = x.flip(3) if mirrored else x
         logits = (self.model(x, coarse=True) if self.stride > 1 else self.model(x)).float()
         if not logits.sum().isfinite():
-            raise Unsegmentable("the model's output is not finite; try --precision fp32, or check the weights")
+            raise Unsegmentable(NOT_FINITE)
         return (logits.flip(3) if mirrored else logits).permute(0, 2, 3, 1)
 
     def _views(self, image: Tensor, size: Size) -> list["_View"]:

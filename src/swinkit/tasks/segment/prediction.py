@@ -1,0 +1,95 @@
+"""Masks for images."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from swinkit._files import atomic_path
+from swinkit.data.geo import read_place
+from swinkit.data.images import UnreadableImage, name_of
+from swinkit.data.stream import Input
+from swinkit.tasks.predictor import Predictor
+from swinkit.tasks.runner import Runner
+from swinkit.tasks.segment.drawing import overlay, percent, picture_of, with_legend
+from swinkit.tasks.segment.results import NO_DATA, Classes, Segmentation
+from swinkit.tasks.segment.segmenter import Segmenter, Unsegmentable
+
+log = logging.getLogger("swinkit")
+
+OVERLAY_SIDES = (480, 2048)  # the least and the most that an overlay's long side is
+MOST_LINES = 10
+
+
+class Prediction(Predictor[Segmentation]):
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        resize: int | None = None,
+        tile: int | None = None,
+        scales: float | Sequence[float] | None = None,
+        flip: bool = False,
+    ) -> None:
+        self.runner = runner
+        options: dict[str, Any] = {"resize": resize, "tile": tile, "scales": scales, "flip": flip}
+        self.segmenter = Segmenter(runner.model, runner.loader.preprocessing, batch_size=runner.batch_size, **options)
+        self.classes = Classes.of(runner.model, self.segmenter.classes)
+        self.indices = {name: index for index, name in enumerate(self.classes.names)}
+
+    def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[Segmentation]:
+        for (item,) in self.runner.read(self.runner.loader.load, inputs, batch_size=1):
+            reason = item.error.reason if item.error else None
+            if item.value is not None:
+                try:
+                    result = self._result(item.input, item.value, out, overwrite)
+                except UnreadableImage as error:
+                    reason = error.reason
+                except Unsegmentable as error:
+                    reason = str(error)
+            if reason is not None:
+                log.error(f"{name_of(item.input.source)}: {reason}")
+                result = Segmentation(item.input.path, error=reason)
+            yield result
+
+    def _result(self, item: Input, image: Tensor, out: Path | None, overwrite: bool) -> Segmentation:
+        channels, height, width = image.shape
+        place = read_place(item.path, (height, width), channels) if item.path else None
+        with self.runner.computing():
+            mask = self.segmenter(image).numpy().astype(np.int16 if len(self.indices) <= 2**15 else np.int32)
+        if place and place.missing is not None:
+            mask[place.missing] = NO_DATA
+        file = out and out / f"{item.name}.mask.{'tif' if place else 'png'}"
+        result = Segmentation(item.path, file and str(file), self.classes.count(mask), mask)
+        if out and file:
+            with atomic_path(file, overwrite) as draft:
+                if place:
+                    self.classes.write_geotiff(draft, mask, place)
+                else:
+                    self.classes.write_png(draft, mask)
+            picture = picture_of(image, int(np.clip(max(height, width), *OVERLAY_SIDES)))
+            entries = [(name, self.classes.colours[self.indices[name]], area) for name, area in result.areas.items()]
+            with atomic_path(out / f"{item.name}.overlay.jpg", overwrite) as draft:
+                with_legend(overlay(picture, mask, self.classes.colours), entries).save(
+                    draft, quality=90, subsampling=0
+                )
+        return result
+
+    def header(self) -> list[str]:
+        return ["path", "mask", "label", "value", "pixels", "area", "error"]
+
+    def rows(self, result: Segmentation) -> list[list[Any]]:
+        found: list[list[Any]] = [
+            [name, self.classes.values[self.indices[name]], result.pixels[name], float(f"{area:.6g}")]
+            for name, area in result.areas.items()
+        ]
+        return [[result.path, result.mask, *cells, result.error] for cells in found or [[None] * 4]]
+
+    def lines(self, result: Segmentation) -> list[str]:
+        lines = [f"{percent(area):>6}  {name}" for name, area in result.areas.items()]
+        if len(lines) > MOST_LINES:
+            lines[MOST_LINES - 1 :] = [f"and {len(lines) - MOST_LINES + 1} more classes"]
+        return lines
