@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from swinkit._convert import convert
     from swinkit._embed import embed
     from swinkit._evaluate import evaluate
+    from swinkit._explain import explain
     from swinkit._info import info
     from swinkit._predict import predict
     from swinkit._train import train
@@ -22,6 +23,7 @@ __all__ = [
     "create",
     "embed",
     "evaluate",
+    "explain",
     "info",
     "load",
     "predict",

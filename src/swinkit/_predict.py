@@ -26,6 +26,10 @@ def predict(
     *,
     top_k: int | None = None,
     min_score: float | None = None,
+    resize: int | None = None,
+    tile: int | None = None,
+    scales: float | Sequence[float] | None = None,
+    flip: bool = False,
     csv: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -41,6 +45,7 @@ def predict(
 
     `model` is a model, or whatever `load` takes, with its `overrides`. `images` is a file, a folder, a PIL image, an
     array, or an iterable of those. An image that cannot be read gives a result with an `error`.
+    `top_k` is for a classifier, `min_score` for a detector, and `resize`, `tile`, `scales` and `flip` for a segmenter.
     `csv` names a table to write and `out` a folder for pictures. With either, all the work is done before returning.
     """
     table, folder = check_destinations(csv, out, overwrite)
@@ -54,7 +59,10 @@ def predict(
         workers=workers,
         **overrides,
     )
-    results = predictions(predictor_for(runner, top_k=top_k, min_score=min_score), images, table, folder, overwrite)
+    predictor = predictor_for(
+        runner, top_k=top_k, min_score=min_score, resize=resize, tile=tile, scales=scales, flip=flip
+    )
+    results = predictions(predictor, images, table, folder, overwrite)
     return completed(tracked(results, images, "Predicting", folder)) if table or folder else results
 
 

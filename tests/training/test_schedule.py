@@ -49,3 +49,18 @@ def test_the_loss_breaks_ties_and_stands_in_for_an_undefined_metric():
     scores = [(0.5, 0.1), (0.9, 0.7), (0.9, 0.3), (0.9, 0.3)]
     history = [{"epoch": n, "val_top1": a, "val_loss": b, "val_auroc": None} for n, (a, b) in enumerate(scores, 1)]
     assert [best_epoch(history, metric) for metric in ("top1", "loss", "auroc")] == [3, 1, 1]
+
+
+def test_linear_falls_as_torchs_polynomial_does():
+    options = TrainOptions(schedule="linear", epochs=4, warmup_epochs=0)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    peer = torch.optim.lr_scheduler.PolynomialLR(optimizer, total_iters=20)
+    for step in range(20):
+        assert rate_factor(options, step, 5, []) == pytest.approx(peer.get_last_lr()[0])
+        optimizer.step()
+        peer.step()
+
+
+def test_steps_cut_the_rate_tenfold_after_each_named_epoch():
+    options = TrainOptions(schedule="steps", step_epochs=(2, 3), epochs=4, warmup_epochs=0)
+    assert [rate_factor(options, step, 2, []) for step in range(8)] == pytest.approx([1] * 4 + [0.1] * 2 + [0.01] * 2)

@@ -20,12 +20,10 @@ def evaluate(
         ),
     ] = None,
     ignore_index: options.IgnoreIndex = None,
-    scales: Annotated[
-        Any, typer.Option(help="Average a segmenter's scores at these scales.", **options.FACTORS)
-    ] = None,
-    flip: Annotated[
-        bool, typer.Option("--flip", help="Average a segmenter's scores over the mirror image too.")
-    ] = False,
+    resize: options.Resize = None,
+    tile: options.Tile = None,
+    scales: options.Scales = None,
+    flip: options.Flip = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a detector's COCO results.")] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
@@ -46,6 +44,8 @@ def evaluate(
         data,
         split=split,
         ignore_index=ignore_index,
+        resize=resize,
+        tile=tile,
         scales=scales,
         flip=flip,
         out=out,

@@ -69,14 +69,31 @@ def _override(help: str, metavar: str = "N", **settings: Any) -> Any:
 
 
 PER_STAGE: dict[str, Any] = {"parser": _numbers(int, "3,6,12,24"), "metavar": "N[,N...]"}
-FACTORS: dict[str, Any] = {"parser": _numbers(float, "0.75,1,1.25"), "metavar": "X[,X...]"}
 PER_CHANNEL: dict[str, Any] = {"parser": _numbers(float, "0.485,0.456,0.406"), "metavar": "X[,X...]"}
+
+
+def _segmenting(help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Segmenting", **settings)
+
+
+Resize = Annotated[
+    int | None, _segmenting("Scale the short side to this; 0 keeps the resolution. Default: as trained.", metavar="N")
+]
+Tile = Annotated[int | None, _segmenting("Cut larger images into tiles of this side; 0 never cuts.", metavar="N")]
+Scales = Annotated[
+    Any, _segmenting("Average the scores at these scales.", parser=_numbers(float, "0.75,1,1.25"), metavar="X[,X...]")
+]
+Flip = Annotated[bool, _segmenting("Average the scores over the mirror image too.", "--flip")]
+
 _OVERRIDES = {
     "num_classes": Annotated[int | None, _override("Classes in the head; 1000 cuts a 22K head to 1K.", min=0)],
     "in_channels": Annotated[int | None, _override("Adapt the first layer to this many channels.", min=1)],
     "window": Annotated[Any, _override("The window of every stage, or of each.", **PER_STAGE)],
     "pretrained_window": Annotated[Any, _override("The window that a V2 model was pretrained with.", **PER_STAGE)],
     "heads": Annotated[Any, _override("Attention heads, where the checkpoint does not say.", **PER_STAGE)],
+    "keep_head": Annotated[
+        bool | None, _override("Open the whole UperNet in a file of mmseg, not only its backbone.", metavar="")
+    ],
     "mean": Annotated[Any, _override("The normalising mean of every channel, or of each.", **PER_CHANNEL)],
     "std": Annotated[Any, _override("The normalising deviation of every channel, or of each.", **PER_CHANNEL)],
 }

@@ -12,6 +12,10 @@ def predict(
     model: options.Model = options.DEFAULT_MODEL,
     top_k: Annotated[int | None, typer.Option(min=1, metavar="N", help="Labels for each image. Default: 5.")] = None,
     min_score: Annotated[float | None, typer.Option(metavar="X", help="Leave out objects that score less.")] = None,
+    resize: options.Resize = None,
+    tile: options.Tile = None,
+    scales: options.Scales = None,
+    flip: options.Flip = False,
     json: options.Json = False,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a table.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write pictures, and masks.")] = None,
@@ -32,7 +36,9 @@ def predict(
     csv, out = check_destinations(csv, out, overwrite)
     shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}
     runner = Runner(model, size=size, range=range, **shared)
-    predictor = predictor_for(runner, top_k=top_k, min_score=min_score)
+    predictor = predictor_for(
+        runner, top_k=top_k, min_score=min_score, resize=resize, tile=tile, scales=scales, flip=flip
+    )
     results = predictions(predictor, paths, csv, out, overwrite)
     failed = 0
     for result in tracked(results, paths, "Predicting", out):

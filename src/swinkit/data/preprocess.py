@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
@@ -31,6 +31,7 @@ from swinkit.models import Preprocessing
 log = logging.getLogger("swinkit")
 
 Ranges = tuple[tuple[float, float], ...]
+Decode = Callable[..., Pixels]  # takes what read_image takes
 MAX_SIDE = 16_384  # of a model's input
 JPEG_MARGIN = 4  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this many times larger than needed
 _LUMA = (0.299, 0.587, 0.114)  # Pillow's weights
@@ -90,20 +91,24 @@ class ImageLoader:
         seen = left * across, top * down, (left + steps.size[1]) * across, (top + steps.size[0]) * down
         return Framed(torch.from_numpy(x), (height, width), seen)
 
-    def load(self, source: Source, short_side: int | None = None) -> Tensor:
+    def load(self, source: Source, short_side: int | None = None, decode: Decode = read_image) -> Tensor:
         """The whole image, (C, H, W): uint8 if it is plain 8-bit, else float32 from 0 to 1.
 
         An image whose short side is longer than `short_side` is shrunk to that.
         """
-        return self.load_with_size(source, short_side)[0]
+        return self.load_with_size(source, short_side, decode)[0]
 
-    def load_with_size(self, source: Source, short_side: int | None = None) -> tuple[Tensor, tuple[int, int]]:
+    def load_with_size(
+        self, source: Source, short_side: int | None = None, decode: Decode = read_image
+    ) -> tuple[Tensor, tuple[int, int]]:
         """As `load`, with the upright image's height and width before it was shrunk."""
-        planes = self.planes(source, short_side)
-        shrunk, sizes = zip(
-            *((_shrink(p, short_side, self.preprocessing), full_size_of(p)) for p in planes), strict=True
-        )
-        return torch.from_numpy(self._stack(list(shrunk))), sizes[0]
+        sizes = []
+
+        def shrink(plane: Image.Image) -> Image.Image:
+            sizes.append(full_size_of(plane))
+            return _shrink(plane, short_side, self.preprocessing)
+
+        return torch.from_numpy(self._stack(map(shrink, self.planes(source, short_side, decode)))), sizes[0]
 
     def thumbnail(self, source: Source, long_side: int) -> Image.Image:
         """An RGB picture to show, no larger than `long_side`. Of many bands it shows the first three."""
@@ -114,11 +119,13 @@ class ImageLoader:
         picture.thumbnail((long_side, long_side))
         return picture
 
-    def planes(self, source: Source, short_side: int | None = None) -> Iterator[Image.Image]:
+    def planes(
+        self, source: Source, short_side: int | None = None, decode: Decode = read_image
+    ) -> Iterator[Image.Image]:
         """What Pillow can resize: a plain 8-bit image whole, or else each band in turn, scaled to floats."""
         name, ranges = name_of(source), self.preprocessing.ranges
         warn = partial(self._warn, name)
-        pixels = read_image(source, channels=self.channels, short_side=short_side, warn=warn)
+        pixels = decode(source, channels=self.channels, short_side=short_side, warn=warn)
         if (count := bands_of(pixels)) != self.channels and {count, self.channels} != {1, 3}:
             raise UnreadableImage(name, f"it has {count} band{'s' * (count > 1)}, and the model takes {self.channels}")
         if isinstance(pixels, Image.Image) and ranges is None:
@@ -143,9 +150,17 @@ class ImageLoader:
             scaled.info = getattr(pixels, "info", {})
             yield scaled
 
-    def _stack(self, planes: list[Image.Image]) -> np.ndarray:
-        image = np.concatenate([np.atleast_3d(np.asarray(plane)) for plane in planes], axis=2)
-        return np.moveaxis(image if image.shape[2] == self.channels else image.repeat(self.channels, axis=2), 2, 0)
+    def _stack(self, planes: Iterable[Image.Image]) -> np.ndarray:
+        """(C, H, W), stored with the channels last. Only one plane at a time is held beside it."""
+        image = None
+        for index, plane in enumerate(planes):
+            pixels = np.atleast_3d(np.asarray(plane))
+            if image is None:  # the first fills every channel, since it may be RGB, or the only one of a grey image
+                image = np.broadcast_to(pixels, (*pixels.shape[:2], self.channels)).copy()
+            else:
+                image[..., index] = pixels[..., 0]
+        assert image is not None
+        return np.moveaxis(image, 2, 0)
 
     def _warn(self, name: str, text: str) -> None:
         """Say each kind of thing once. The kind is what comes before any detail in brackets."""

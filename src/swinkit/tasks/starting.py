@@ -20,12 +20,13 @@ def starting_model(options: TrainOptions, train: Samples, task: str) -> Network:
     With `options.scratch`, only its config and preprocessing are to be used.
     """
     channels, ranges = fit_bands(train)
-    shape = TrainOptions(size=options.size, window=options.window).given() | {"in_channels": channels}
+    shape: dict[str, Any] = TrainOptions(size=options.size, window=options.window).given() | {"in_channels": channels}
     if options.scratch and weights.is_preset(options.model):
         model = weights.create(options.model, **shape)
     elif weights.is_preset(options.model) and (backbone := weights.pretrained_backbone(options.model)):
         model = weights.create(options.model, **shape)
-        copy_backbone(weights.load(backbone, **shape), model)
+        windows = getattr(backbone_of(model).config, "window", None)  # one for each stage, so that none is cut
+        copy_backbone(weights.load(backbone, **shape | {"window": windows}), model)
     else:
         model = open_model(options.model, **shape)
     if (own := model.preprocessing.ranges) and own != ranges and not (options.range or options.scratch):

@@ -11,9 +11,9 @@ from swinkit._progress import with_progress
 from swinkit.data.datasets import choose_split, read_dataset
 from swinkit.data.samples import Dataset, Samples
 from swinkit.data.stream import Input
-from swinkit.tasks.classify.matching import match_classes
 from swinkit.tasks.classify.metrics import classification_metrics
-from swinkit.tasks.classify.results import class_names, scores_of
+from swinkit.tasks.classify.results import scores_of
+from swinkit.tasks.matching import class_names, match_classes
 from swinkit.tasks.runner import Runner
 
 

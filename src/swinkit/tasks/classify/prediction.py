@@ -7,7 +7,8 @@ from typing import Any
 from swinkit._errors import UsageError
 from swinkit._files import atomic_path
 from swinkit.data.stream import Input
-from swinkit.tasks.classify.results import TOP_K, Classification, Label, class_names, draw, leading, scores_of
+from swinkit.tasks.classify.results import TOP_K, Classification, Label, draw, leading, scores_of
+from swinkit.tasks.matching import class_names
 from swinkit.tasks.predictor import Predictor
 from swinkit.tasks.runner import Output, Runner
 

@@ -1,16 +1,14 @@
 """A classifier's answer for one image: as an object and as a picture."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any
 
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from swinkit._errors import UsageError
 from swinkit.models import Classifier
 from swinkit.tasks.classify.metrics import THRESHOLD
 from swinkit.tasks.pictures import fitted, font
-from swinkit.weights.checkpoint import names_of_head
 
 TOP_K = 5
 
@@ -33,17 +31,6 @@ class Classification:
         if self.error is not None:
             return {"path": self.path, "error": self.error}
         return {"path": self.path, "labels": [asdict(label) for label in self.labels]}
-
-
-def class_names(model: Classifier) -> tuple[str, ...]:
-    """A model with no labels calls its classes by their indices."""
-    widths = [layer.out_features for layer in model.head.modules() if hasattr(layer, "out_features")]
-    count = cast(int, widths[-1]) if widths else 0  # not the config's, since the head may have been replaced
-    if not count:
-        raise UsageError("This model has no head, so it cannot classify. Use it with embed, or train it.")
-    if count == 1 and not model.multi_label:
-        raise UsageError("A softmax of one output is always 100%. For a sigmoid, set model.multi_label = True.")
-    return names_of_head(model.labels, model.config.num_classes, count) or tuple(map(str, range(count)))
 
 
 def scores_of(model: Classifier, logits: Tensor) -> Tensor:

@@ -18,9 +18,9 @@ from swinkit.data.samples import Dataset, Samples, class_key
 from swinkit.models import Classifier, Swin, backbone_of, build
 from swinkit.tasks.classify.defaults import TINY, classifier_defaults
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
-from swinkit.tasks.classify.matching import match_classes
 from swinkit.tasks.classify.metrics import classification_metrics
 from swinkit.tasks.classify.sections import sections
+from swinkit.tasks.matching import match_classes
 from swinkit.tasks.starting import open_model, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 

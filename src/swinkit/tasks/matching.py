@@ -1,20 +1,34 @@
-"""Matching a data set's classes to a model's, by name."""
+"""A model's classes, and matching a data set's to them by name."""
 
 import logging
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from swinkit._errors import SwinkitError, suggest
+from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit.data.datasets import some_of
 from swinkit.data.samples import class_key
 from swinkit.models import Classifier
-from swinkit.tasks.classify.results import class_names
+from swinkit.weights.checkpoint import names_of_head
 
 log = logging.getLogger("swinkit")
 
 
-def match_classes(classes: Sequence[str], model: Classifier) -> np.ndarray:
+def class_names(model: Any) -> tuple[str, ...]:
+    """A model with no labels calls its classes by their indices."""
+    if not isinstance(model, Classifier):
+        return model.labels or tuple(map(str, range(model.config.num_classes)))
+    widths = [layer.out_features for layer in model.head.modules() if hasattr(layer, "out_features")]
+    count = cast(int, widths[-1]) if widths else 0  # not the config's, since the head may have been replaced
+    if not count:
+        raise UsageError("This model has no head, so it cannot classify. Use it with embed, or train it.")
+    if count == 1 and not model.multi_label:
+        raise UsageError("A softmax of one output is always 100%. For a sigmoid, set model.multi_label = True.")
+    return names_of_head(model.labels, model.config.num_classes, count) or tuple(map(str, range(count)))
+
+
+def match_classes(classes: Sequence[str], model: Any) -> np.ndarray:
     """The model's index for each class.
 
     A class matches a label or a label id (an ImageNet synset). Failing that, it matches a label with underscores for

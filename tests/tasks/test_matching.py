@@ -2,7 +2,7 @@ import pytest
 from helpers import tiny_swin
 
 from swinkit._errors import SwinkitError
-from swinkit.tasks.classify.matching import match_classes
+from swinkit.tasks.matching import match_classes
 
 
 @pytest.fixture
