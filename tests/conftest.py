@@ -9,7 +9,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}  # or ONNX Runtime and OpenVINO report their use
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # also where a test imports ONNX Runtime itself
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin while they wait, so two sets of them crawl
     os.environ["OMP_NUM_THREADS"] = "1"

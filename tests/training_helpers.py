@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 
 import numpy as np
 import torch
@@ -130,3 +131,9 @@ def train_as_rank(rank, address, *args):
     """One of two processes, with the environment that torchrun would give it."""
     os.environ.update(address, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", OMP_NUM_THREADS="1")
     train_until_signal(*args)
+
+
+def loopback():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}

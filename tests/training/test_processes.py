@@ -2,26 +2,19 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from training_helpers import assert_same_run, history_of, start_process, train_as_rank, write_folders
+from training_helpers import assert_same_run, history_of, loopback, start_process, train_as_rank, write_folders
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 RECIPE = {"epochs": 2, "augment": "none", "drop_path": 0, "lr": 1e-3, "freeze": 0, "clip": 0, "device": "cpu"}
 # No sum of these is a third of another, which would leave the new head's bias a gradient of rounding alone.
 RECIPE |= {"class_weights": "green=1.37,red=2.91"}
-
-
-def loopback():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def with_unreadable_files(root, images):

@@ -64,3 +64,8 @@ def test_linear_falls_as_torchs_polynomial_does():
 def test_steps_cut_the_rate_tenfold_after_each_named_epoch():
     options = TrainOptions(schedule="steps", step_epochs=(2, 3), epochs=4, warmup_epochs=0)
     assert [rate_factor(options, step, 2, []) for step in range(8)] == pytest.approx([1] * 4 + [0.1] * 2 + [0.01] * 2)
+
+
+@pytest.mark.parametrize("figure", [None, 0.0])
+def test_with_nothing_to_choose_by_the_last_epoch_is_best(figure):
+    assert best_epoch([{"epoch": epoch, "val_box_ap": figure} for epoch in (1, 2, 3)], "box_ap") == 3

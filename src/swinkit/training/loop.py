@@ -96,7 +96,8 @@ class Loop:
         if not math.isfinite(figures.get("loss") or 0):
             self._diverged("The validation loss is not finite")
         if epoch == 1 and figures[self.options.metric] is None:
-            self.display.warn(f"The validation split does not define {self.options.metric}, so the loss stands in.")
+            instead = "the loss stands in" if "loss" in figures else "the last epoch counts as the best"
+            self.display.warn(f"The validation split does not define {self.options.metric}, so {instead}.")
         line = {
             "epoch": epoch,
             "step": self._step_number(),

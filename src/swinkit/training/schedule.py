@@ -45,8 +45,9 @@ def epochs_without_gain(history: History, metric: str) -> list[int]:
 
 
 def best_epoch(history: History, metric: str) -> int:
-    """Counted from 1. The lower validation loss breaks a tie."""
-    return max(history, key=lambda line: (_merit(line, metric), _merit(line, "loss")))["epoch"]
+    """Counted from 1. The lower validation loss breaks a tie, or the later epoch where the task has no such loss."""
+    order = history if "val_loss" in history[0] else history[::-1]
+    return max(order, key=lambda line: (_merit(line, metric), _merit(line, "loss")))["epoch"]
 
 
 def _merit(line: Mapping[str, Any], metric: str) -> float:
