@@ -68,6 +68,7 @@ def check(
         counts[split] = {"images": len(readable), "per_class": per_class}
         if folder:
             _draw_some(checking, dataset, readable, loader, folder / split, overwrite)
+    own = checking.describe(dataset)
     return {
         "task": task,
         "classes": list(dataset.classes),
@@ -76,9 +77,9 @@ def check(
         "ranges": steps.ranges and [list(limits) for limits in steps.ranges],
         "val_held_out": "val" not in given.splits,
         "splits": counts,
-        "unreadable": unreadable,
+        "unreadable": unreadable + own.pop("unreadable", []),
         "duplicates": _across_splits(usable),
-        **checking.describe(dataset),
+        **own,
     }
 
 

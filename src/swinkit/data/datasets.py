@@ -120,11 +120,12 @@ def _file_size(path: str) -> int | None:
 
 def choose_split(data: Dataset, split: str | None, source: Path | None) -> tuple[str, Samples]:
     """The split to score a model on, by its name and its images. `source` is where the model was loaded from."""
-    splits, run = dict(data.splits), _run_folder(source)
+    splits, run = dict(data.splits), run_folder_of(source)
     if split == "all":
         return split, Samples.joined(*splits.values())
     whole = splits.get("train") or splits.get("all")
-    if whole and run and "val" not in splits and (held := find_held_out(whole, run)) is not None:
+    has_record = run is not None and (run / HELD_OUT).is_file()
+    if whole and run and has_record and "val" not in splits and (held := find_held_out(whole, run)) is not None:
         splits |= {"val": whole.select(held), "train": whole.select(~held)}
     if split is None:
         split = next((name for name in ("val", "test") if name in data.splits), "val" if "val" in splits else None)
@@ -136,10 +137,9 @@ def choose_split(data: Dataset, split: str | None, source: Path | None) -> tuple
     return split, splits[split]
 
 
-def _run_folder(source: Path | None) -> Path | None:
-    """The run that a model was loaded from, if it recorded the images it held out."""
+def run_folder_of(source: Path | None) -> Path | None:
+    """The folder that holds the run's records, if a model with this source came from a run."""
     if source is None:
         return None
     folder = source.parent if source.is_file() else source
-    run = folder.parent if folder.name in ("best", "last") else folder
-    return run if (run / HELD_OUT).is_file() else None
+    return folder.parent if folder.name in ("best", "last") else folder

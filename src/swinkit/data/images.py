@@ -114,7 +114,7 @@ def _from_file(file: BinaryIO, channels: int | None, short_side: int | None, war
             if _holds_plain_bands(tiff.pages.first):
                 return _from_tiff(tiff, channels, warn)
         file.seek(0)
-    image = _open(file, header)
+    image = open_unlimited(file, header)
     _check_size(image.height, image.width)
     if image.format == "PNG" and header[24] == 16:  # Pillow would keep 8 of the bits of a colour image
         import imagecodecs
@@ -140,7 +140,7 @@ def _from_file(file: BinaryIO, channels: int | None, short_side: int | None, war
     return pixels
 
 
-def _open(file: BinaryIO, header: bytes) -> Image.Image:
+def open_unlimited(file: BinaryIO, header: bytes) -> Image.Image:
     """`Image.open` without its pixel limit, which is below a 200-megapixel photo and can only be raised globally."""
     if not header:
         raise _Refused("the file is empty")

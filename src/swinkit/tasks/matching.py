@@ -1,7 +1,7 @@
 """A model's classes, and matching a data set's to them by name."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -65,6 +65,16 @@ def match_classes(classes: Sequence[str], model: Any) -> np.ndarray:
             options = [model.label_ids[index] if model.label_ids else labels[index] for index in indices]
             raise SwinkitError(f"{name!r} names {len(indices)} of the model's classes. Use one of {some_of(options)}.")
     return np.array([indices[0] for indices in found])
+
+
+def named_weights(choice: Mapping[str, float], classes: Sequence[str]) -> np.ndarray:
+    """Each class's weight, where `choice` names some. The others have 1."""
+    weights, index_of = np.ones(len(classes)), {class_key(name): index for index, name in enumerate(classes)}
+    for name, weight in choice.items():
+        if class_key(name) not in index_of:
+            raise UsageError(f"class_weights names {name!r}, which is not a class.{suggest(name, classes)}")
+        weights[index_of[class_key(name)]] = weight
+    return weights
 
 
 def _loose_key(name: str) -> str:

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swinkit._errors import UsageError, suggest
+from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions
-from swinkit.data.samples import Samples, class_key
+from swinkit.data.samples import Samples
 from swinkit.models import Classifier, Preprocessing, ViT
+from swinkit.tasks.matching import named_weights
 
 
 class Teacher:
@@ -90,9 +91,5 @@ def class_weights(choice: str | dict[str, float], classes: Sequence[str], train:
     if choice == "balanced":
         weights = (np.maximum(len(train) - counts, 1) if multi_label else 1) / np.maximum(counts, 1)
     elif isinstance(choice, dict):
-        index_of = {class_key(name): index for index, name in enumerate(classes)}
-        for name, weight in choice.items():
-            if class_key(name) not in index_of:
-                raise UsageError(f"class_weights names {name!r}, which is not a class.{suggest(name, classes)}")
-            weights[index_of[class_key(name)]] = weight
+        weights = named_weights(choice, classes)
     return torch.from_numpy(weights if multi_label else weights / np.average(weights, weights=counts)).float()
