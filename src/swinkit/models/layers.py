@@ -90,7 +90,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         keep1, keep2 = self._keep(x), self._keep(x)
         if not (self.training and self.dropout) and (steps := fusion.fused_steps(self, x, self._parts)):
-            return steps.block(x, self._operands(keep1, keep2))
+            return steps.block(x, self.operands(keep1, keep2))
         for layer, norm, keep in ((self.attn, self.norm1, keep1), (self.mlp, self.norm2, keep2)):
             branch = F.dropout(layer(x if self.post_norm else norm(x)), self.dropout, self.training)
             x = add_branch(x, norm(branch) if self.post_norm else branch, keep)
@@ -102,7 +102,7 @@ class Block(nn.Module):
             return None
         return x.new_empty(x.shape[0]).bernoulli_(1 - self.drop_path) / (1 - self.drop_path)
 
-    def _operands(self, keep1: Tensor | None, keep2: Tensor | None) -> ops.Block:
+    def operands(self, keep1: Tensor | None = None, keep2: Tensor | None = None) -> ops.Block:
         qkv, window, table, scale = self.attn.operands()
         return ops.Block(
             norm1=fusion.norm(self.norm1),
@@ -138,13 +138,27 @@ def resize_grid(grid: Tensor, size: tuple[int, int], antialias: bool = False) ->
         return grid
     # As two products, because interpolate's own backward pass neither compiles with antialiasing nor repeats on CUDA.
     exact = torch.promote_types(grid.dtype, torch.float32)
+    weights = _cubic_weights if is_exporting() else _interpolated_weights
     down, across = (
-        F.interpolate(
-            torch.eye(old, dtype=exact, device=grid.device)[None, None], (new, old), mode="bicubic", antialias=antialias
-        )[0, 0]
+        weights(torch.eye(old, dtype=exact, device=grid.device), new, antialias)
         for old, new in zip(grid.shape[:2], size, strict=True)
     )
     return (across @ (down @ grid.flatten(1).to(exact)).unflatten(1, grid.shape[1:])).to(grid.dtype)
+
+
+def _interpolated_weights(eye: Tensor, new: int, antialias: bool) -> Tensor:
+    """(new, old): how much of each old cell goes into each new one."""
+    return F.interpolate(eye[None, None], (new, len(eye)), mode="bicubic", antialias=antialias)[0, 0]
+
+
+def _cubic_weights(eye: Tensor, new: int, antialias: bool) -> Tensor:
+    """The same from Keys' kernel, since ONNX runtimes disagree about bicubic resizing, and some cannot antialias."""
+    old, a, beyond = len(eye), -0.5 if antialias else -0.75, 0 if antialias else 2
+    cells, step = torch.arange(-beyond, old + beyond, device=eye.device), old / eye.new_full((), new)
+    x = ((torch.arange(new, device=eye.device)[:, None] + 0.5) * step - 0.5 - cells).abs()
+    x = (x / step.clamp(min=1) if antialias else x).clamp(max=2)
+    weights = torch.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a)
+    return weights / weights.sum(1, keepdim=True) @ eye[cells.clamp(0, old - 1)]  # the edge repeats beyond itself
 
 
 def _describe(x: Tensor) -> str:

@@ -1,0 +1,1 @@
+"""From a model to a checked ONNX graph. Importing a module here needs the `export` extra."""
