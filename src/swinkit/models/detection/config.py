@@ -21,6 +21,7 @@ class DetectorConfig(DenseConfig):
     anchor_scale: float = 8.0  # an anchor's side, in strides
     box_convs: int = 0  # in each box head, or in each of ATSS's two towers
     iou_scores: bool = False  # weight a score by its box's predicted IoU; otherwise ATSS weights it by centredness
+    max_detections: int = 100  # an image, unless a call asks for another number
 
     # The rest is for rcnn and cascade.
     anchor_iou: float = 0.7  # an anchor that overlaps an object this much learns to propose it
@@ -44,7 +45,7 @@ class DetectorConfig(DenseConfig):
             require(value in kinds, f"{name} must be one of {', '.join(kinds)}, not {value!r}")
         counts(self, "width", "box_samples", least=2)
         counts(self, "min_stride", "max_stride", "proposals", "box_fcs", "fc_width")
-        counts(self, "mask_stride", "mask_heads", "mask_samples")
+        counts(self, "max_detections", "mask_stride", "mask_heads", "mask_samples")
         counts(self, "box_convs", "jittered_boxes", "mask_convs", least=0)
         require(self.backbone == as_backbone(self.backbone), "a detector's Swin needs output_norms on every stage")
         require(not (self.masks and self.head == "atss"), "the atss head finds no masks; rcnn and cascade do")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from swinkit.models.config import require
 from swinkit.models.detection.atss import ATSSHead
-from swinkit.models.detection.boxes import Target, have_area
+from swinkit.models.detection.boxes import Detections, Target, have_area
 from swinkit.models.detection.config import DetectorConfig
 from swinkit.models.detection.masks import paste_masks
 from swinkit.models.detection.neck import FPNBackbone, Neck
@@ -21,7 +21,6 @@ Images = Tensor | Sequence[Tensor]
 Sizes = Tensor | Sequence[Sequence[int]] | None
 
 MIN_SCORE = 0.05
-MAX_DETECTIONS = 100
 
 
 class Detector(DenseNetwork):
@@ -60,17 +59,16 @@ class Detector(DenseNetwork):
         sizes: Sizes = None,
         *,
         min_score: float = MIN_SCORE,
-        max_detections: int = MAX_DETECTIONS,
+        max_detections: int | None = None,
         paste: bool = True,
     ) -> list[dict[str, Tensor]]:
         """For each image, best first: `boxes`, `scores`, `labels` and, from a model that has them, `masks`.
 
         Masks are bool (N, height, width) or, without `paste`, probabilities (N, 28, 28) over each box.
+        An image whose features are not finite gives a detection that scores NaN, so as not to pass for empty.
         """
-        require(0 <= min_score <= 1, f"min_score must be from 0 to 1, not {min_score}")
-        require(max_detections >= 1, f"max_detections must be at least 1, not {max_detections}")
         x, sizes = _batch(x, sizes)
-        found = self.head(self.neck(self.features(x)), sizes, min_score, max_detections)
+        found = self._detect(x, sizes, min_score, max_detections)
         results = []
         for image, size in enumerate(sizes.long().tolist()):
             own = found.images == image
@@ -80,11 +78,9 @@ class Detector(DenseNetwork):
             results.append(result)
         return results
 
-    def flat(
-        self, x: Tensor, *, min_score: float = MIN_SCORE, max_detections: int = MAX_DETECTIONS
-    ) -> tuple[Tensor, ...]:
+    def flat(self, x: Tensor, *, min_score: float = MIN_SCORE, max_detections: int | None = None) -> tuple[Tensor, ...]:
         """A whole batch's detections as the tensors that `flat_outputs` names, masks unpasted. This is what exports."""
-        found = self.head(self.neck(self.features(x)), _whole(x), min_score, max_detections)
+        found = self._detect(x, _whole(x), min_score, max_detections)
         return tuple(getattr(found, name) for name in self.flat_outputs)
 
     def losses(self, x: Images, sizes: Sizes, targets: Sequence[Target]) -> dict[str, Tensor]:
@@ -93,6 +89,25 @@ class Detector(DenseNetwork):
         require(len(targets) == len(x), f"{len(x)} images need as many targets, not {len(targets)}")
         targets = [_checked(target, self.config.num_classes) for target in targets]
         return self.head.losses(self.neck(self.features(x)), sizes, targets)
+
+    def _detect(self, x: Tensor, sizes: Tensor, min_score: float, max_detections: int | None) -> Detections:
+        limit = self.config.max_detections if max_detections is None else max_detections
+        require(0 <= min_score <= 1, f"min_score must be from 0 to 1, not {min_score}")
+        require(limit >= 1, f"max_detections must be at least 1, not {limit}")
+        levels = self.neck(self.features(x))
+        return _with_failures(self.head(levels, sizes, min_score, limit), levels[0])
+
+
+def _with_failures(found: Detections, finest: Tensor) -> Detections:
+    """The finest level is made from all the others, so it shows any overflow."""
+    failed = (~finest.mean((1, 2, 3), dtype=torch.float32).isfinite()).nonzero()[:, 0]
+
+    def longer(rows: Tensor, value: float = 0) -> Tensor:
+        return torch.cat((rows, rows.new_full((failed.shape[0], *rows.shape[1:]), value)))
+
+    boxes, scores, labels, images, masks = found
+    masks = None if masks is None else longer(masks)
+    return Detections(longer(boxes), longer(scores, torch.nan), longer(labels), torch.cat((images, failed)), masks)
 
 
 def _batch(x: Images, sizes: Sizes) -> tuple[Tensor, Tensor]:

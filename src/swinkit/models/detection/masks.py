@@ -9,8 +9,7 @@ from torchvision.ops import roi_align
 
 from swinkit.models.detection.config import DetectorConfig
 from swinkit.models.detection.layers import convolutions, start_quiet
-
-MASK_SIDE = 28
+from swinkit.models.detection.levels import MASK_SIDE
 
 
 class MaskHead(nn.Module):

@@ -12,13 +12,12 @@ from torchvision.ops import box_iou, generalized_box_iou_loss
 from swinkit.models.detection.boxes import Detections, Target, clip, have_area, paired_iou, pool, suppress
 from swinkit.models.detection.config import DetectorConfig
 from swinkit.models.detection.layers import convolutions, start_quiet
-from swinkit.models.detection.masks import MASK_SIDE, MaskHead, crop_masks
-from swinkit.models.detection.neck import level_of
+from swinkit.models.detection.levels import BOX_SIDE, MASK_SIDE, level_of
+from swinkit.models.detection.masks import MaskHead, crop_masks
 from swinkit.models.detection.proposals import ProposalNetwork
 
 # For each stage: the IoU that makes a region an object, the scale of its deltas, and the weight of its losses.
 _STAGES = ((0.5, 10, 1.0), (0.6, 20, 0.5), (0.7, 30, 0.25))
-_BOX_SIDE = 7
 _COARSEST_POOLED = 32
 _NMS_IOU = 0.5
 _JITTER = 0.2  # the largest standard deviation of a jittered box's edges, as a fraction of its side
@@ -46,7 +45,7 @@ class BoxStage(nn.Module):
         self.convs = convolutions(config.width, config.box_convs, norm=True)
         self.fcs = nn.Sequential()
         for layer in range(config.box_fcs):
-            linear = nn.Linear(config.fc_width if layer else config.width * _BOX_SIDE**2, config.fc_width)
+            linear = nn.Linear(config.fc_width if layer else config.width * BOX_SIDE**2, config.fc_width)
             nn.init.xavier_uniform_(linear.weight)
             norm = nn.LayerNorm(config.fc_width) if config.norm else nn.Identity()
             self.fcs.append(nn.Sequential(linear, norm, nn.ReLU()))
@@ -137,7 +136,7 @@ class RCNNHead(nn.Module):
         """For each proposal and class, the last stage's box (N, classes, 4) and all stages' score (N, classes)."""
         boxes, images, votes = _with_spare(boxes), _with_spare(images), []
         for stage in self._stages():
-            logits, deltas, iou = stage(self._pool(levels, self.box_levels, boxes, images, _BOX_SIDE))
+            logits, deltas, iou = stage(self._pool(levels, self.box_levels, boxes, images, BOX_SIDE))
             votes.append(logits)
             if stage is not self.stages[-1]:
                 boxes = stage.refine(boxes, logits, deltas, sizes[images])
@@ -158,7 +157,7 @@ class RCNNHead(nn.Module):
         mask_heads = [None] * (len(self.stages) - len(self.mask_heads)) + list(self.mask_heads)
         for stage, mask_head in zip(self._stages(), mask_heads, strict=True):
             regions, proposed = stage.sample(proposals, targets)
-            logits, deltas, iou = stage(self._pool(levels, self.box_levels, regions.boxes, regions.images, _BOX_SIDE))
+            logits, deltas, iou = stage(self._pool(levels, self.box_levels, regions.boxes, regions.images, BOX_SIDE))
             own = stage.losses(regions, logits, deltas, iou)
             if mask_head is not None:
                 own["mask"] = self._mask_loss(mask_head, levels, regions, targets)
