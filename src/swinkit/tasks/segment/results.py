@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -61,13 +62,18 @@ class Classes:
 
     @classmethod
     def of(cls, model: Network, count: int | None = None) -> "Classes":
-        """The values or colours are those of the masks that the model was trained on, where it knows them."""
+        """`count` is the number of classes, where the model's last layer has been replaced."""
         indices = range(count or model.config.num_classes)
         labels, ids = (
             names_of_head(names, model.config.num_classes, len(indices)) or tuple(map(str, indices))
             for names in (model.labels, model.label_ids)
         )
-        uses = Counter(labels)
+        return cls.named(labels, ids)
+
+    @classmethod
+    def named(cls, labels: Sequence[str], ids: Sequence[str]) -> "Classes":
+        """Ids that are numbers or colours, as those of the masks that a model was trained on are, are kept."""
+        indices, uses = range(len(labels)), Counter(labels)
         names = tuple(label if uses[label] == 1 else f"{label} ({index})" for index, label in enumerate(labels))
         values, colours = tuple(indices), tuple(map(colour_of, indices))
         if all(re.fullmatch("#[0-9a-fA-F]{6}", each) for each in ids):
