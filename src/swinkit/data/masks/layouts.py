@@ -30,7 +30,7 @@ class Pair(NamedTuple):
 
 
 class _Folders(NamedTuple):
-    split: str
+    split: str  # empty for a folder among the splits that names none
     images: Path
     masks: Path | None
 
@@ -53,7 +53,9 @@ def list_pairs(path: str) -> tuple[Path, list[Pair]]:
         )
     pairs: list[Pair] = []
     for split, images, masks in parts:
-        if masks is None:
+        if not split:
+            log.warning(f"{images} is not named train, val or test, and is left out.")
+        elif masks is None:
             log.warning(f"{images} has no folder of masks, and is left out.")
         elif masks.name.lower().startswith("segmentationclass") and split == "all":
             pairs += _by_image_sets(root, images, list(_paired(split, images, masks)))
@@ -105,10 +107,10 @@ def _split_below(images: Path, masks: Path) -> list[_Folders]:
         return [_Folders("all", images, masks)]
     beside = _subfolders(masks)
     by_split = {SPLIT_NAMES[word]: folder for word, folder in beside.items() if word in SPLIT_NAMES}
+    splits = {word: SPLIT_NAMES.get(word, "") for word in inner}
     return [
-        _Folders(SPLIT_NAMES[word], folder, beside.get(word, by_split.get(SPLIT_NAMES[word])) if by_split else masks)
-        for word, folder in inner.items()
-        if word in SPLIT_NAMES
+        _Folders(split, inner[word], beside.get(word, by_split.get(split)) if by_split else masks)
+        for word, split in splits.items()
     ]
 
 
@@ -149,7 +151,7 @@ def _paired(split: str, images: Path, masks: Path) -> Iterator[Pair]:
         if found and owners.setdefault(found[0], path) != path:
             raise SwinkitError(f"{found[0]} could be the mask of {owners[found[0]]} or of {path}. Rename one.")
         yield Pair(split, path, found[0] if found else None)
-    is_shared = split != "all" and not _subfolders(masks.parent).keys() & SPLIT_NAMES and masks.parent != images.parent
+    is_shared = masks.parent == images.parent.parent  # one folder of masks for all splits
     if (spare := [path for path in mask_paths if path not in owners]) and owners and not is_shared:
         log.warning(f"No image goes with {spare[0]}{f', nor with {len(spare) - 1:,} more masks' * (len(spare) > 1)}.")
 

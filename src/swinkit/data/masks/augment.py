@@ -1,0 +1,92 @@
+"""Random training crops of an image and its mask, moved together. Every draw comes from torch's global generator."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as TF
+
+from swinkit.data.augment import rand_augment
+from swinkit.data.masks.coding import IGNORED
+
+AIMED = 0.5  # the share of crops that are placed on a chosen class
+_SEARCHED = 512  # the most rows and columns in which a class's pixels are looked for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cropping:
+    """`kind` is photo, aerial, medical or none. See docs/segmentation.md for what each does."""
+
+    kind: str
+    size: tuple[int, int]
+    scales: tuple[float, float]
+    magnitude: float  # of the changes of tone, from 0 to 10
+    appeal: Tensor  # how strongly each class draws crops
+    fill: tuple[float, ...]  # each band's value where a crop reaches beyond the image
+
+    def __call__(self, image: Tensor, mask: Tensor, zoom: float = 1.0) -> tuple[Tensor, Tensor]:
+        """From (C, H, W), uint8 or from 0 to 1, and (H, W) classes, which `zoom` brings to the model's resolution."""
+        low, high = self.scales
+        zoom *= low * (high / low) ** _uniform()
+        turns = int(4 * _uniform()) if self.kind == "aerial" else 0
+        size = self.size[::-1] if turns % 2 else self.size
+        sides = [min(max(round(side / zoom), 1), most) for side, most in zip(size, mask.shape, strict=True)]
+        rows, columns = self._place(mask, sides)
+        shape = [
+            side if taken < most else min(max(round(taken * zoom), 1), side)
+            for side, taken, most in zip(size, sides, mask.shape, strict=True)
+        ]
+        image = TF.to_dtype(image[:, rows, columns], torch.float32, scale=True)
+        image = F.interpolate(image[None], shape, mode="bilinear", antialias=True)[0].clamp(0, 1)
+        if self.magnitude:
+            image = rand_augment(image, self.magnitude, "tone")
+        image, mask = image.rot90(turns, (1, 2)), resize_mask(mask[rows, columns], shape).rot90(turns)
+        if self.kind in ("photo", "aerial") and _uniform() < 0.5:  # with the turns, this gives vertical flips too
+            image, mask = image.flip(2), mask.flip(1)
+        if self.kind == "medical" and _uniform() < 0.5:
+            degrees = 20 * _uniform() - 10
+            image = TF.rotate(image, degrees, InterpolationMode.BILINEAR, fill=list(self.fill))
+            mask = TF.rotate(mask[None], degrees, InterpolationMode.NEAREST, fill=[IGNORED])[0]
+        return self._padded(image, mask)
+
+    def _place(self, mask: Tensor, sides: list[int]) -> list[slice]:
+        """Anywhere, or with a pixel of one class in its middle half. A crop that overhangs is pushed back in."""
+        point = self._aim(mask) if _uniform() < AIMED else None
+        spans = []
+        for axis, (side, most) in enumerate(zip(sides, mask.shape, strict=True)):
+            start = (most - side + 1) * _uniform() if point is None else point[axis] - side * (0.25 + _uniform() / 2)
+            first = min(max(int(start), 0), most - side)
+            spans.append(slice(first, first + side))
+        return spans
+
+    def _aim(self, mask: Tensor) -> list[int] | None:
+        step = math.ceil(max(mask.shape) / _SEARCHED)
+        top, left = (int(step * _uniform()) for _ in range(2))
+        grid = mask[top::step, left::step]
+        chances = self.appeal * (grid[grid != IGNORED].bincount(minlength=len(self.appeal)) > 0)
+        if not chances.any():
+            return None
+        pixels = (grid == chances.multinomial(1)).nonzero()
+        row, column = pixels[torch.randint(len(pixels), ())].tolist()
+        return [top + row * step, left + column * step]
+
+    def _padded(self, image: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        height, width = mask.shape
+        canvas = torch.tensor(self.fill)[:, None, None].repeat(1, *self.size)
+        canvas[:, :height, :width] = image
+        return canvas, F.pad(mask, (0, self.size[1] - width, 0, self.size[0] - height), value=IGNORED)
+
+
+def resize_mask(mask: Tensor, size: list[int] | tuple[int, ...]) -> Tensor:
+    """Each new pixel takes the class under its centre, which is where resizing an image samples it."""
+    for axis, (old, new) in enumerate(zip(mask.shape, size, strict=True)):
+        if old != new:
+            mask = mask.index_select(axis, (2 * torch.arange(new) + 1) * old // (2 * new))
+    return mask
+
+
+def _uniform() -> float:
+    return torch.rand(()).item()

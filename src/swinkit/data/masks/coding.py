@@ -1,0 +1,242 @@
+"""Which class each value in a data set's masks stands for. A reading that is not certain is announced or refused."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from swinkit._errors import SwinkitError
+from swinkit.data.datasets import some_of
+from swinkit.data.masks.class_lists import ClassList
+from swinkit.data.masks.decoding import COLOUR, MISSING, parse_code, show_code
+from swinkit.data.samples import class_key
+
+log = logging.getLogger("swinkit")
+
+IGNORED = -1
+BINARY = ("background", "foreground")
+MOST_UNNAMED = 256  # classes, where no list names them
+_MOST_IN_A_MASK = 100  # unnamed classes; more are the shades of a blurred edge
+_SPREAD = 20  # grey levels this far apart were chosen to be seen, and are not indices
+_NO_CLASS = re.compile(r"void|ignor|unlabel|unknown|undefined|unclassified|background|no.?data|^(bg|none|other)$")
+
+
+class Census(NamedTuple):
+    """What one mask holds."""
+
+    path: str
+    codes: np.ndarray
+    counts: np.ndarray
+    colours: np.ndarray | None  # of the codes, if those index a palette
+    lossy: bool
+
+
+@dataclass(frozen=True)
+class Coding:
+    classes: tuple[str, ...]
+    ids: tuple[str, ...]  # each class's value or colour
+    table: dict[int, int]  # the class, or IGNORED, of each code that occurs
+    by_colour: bool = False  # a palette's colours count, and not its indices
+
+
+def work_out(masks: Sequence[Census], listed: ClassList | None, ignore: int | str | None) -> Coding:
+    by_colour = str(ignore).startswith("#") or _palettes_go_by_colour(masks, listed)
+    if by_colour:
+        masks = [mask if mask.colours is None else mask._replace(codes=mask.colours, colours=None) for mask in masks]
+    return replace(_Reading(masks, listed, ignore).coding(), by_colour=by_colour)
+
+
+def _palettes_go_by_colour(masks: Sequence[Census], listed: ClassList | None) -> bool:
+    """Indices count, unless an editor may have made each file's palette from the colours that it happens to hold."""
+    pairs = {pair for m in masks if m.colours is not None for pair in zip(m.codes.tolist(), m.colours.tolist())}  # noqa: B905
+    plain = [mask for mask in masks if mask.colours is None]
+    if len({index for index, _ in pairs}) < len(pairs) or any(mask.codes[-1] >= COLOUR for mask in plain):
+        return True
+    if listed and listed.colours:
+        values = dict(zip(listed.colours, listed.values or range(len(listed.names)), strict=True))
+        return any(values.get(colour, index) != index for index, colour in pairs)
+    return bool(plain) and all(colour < COLOUR for _, colour in pairs)
+
+
+class _Reading:
+    def __init__(self, masks: Sequence[Census], listed: ClassList | None, ignore: int | str | None) -> None:
+        self.masks, self.listed = masks, listed
+        self.ignore = None if ignore is None else parse_code(ignore)
+        self.occurring = np.unique(np.concatenate([mask.codes for mask in masks])).tolist()
+        # Copies of ADE20K that other tools have converted count from 0, and mark unlabelled pixels with 255.
+        if listed and listed.as_ade20k and (255 not in self.occurring or len(listed.names) in self.occurring):
+            self.listed = replace(listed, values=tuple(range(1, len(listed.names) + 1)))
+            if self.ignore is None:
+                log.info("As in ADE20K, the classes are counted from 1, and 0 is unlabelled.")
+                self.ignore = 0
+        self.codes = [code for code in self.occurring if code not in (self.ignore, MISSING)]  # those that need a class
+        if not self.codes:
+            raise SwinkitError(f"No pixel of any mask has a label, in {masks[0].path} for one.")
+
+    def coding(self) -> Coding:
+        if self._is_blurred_binary():
+            log.warning("The masks are black and white with blurred edges, so values from 128 count as white.")
+            shades, self.codes = self.codes, [0, 255]
+            coding = self._sharp()
+            dark, light = coding.table[0], coding.table[255]
+            return replace(coding, table=coding.table | {code: light if code > 127 else dark for code in shades})
+        for mask in self.masks:
+            if mask.lossy or (len(mask.codes) > _MOST_IN_A_MASK and not self.listed):
+                raise SwinkitError(
+                    f"{mask.path} holds {len(mask.codes):,} different values. JPEG and smooth resizing make up values "
+                    "along edges: save the masks as PNG, and resize them only by nearest neighbour. "
+                    + ("" if mask.lossy else "If these are all classes, name them in classes.txt.")
+                )
+        return self._sharp()
+
+    def _sharp(self) -> Coding:
+        pairs = self._named(self.listed) if self.listed else self._unnamed()
+        if left_out := [name for code, name in pairs if code == self.ignore]:
+            log.info(f"The class {left_out[0]!r} is the one that is ignored.")
+        firsts: dict[str, tuple[int, str]] = {}
+        for code, name in pairs:
+            if code != self.ignore:
+                firsts.setdefault(class_key(name), (code, name))
+        if len(firsts) < 2:
+            raise SwinkitError(
+                f"The masks have one class, in {self.masks[0].path} for one, and segmentation needs two or more. "
+                "A background is a class: it must be neither ignored nor left out of the class list."
+            )
+        if self.codes == [0] and self.ignore == 255 and 255 in self.occurring:
+            raise SwinkitError(
+                f"Only {pairs[0][1]!r} occurs once 255 is ignored. In {self._holder(255)} it is probably the "
+                "foreground, so leave out --ignore-index."
+            )
+        index_of = {key: index for index, key in enumerate(firsts)}
+        table = dict.fromkeys(self.occurring, IGNORED)
+        table |= {code: index_of[class_key(name)] for code, name in pairs if code != self.ignore}
+        codes, names = zip(*firsts.values(), strict=True)
+        in_colour = max(codes) >= COLOUR
+        ids = (f"#{f'{code:02x}' * 3}" if in_colour and code < 256 else show_code(code) for code in codes)
+        return Coding(names, tuple(ids), table)
+
+    def _is_blurred_binary(self) -> bool:
+        """Grey levels on both sides of the middle, which together cover less than the white that they border."""
+        codes = np.array(self.codes)
+        if self.ignore in (0, 255) or not (0 <= codes[0] < 8 and 248 <= codes[-1] <= 255):
+            return False
+        if self.listed and len(self.listed.names) > 2:
+            return False
+        counts = sum(np.bincount(mask.codes.clip(0, 256), mask.counts, 257)[:256] for mask in self.masks)
+        assert isinstance(counts, np.ndarray)
+        if any(mask.lossy for mask in self.masks):
+            return bool(counts[48:208].max() < 0.05 * counts[208:].sum())
+        is_ramp = len(codes) > 4 and counts[1:65].any() and counts[190:255].any()
+        return bool(is_ramp and counts[1:255].max() < 0.1 * counts[255])
+
+    def _unnamed(self) -> list[tuple[int, str]]:
+        codes = self.codes
+        if len(codes) > 2 and codes[-1] == 255 and not self._are_spread():
+            if not self._has_255_as_a_border():
+                self._refuse([255], "which may be a class or may mark unlabelled pixels")
+            codes = self._without_255()
+        if len(codes) == 2 and codes[0] == 0 and codes[1] < COLOUR:
+            return list(zip(codes, BINARY, strict=True))
+        if codes[0] < 0:
+            self._refuse(codes[:1], "and a class's value cannot be negative")
+        if len(codes) > MOST_UNNAMED:
+            raise SwinkitError(
+                f"The masks hold {len(codes):,} different values, as in {self._holder(codes[-1])}. A mask gives each "
+                "pixel's class, not its object's number. If these are all classes, name them in classes.txt."
+            )
+        names = [show_code(code) for code in codes]
+        log.info(f"There is no classes.txt, so the classes are the masks' values: {some_of(names)}.")
+        return list(zip(codes, names, strict=True))
+
+    def _named(self, listed: ClassList) -> list[tuple[int, str]]:
+        names, codes = listed.names, self.codes
+        if len(names) == 1 and not _NO_CLASS.search(names[0].lower()) and 0 in codes:
+            given = listed.colours if codes[-1] >= COLOUR else listed.values
+            return self._checked([0, given[0] if given else 255 if codes[-1] == 255 else 1], ("background", *names))
+        if listed.colours and (codes[-1] >= COLOUR or set(codes) <= set(listed.colours)):
+            return self._checked(listed.colours, names)
+        if codes[-1] >= COLOUR:
+            if len(names) == len(codes) == 2 and codes[0] == 0:
+                return list(zip(codes, names, strict=True))
+            raise SwinkitError(
+                f"{self._holder(codes[-1])} is in colour, and {listed.source} gives no colours. "
+                f"Write each class's colour beside its name, as in: {names[-1]} {show_code(codes[-1])}"
+            )
+        values = listed.values or self._counted(listed)
+        if sorted(values) in ([0, 1], [0, 255]) and codes in ([0, 1], [0, 255]):  # two classes are written either way
+            values = [codes[1] if value else 0 for value in values]
+        return self._checked(values, names)
+
+    def _counted(self, listed: ClassList) -> Sequence[int]:
+        """The values of a list that gives none: from 0, or as the masks leave no doubt."""
+        count, codes, ignore = len(listed.names), self.codes, self.ignore
+        if len(codes) == count and codes[0] != 1 and self._are_spread():
+            if count > 2:
+                log.info(f"The grey levels {', '.join(map(str, codes))} are taken for the classes, in their order.")
+            return codes
+        if ignore is not None and 0 <= ignore < count and not _NO_CLASS.search(listed.names[ignore].lower()):
+            if count in codes:  # the list has no line for the ignored value
+                return [value for value in range(count + 1) if value != ignore]
+            if ignore == 0:
+                raise SwinkitError(
+                    f"With --ignore-index 0, {listed.names[0]!r} in {listed.source} may have the value 0 or 1. "
+                    f"Write each class's value before its name, as in: 1 {listed.names[0]}"
+                )
+        if self.occurring[0] == 1 and count in codes:
+            log.info(f"No mask holds 0, so the classes in {listed.source} are counted from 1.")
+            return range(1, count + 1)
+        return range(count)
+
+    def _checked(self, values: Sequence[int], names: Sequence[str]) -> list[tuple[int, str]]:
+        assert self.listed
+        beyond = sorted(set(self.codes) - set(values))
+        # If the last class never occurs, 255 may be its value.
+        is_certain = self.listed.values or self.listed.colours or values[-1] in self.occurring or len(values) > 8
+        if 255 in beyond and is_certain and self._has_255_as_a_border():
+            self._without_255()
+            beyond.remove(255)
+        if beyond:
+            advice = ""
+            if beyond[0] == len(names) == values[-1] + 1 and 0 in self.codes:
+                advice = (
+                    f" If instead {names[0]!r} has the value 1, put a background first in the list, "
+                    "or give --ignore-index 0 to leave the zeros out."
+                )
+            self._refuse(beyond, f"which is none of the {len(names):,} classes of {self.listed.source}", advice)
+        return list(zip(values, names, strict=True))
+
+    def _are_spread(self) -> bool:
+        are_grey = self.codes[-1] < COLOUR and all(mask.colours is None for mask in self.masks)
+        return (are_grey or len(self.codes) == 2) and all(high - low >= _SPREAD for low, high in pairwise(self.codes))
+
+    def _has_255_as_a_border(self) -> bool:
+        """Beside other classes. Where it is only ever beside 0, it is those masks' foreground."""
+        return any(255 in mask.codes and ((mask.codes > 0) & (mask.codes < 255)).any() for mask in self.masks)
+
+    def _without_255(self) -> list[int]:
+        log.warning(
+            f"The value 255, as in {self._holder(255)}, is taken for unlabelled pixels and ignored. "
+            "If it is a class, write each class's value before its name in classes.txt."
+        )
+        return [code for code in self.codes if code != 255]
+
+    def _holder(self, code: int) -> str:
+        return next(mask.path for mask in self.masks if code in mask.codes)
+
+    def _refuse(self, codes: Sequence[int], why: str, advice: str = "") -> NoReturn:
+        value, path = show_code(codes[0]), self._holder(codes[0])
+        if len(codes) > 1:
+            advice += f" So too with {_some(codes[1:])}; smooth resizing makes up such values along edges."
+        option = f"'{value}'" if value.startswith("#") else value
+        raise SwinkitError(
+            f"{path} holds the value {value}, {why}. If it marks unlabelled pixels, give --ignore-index {option}. "
+            f"If it is a class, list it with its value, as in: {value} name.{advice}"
+        )
+
+
+def _some(codes: Iterable[int]) -> str:
+    return some_of([show_code(code) for code in codes]).replace("'", "")

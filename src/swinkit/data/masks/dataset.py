@@ -1,0 +1,168 @@
+"""A data set of images with masks. Every mask is scanned before its values are given a meaning."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from swinkit._errors import SwinkitError
+from swinkit._progress import with_progress
+from swinkit.data.images import Source, UnreadableImage, name_of
+from swinkit.data.masks.class_lists import ClassList, find_class_list
+from swinkit.data.masks.coding import IGNORED, Census, Coding, work_out
+from swinkit.data.masks.decoding import histogram, read_stored, turned
+from swinkit.data.masks.layouts import Pair, list_pairs
+from swinkit.data.objects.frames import orientation_of, upright_size
+from swinkit.data.samples import SPLITS, Dataset, Samples
+from swinkit.data.stream import Input, pick_workers, read_batches
+
+log = logging.getLogger("swinkit")
+
+_MOST_NAMED = 10  # files that are left out
+
+
+@dataclass(frozen=True)
+class MaskDataset(Dataset):
+    """Its arrays have an entry for each of `Samples.rows`."""
+
+    coding: Coding
+    masks: Samples  # the masks' paths
+    sizes: np.ndarray  # (N, 2): the upright height and width
+    turns: np.ndarray  # (N,): the EXIF orientation that brings a mask upright
+    areas: np.ndarray  # the pixels of each class in `masks.labels`
+    skipped: tuple[tuple[str, UnreadableImage], ...]  # each with its split
+
+    def mask(self, row: int) -> np.ndarray:
+        """(H, W) int16: each pixel's class, or IGNORED. Raises UnreadableImage."""
+        values, palette, _ = read_stored(self.masks[row])
+        values = turned(values, self.turns[row])
+        stored = histogram(values)[0]
+        codes = palette[stored] if self.coding.by_colour and palette is not None else stored
+        if values.shape != tuple(self.sizes[row]) or not self.coding.table.keys() >= set(codes.tolist()):
+            raise UnreadableImage(self.masks[row], "the mask has changed since it was scanned")
+        classes = np.array([self.coding.table[code] for code in codes.tolist()], np.int16)
+        if values.dtype != np.uint8:
+            return classes[np.searchsorted(stored.astype(values.dtype), values)]
+        table = np.zeros(256, np.int16)
+        table[stored] = classes
+        return np.ascontiguousarray(table[values])
+
+    def pixels(self, samples: Samples) -> np.ndarray:
+        """How many of these images' pixels each class has."""
+        labels, areas = self.masks.labels[samples.rows], self.areas[samples.rows]
+        return np.bincount(labels[labels >= 0], areas[labels >= 0], len(self.classes)).astype(np.int64)
+
+
+class _Entry(NamedTuple):
+    pair: Pair
+    census: Census
+    size: tuple[int, int]  # the upright image's
+    orientation: int  # the image's
+    is_sideways: bool  # the mask fits the image only as that is stored
+
+
+def read_masks(path: str, ignore_index: int | str | None = None, classes: ClassList | None = None) -> MaskDataset:
+    """`classes` serve where the data has no class list of its own."""
+    try:
+        root, pairs = list_pairs(path)
+        listed = find_class_list(root) or classes
+    except OSError as error:
+        raise SwinkitError(f"Could not read {error.filename or path}: {error.strerror}.") from error
+    entries, skipped = _scan(pairs)
+    _announce(path, pairs, entries, [error for _, error in skipped])
+    coding = work_out([entry.census for entry in entries], listed, ignore_index)
+
+    found = [_areas(entry.census, coding) for entry in entries]
+    images, masks = (
+        Samples.of(str(root), [Path(name).relative_to(root).as_posix() for name in names], found)
+        for names in ([entry.pair.image for entry in entries], [entry.census.path for entry in entries])
+    )
+    areas = np.zeros(masks.labels.shape, np.int64)
+    areas[masks.labels >= 0] = [pixels for each in found for _, pixels in sorted(each.items())]
+    split_of = np.array([entry.pair.split for entry in entries])
+    return MaskDataset(
+        path,
+        coding.classes,
+        True,
+        {split: images.select(split_of == split) for split in SPLITS if split in split_of},
+        coding,
+        masks,
+        np.array([entry.size for entry in entries]),
+        _turns(entries),
+        areas,
+        tuple(skipped),
+    )
+
+
+def _scan(pairs: list[Pair]) -> tuple[list[_Entry], list[tuple[str, UnreadableImage]]]:
+    skipped = [(pair.split, UnreadableImage(pair.image, "it has no mask")) for pair in pairs if pair.mask is None]
+    pairs, entries = [pair for pair in pairs if pair.mask], []
+    inputs = (Input(str(pair.mask)) for pair in pairs)
+    reads = chain.from_iterable(read_batches(_census, inputs, batch_size=32, workers=pick_workers(None), ahead=1))
+    for read, pair in zip(with_progress(reads, len(pairs), "Scanning masks"), pairs, strict=True):
+        try:
+            if read.error:
+                raise read.error
+            assert read.value
+            (census, shape), size = read.value, upright_size(pair.image)
+            # To learn a PNG's orientation takes all of its decoding, and few have one.
+            orientation = 1 if shape == size and pair.image.lower().endswith(".png") else orientation_of(pair.image)
+            if shape != size and (shape[::-1] != size or orientation not in (5, 6, 7, 8)):
+                reason = f"it is {shape[1]} x {shape[0]} pixels, and its image, {pair.image}, is {size[1]} x {size[0]}"
+                raise UnreadableImage(census.path, reason)
+            entries.append(_Entry(pair, census, size, orientation, shape != size))
+        except UnreadableImage as error:
+            skipped.append((pair.split, UnreadableImage(error.name, error.reason)))
+    return entries, skipped
+
+
+def _census(source: Source) -> tuple[Census, tuple[int, ...]]:
+    path = name_of(source)
+    values, palette, lossy = read_stored(path)
+    codes, counts = histogram(values)
+    if len(codes) > 2**16:
+        raise UnreadableImage(path, f"it has {len(codes):,} different values, so it is a picture and not a mask")
+    return Census(path, codes, counts, None if palette is None else palette[codes], lossy), values.shape
+
+
+def _announce(path: str, pairs: list[Pair], entries: list[_Entry], skipped: list[UnreadableImage]) -> None:
+    if not entries or len(skipped) > len(entries):
+        raise SwinkitError(
+            f"Only {len(entries):,} of the {len(pairs):,} images in {path} can be used. "
+            + "".join(f"{error}. " for error in skipped[:3])
+            + "A mask has its image's size, and its name but for the extension or an ending such as _mask."
+        )
+    for error in skipped[:_MOST_NAMED]:
+        log.warning(f"Left out: {error}.")
+    if len(skipped) > _MOST_NAMED:
+        log.warning(f"{len(skipped) - _MOST_NAMED:,} more are left out. `swinkit check` lists them all.")
+
+
+def _areas(census: Census, coding: Coding) -> Counter[int]:
+    codes = census.colours if coding.by_colour and census.colours is not None else census.codes
+    areas: Counter[int] = Counter()
+    for code, count in zip(codes.tolist(), census.counts.tolist(), strict=True):
+        areas[coding.table[code]] += count
+    del areas[IGNORED]
+    return areas
+
+
+def _turns(entries: list[_Entry]) -> np.ndarray:
+    """Some tools label a photo as it is stored. Its shape tells, and where it cannot, the other photos' shapes do."""
+    rotated = [entry for entry in entries if entry.orientation in range(2, 9)]
+    clear = {entry.pair: entry.is_sideways for entry in rotated if entry.orientation > 4 and len(set(entry.size)) > 1}
+    as_stored = set(clear.values()) == {True}
+    if sideways := [pair.mask for pair, is_sideways in clear.items() if is_sideways]:
+        log.info(f"Masks such as {sideways[0]} were drawn before their photos' EXIF rotation, and are turned to match.")
+    if (unclear := [entry.pair.image for entry in rotated if entry.pair not in clear]) and len(
+        set(clear.values())
+    ) != 1:
+        log.warning(
+            f"{unclear[0]} has an EXIF rotation, and its mask is taken to fit it upright. "
+            "`swinkit check --out` shows some images under their masks."
+        )
+    return np.array([entry.orientation if clear.get(entry.pair, as_stored) else 1 for entry in entries])

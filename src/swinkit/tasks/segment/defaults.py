@@ -1,0 +1,94 @@
+"""The recipe for a segmenter that nobody has given one."""
+
+import logging
+import math
+
+import numpy as np
+
+from swinkit._errors import UsageError
+from swinkit._train_options import TrainOptions
+from swinkit.data.preprocess import MAX_SIDE
+from swinkit.data.samples import Samples
+from swinkit.models import Config, SwinConfig
+from swinkit.models.upernet import UperNet, UperNetConfig
+from swinkit.tasks.segment.examples import crops_in, zooms
+from swinkit.tasks.segment.segmenter import MIN_TILE
+
+log = logging.getLogger("swinkit")
+
+_CPU_CROP, _GPU_CROP = 224, 448
+
+
+def new_head(backbone: Config, classes: int, images: int, width: int | None, on_cpu: bool) -> UperNetConfig:
+    """At the paper's width the head costs several times what Swin-T does, and only large data sets repay that."""
+    if width is None:
+        width = (64 if classes <= 32 else 128) if on_cpu else 256 if images < 5000 else 512
+    return UperNetConfig(
+        backbone=backbone,
+        num_classes=classes,
+        width=width,
+        auxiliary_width=min(width, 256),
+        dropout=0.1 if width >= 256 else 0.0,  # a narrow head has no channels to spare
+    )
+
+
+def framing(
+    options: TrainOptions, backbone: Config, train: Samples, sizes: np.ndarray, on_cpu: bool
+) -> tuple[tuple[int, int], int | None]:
+    """The crop, which holds whole windows at every stage, and the short side that images are scaled to."""
+    if options.resize and not MIN_TILE <= options.resize <= MAX_SIDE:
+        raise UsageError(f"resize takes 0, or a side from {MIN_TILE} to {MAX_SIDE:,} pixels, not {options.resize}.")
+    unit = backbone.patch_size
+    if isinstance(backbone, SwinConfig):
+        unit *= backbone.window[-1] * 2 ** (len(backbone.depths) - 1)
+    side = unit * max(round((_CPU_CROP if on_cpu else _GPU_CROP) / unit), 1)
+    resize, usual = options.resize, int(np.median(sizes.min(1)))
+    # A camera's pixels are finer than its subjects need. In a map or a slide, which come as TIFF, they are the scale.
+    has_scale = options.augment == "aerial" or train[0].lower().endswith((".tif", ".tiff"))
+    if resize is None and not has_scale and usual > 3 * min(options.size or (side,)):
+        resize = max(3 * min(options.size or (side,)) // 2, MIN_TILE)
+        log.info(
+            f"The images are scaled from a short side of about {usual:,} to {resize}. --resize 0 keeps them as is."
+        )
+    typical = np.median(sizes * zooms(sizes, resize)[:, None], 0)
+    height, width = (min(side, 32 * math.ceil(length / 32)) for length in typical.tolist())
+    return options.size or (height, width), resize or None
+
+
+def segmenter_defaults(
+    options: TrainOptions, model: UperNet, sizes: np.ndarray, head_is_trained: bool, on_cpu: bool
+) -> TrainOptions:
+    steps = model.preprocessing
+    crops = int(crops_in(sizes, steps.size, steps.resize).sum())
+    is_photo = options.augment == "photo" and model.config.in_channels == 3 and not steps.ranges
+    can_freeze = is_photo and not (options.scratch or options.window) and options.tune == "all"
+    stages = len(model.config.backbone.depths) if isinstance(model.config.backbone, SwinConfig) else 4
+    options = options.otherwise(
+        size=steps.size,
+        resize=steps.resize or 0,
+        head_width=model.config.width,
+        epochs=_epochs(crops, options.scratch, on_cpu),
+        batch_size=4 if on_cpu else 8,
+        freeze=stages // 2 if on_cpu and can_freeze else 0,  # a third of the cost, and they suit any photo as they are
+        scales={"photo": (0.75, 1.5), "none": (1.0, 1.0)}.get(options.augment, (0.8, 1.25)),
+        rand_augment=0.0 if options.augment == "none" else 5.0,
+        class_weights="none",
+        label_smoothing=0.0,
+        dice=1.0,
+    )
+    if options.epochs * crops < 20_000:  # too short a run to overfit
+        options = options.otherwise(drop_path=0.0)
+    if options.scratch:
+        return options.otherwise(lr=5e-4)
+    if options.tune == "all":
+        options = options.otherwise(lr=1e-4)
+    if options.tune == "head" and options.lr:
+        return options
+    # Adam moves every weight alike, so a layer with fewer inputs needs a higher rate to change as much.
+    rate = 3e-3 * math.sqrt(64 / max(model.config.width, 64)) / (4 if head_is_trained else 1)
+    return options.otherwise(head_lr=float(f"{rate:.2g}"))
+
+
+def _epochs(crops: int, scratch: bool, on_cpu: bool) -> int:
+    to_see, least, most = (5000, 1, 50) if on_cpu else (40_000, 10, 200)
+    return min(max(round(to_see / crops), least), most) * (4 if scratch else 1)

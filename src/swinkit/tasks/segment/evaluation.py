@@ -1,0 +1,130 @@
+"""A segmenter's scores on a data set."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from swinkit._errors import SwinkitError
+from swinkit._progress import with_progress
+from swinkit._train_options import read_config
+from swinkit.data.datasets import choose_split, run_folder_of
+from swinkit.data.images import UnreadableImage
+from swinkit.data.masks.class_lists import ClassList
+from swinkit.data.masks.coding import BINARY
+from swinkit.data.masks.dataset import MaskDataset, read_masks
+from swinkit.data.masks.decoding import parse_code
+from swinkit.data.samples import Samples, class_key
+from swinkit.data.stream import Input
+from swinkit.models import Network
+from swinkit.tasks.matching import match_classes
+from swinkit.tasks.runner import Runner
+from swinkit.tasks.segment.examples import load_pair
+from swinkit.tasks.segment.metrics import Confusion, segmentation_metrics
+from swinkit.tasks.segment.results import Classes
+from swinkit.tasks.segment.segmenter import Segmenter, Unsegmentable
+
+log = logging.getLogger("swinkit")
+
+_ADE20K = ["wall", "building", "sky"]  # its first classes
+
+
+def evaluate(
+    runner: Runner,
+    data: str,
+    split: str | None,
+    *,
+    ignore_index: int | str | None = None,
+    resize: int | None = None,
+    tile: int | None = None,
+    scales: float | Sequence[float] | None = None,
+    flip: bool = False,
+) -> dict[str, Any]:
+    model = runner.model
+    options: dict[str, Any] = {"resize": resize, "tile": tile, "scales": scales, "flip": flip}
+    segmenter = Segmenter(model, runner.loader.preprocessing, batch_size=runner.batch_size, **options)
+    names = Classes.of(model, segmenter.classes).names
+    ignore_index = _ignored_in_training(model.source) if ignore_index is None else ignore_index
+    dataset = read_masks(data, ignore_index, _class_list(model, names))
+    split, samples = choose_split(dataset, split, model.source)
+    to_model = _matched(dataset, samples, model, names)
+
+    rows = dict(zip(samples, samples.rows.tolist(), strict=True))
+    reads = runner.read(
+        lambda path: load_pair(dataset, runner.loader, str(path), rows[path], None), map(Input, rows), 1
+    )
+    confusions, unreadable = [], [error for part, error in dataset.skipped if split in (part, "all")]
+    for (item,) in with_progress(reads, len(samples), "Evaluating"):
+        error = item.error
+        if item.value:
+            image, truth = item.value
+            try:
+                with runner.computing():
+                    prediction = segmenter(image, truth.shape)
+                found = Confusion.of(truth.numpy(), prediction.numpy())
+                confusions.append(found._replace(true=to_model[found.true]))
+            except Unsegmentable as reason:
+                error = UnreadableImage(str(item.input.path), str(reason))
+        if error:
+            log.error(str(error))
+            unreadable.append(error)
+    if not confusions:
+        raise SwinkitError(f"None of the images in {data} could be used.")
+    return {
+        "split": split,
+        "images": len(confusions),
+        **segmentation_metrics(Confusion.pooled(confusions), names),
+        "unreadable": [{"path": error.name, "error": error.reason} for error in unreadable],
+    }
+
+
+def _ignored_in_training(source: Path | None) -> int | str | None:
+    run = run_folder_of(source)
+    if run is None or not (run / "config.toml").is_file():
+        return None
+    if (ignored := read_config(run / "config.toml").ignore_index) is not None:
+        log.info(f"The value {ignored} is ignored, as it was in training.")
+    return ignored
+
+
+def _class_list(model: Network, names: tuple[str, ...]) -> ClassList:
+    """What masks mean when their data set does not say: what they meant where the model was trained."""
+    ids = model.label_ids if len(model.label_ids or ()) == len(names) else None
+    if ids and all(re.fullmatch("#[0-9a-fA-F]{6}", each) for each in ids):
+        return ClassList("the model", names, colours=tuple(map(parse_code, ids)))
+    if ids and all(re.fullmatch("-?[0-9]+", each) for each in ids):
+        return ClassList("the model", names, tuple(map(int, ids)))
+    is_ade20k = len(names) == 150 and [class_key(name.split(",")[0]) for name in names[:3]] == _ADE20K
+    return ClassList("the model", names, as_ade20k=is_ade20k)
+
+
+def _matched(data: MaskDataset, samples: Samples, model: Network, names: tuple[str, ...]) -> np.ndarray:
+    """The model's index for each of the data's classes that occurs."""
+    present, to_model = np.flatnonzero(samples.counts(len(data.classes))), np.zeros(len(data.classes), np.int64)
+    ours, ids = [data.classes[index] for index in present], model.label_ids or tuple(map(str, range(len(names))))
+    if set(ours) <= set(names):
+        to_model[present] = [names.index(name) for name in ours]
+    elif names in (ids, BINARY) and len(data.classes) == len(names) == 2:
+        to_model[np.argsort([parse_code(each) for each in data.coding.ids])] = 0, 1
+    elif names == ids and {data.coding.ids[index] for index in present} <= set(ids):
+        log.info("The model has no names for its classes, so they are matched by their values.")
+        to_model[present] = [ids.index(data.coding.ids[index]) for index in present]
+    elif len(names) == len(data.classes) and _respelled(data.classes, names):
+        to_model = np.arange(len(names))
+    else:
+        to_model[present] = match_classes(ours, model)
+    return to_model
+
+
+def _respelled(classes: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether two long lists are the same classes in the same order, a few of them under another name."""
+    ours, theirs = ([class_key(name.split(",")[0]) for name in each] for each in (classes, names))
+    others = [index for index in range(len(ours)) if ours[index] != theirs[index]]
+    if len(others) > len(ours) // 20 or any(ours[index] in theirs and ours.count(ours[index]) == 1 for index in others):
+        return False
+    for index in others:
+        log.warning(f"The data's {classes[index]!r} is taken for the model's {names[index]!r}, which has its place.")
+    return True

@@ -1,0 +1,134 @@
+"""Segmentation, as the training loop sees it."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swinkit._device import pick_device
+from swinkit._train_options import TrainOptions
+from swinkit.data.files import at_home
+from swinkit.data.masks.coding import IGNORED
+from swinkit.data.masks.dataset import MaskDataset, read_masks
+from swinkit.data.preprocess import ImageLoader
+from swinkit.data.samples import class_key
+from swinkit.models import backbone_of
+from swinkit.models.network import as_backbone
+from swinkit.models.upernet import UperNet
+from swinkit.tasks.segment.defaults import framing, new_head, segmenter_defaults
+from swinkit.tasks.segment.examples import Crops, WholeImages
+from swinkit.tasks.segment.loss import Loss, class_weights
+from swinkit.tasks.segment.metrics import Confusion, segmentation_metrics
+from swinkit.tasks.segment.results import Classes
+from swinkit.tasks.segment.sections import Scored, Sketch, class_table, confusions, worst_images
+from swinkit.tasks.segment.segmenter import Segmenter
+from swinkit.tasks.starting import copy_backbone, starting_model
+from swinkit.tasks.trainable import Evaluation, Examples, Section, Split, TrainingTask
+
+log = logging.getLogger("swinkit")
+
+
+class Training(TrainingTask[MaskDataset]):
+    name = "segment"
+    metrics = ("miou", "mean_dice", "pixel_accuracy", "loss")
+
+    def __init__(self, path: str, options: TrainOptions) -> None:
+        data = read_masks(at_home(path), options.ignore_index)
+        super().__init__(data, options, np.c_[data.areas, data.sizes].astype("<i8").tobytes())
+        self.summary = f"masks of {len(data.classes):,} classes"
+        self._train = self.data.splits["train"]
+        self._sizes, self._pixels = data.sizes[self._train.rows], data.pixels(self._train)
+        self._head_is_trained = False
+
+    def new_model(self, options: TrainOptions) -> UperNet:
+        start = starting_model(options, self._train, self.name)
+        classes, on_cpu = self.data.classes, pick_device(options.device).type == "cpu"
+        backbone = as_backbone(backbone_of(start).config)
+        if isinstance(start, UperNet) and options.head_width in (None, start.config.width):
+            model = UperNet(replace(start.config, num_classes=len(classes)))
+            self._head_is_trained = not options.scratch
+        else:
+            model = UperNet(new_head(backbone, len(classes), len(self._train), options.head_width, on_cpu))
+            if isinstance(start, UperNet) and not options.scratch:
+                log.warning(f"The model's head is {start.config.width} wide, so only its backbone is used.")
+        self._start_from_shares(model)
+        if self._head_is_trained:
+            assert isinstance(start, UperNet)
+            model.load_state_dict(start.state_dict() | _class_layers(start, model, classes))
+        elif not options.scratch:
+            copy_backbone(start, model)
+        size, resize = framing(options, backbone, self._train, self._sizes, on_cpu)
+        model.preprocessing = replace(start.preprocessing, size=size, resize=resize, interpolation="bilinear")
+        model.labels, model.label_ids = classes, self.data.coding.ids
+        return model
+
+    @torch.no_grad()
+    def _start_from_shares(self, model: UperNet) -> None:
+        """Halfway to the classes' shares of the pixels, since the crops favour the rare ones."""
+        logs = torch.from_numpy(self._pixels + 1 + self._pixels.sum() * 1e-4).log() / 2
+        for name, parameter in model.named_parameters():
+            if name.endswith("classifier.bias"):
+                parameter.copy_(logs - logs.mean())
+
+    def defaults(self, options: TrainOptions, model: nn.Module, device: torch.device) -> TrainOptions:
+        assert isinstance(model, UperNet)
+        return segmenter_defaults(options, model, self._sizes, self._head_is_trained, device.type == "cpu")
+
+    def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
+        assert isinstance(model, UperNet) and options.dice is not None
+        balance = class_weights(options.class_weights, self.data.classes, self._pixels)
+        self._loss = Loss(balance.to(device), options.label_smoothing, options.dice)
+        self._loader, self._tiles = ImageLoader(model.preprocessing), options.batch_size
+        self._colours = Classes.of(model, len(self.data.classes)).colours
+        splits: dict[Split, Examples] = {
+            split: WholeImages(self.data, self.data.splits[split], self._loader) for split in self.counts
+        }
+        return splits | {"train": Crops(self.data, self._loader, options)}
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        assert isinstance(model, UperNet)
+        images, masks = batch
+        return self._loss(model.training_logits(images), masks)
+
+    def predict(self, model: nn.Module, batch: Any) -> list[Scored]:
+        assert isinstance(model, UperNet)
+        segmenter, scored = Segmenter(model, batch_size=self._tiles), []
+        for image, truth, index in batch:
+            prediction, loss = torch.empty_like(truth), torch.zeros((), device=truth.device)
+            for rows, columns, logits in segmenter.scores(image, truth.shape):
+                prediction[rows, columns] = logits.max(2).indices
+                classes = truth[rows, columns].flatten().long()
+                loss += F.cross_entropy(logits.flatten(0, 1), classes, ignore_index=IGNORED, reduction="sum")
+            prediction = prediction.cpu()
+            confusion = Confusion.of(truth.cpu().numpy(), prediction.numpy())
+            scored.append(Scored(index, confusion, loss.item(), Sketch.of(prediction)))
+        return scored
+
+    def score(self, split: Split, predictions: list[Any]) -> Evaluation:
+        images = sorted((image for batch in predictions for image in batch), key=lambda image: image.position)
+        confusion = Confusion.pooled(image.confusion for image in images)
+        figures = segmentation_metrics(confusion, self.data.classes)
+        figures["loss"] = sum(image.loss for image in images) / max(int(confusion.pixels.sum()), 1)
+        metrics = {name: figures[name] for name in self.metrics} | {"images": len(images)}
+
+        def sections() -> list[Section]:
+            worst = worst_images(images, self.data, self.data.splits[split], self._loader, self._colours)
+            return [class_table(figures), confusions(confusion, self.data.classes), worst]
+
+        return Evaluation(metrics, sections)
+
+
+def _class_layers(old: UperNet, new: UperNet, classes: tuple[str, ...]) -> dict[str, Tensor]:
+    """The new model's class layers, with the old rows of the classes that both name alike."""
+    known = {class_key(name): row for row, name in enumerate(old.labels or ())}
+    pairs = [(index, known[class_key(name)]) for index, name in enumerate(classes) if class_key(name) in known]
+    log.info(f"The model's head is kept, and it already knows {len(pairs):,} of the {len(classes):,} classes.")
+    tensors = {name: tensor for name, tensor in new.state_dict().items() if ".classifier." in name}
+    for name, tensor in tensors.items():
+        tensor[[index for index, _ in pairs]] = old.state_dict()[name][[row for _, row in pairs]]
+    return tensors
