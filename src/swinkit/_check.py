@@ -54,21 +54,23 @@ def check(
     loader = ImageLoader(steps)
     read = partial(_fingerprint, loader)
 
-    counts, unreadable, usable = {}, [], {}
+    own = checking.describe(dataset)
+    unreadable = {row["path"]: row["error"] for row in own.pop("unreadable", ())}  # for want of labels that fit
+    counts, usable = {}, {}
     for split, samples in dataset.splits.items():
         fingerprints = np.zeros(len(samples), np.uint64)  # stays 0 for an unreadable image
         batches = read_batches(read, map(Input, samples), batch_size=32, workers=workers, ahead=1)
         for index, item in enumerate(with_progress(chain.from_iterable(batches), len(samples), f"Checking {split}")):
-            fingerprints[index] = item.value or 0
             if item.error:
-                unreadable.append({"path": item.input.path, "error": item.error.reason})
+                unreadable[item.input.path] = item.error.reason
+            elif item.input.path not in unreadable:
+                fingerprints[index] = item.value
         readable = samples.select(fingerprints != 0)
         usable[split] = readable, fingerprints[fingerprints != 0]
         per_class = dict(zip(dataset.classes, readable.counts(len(dataset.classes)).tolist(), strict=True))
         counts[split] = {"images": len(readable), "per_class": per_class}
         if folder:
             _draw_some(checking, dataset, readable, loader, folder / split, overwrite)
-    own = checking.describe(dataset)
     return {
         "task": task,
         "classes": list(dataset.classes),
@@ -77,7 +79,7 @@ def check(
         "ranges": steps.ranges and [list(limits) for limits in steps.ranges],
         "val_held_out": "val" not in given.splits,
         "splits": counts,
-        "unreadable": unreadable + own.pop("unreadable", []),
+        "unreadable": [{"path": path, "error": error} for path, error in unreadable.items()],
         "duplicates": _across_splits(usable),
         **own,
     }

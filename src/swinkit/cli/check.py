@@ -46,7 +46,9 @@ def _show(report: dict[str, Any]) -> None:
     rows = [[name, *(f"{split['per_class'][name]:,}" for split in splits.values())] for name in report["classes"]]
     rows.append(["(all images)", *(f"{split['images']:,}" for split in splits.values())])
     output.print_table(["class", *splits], rows)
-    output.print_lines("", f"To {report['task']}: {len(report['classes']):,} classes, {report['channels']} channels.")
+    output.print_lines(
+        "", f"Task: {report['task']}. Classes: {len(report['classes']):,}. Channels: {report['channels']}."
+    )
     output.print_lines(*report["notes"])
     if report["val_held_out"]:
         output.print_lines("The data has no val split, so that one is held out from it.")

@@ -11,7 +11,9 @@ def predict(
     paths: options.Paths,
     model: options.Model = options.DEFAULT_MODEL,
     top_k: Annotated[int | None, typer.Option(min=1, metavar="N", help="Labels for each image. Default: 5.")] = None,
-    min_score: Annotated[float | None, typer.Option(metavar="X", help="Leave out objects that score less.")] = None,
+    min_score: Annotated[
+        float | None, typer.Option(metavar="X", help="Leave out objects that score less. Default: 0.5.")
+    ] = None,
     resize: options.Resize = None,
     tile: options.Tile = None,
     scales: options.Scales = None,
