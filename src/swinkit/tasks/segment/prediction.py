@@ -63,7 +63,7 @@ class Prediction(Predictor[Segmentation]):
         if place and place.missing is not None:
             mask[place.missing] = NO_DATA
         file = out and out / f"{item.name}.mask.{'tif' if place else 'png'}"
-        result = Segmentation(item.path, file and str(file), self.classes.count(mask), mask)
+        result = Segmentation(item.path, str(file) if file else None, self.classes.count(mask), mask)
         if out and file:
             with atomic_path(file, overwrite) as draft:
                 if place:
