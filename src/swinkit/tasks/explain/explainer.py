@@ -17,8 +17,8 @@ from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.stream import Input
 from swinkit.models import Classifier, ViT, backbone_of
 from swinkit.tasks import NOUNS
-from swinkit.tasks.classify.matching import match_classes
-from swinkit.tasks.classify.results import class_names, scores_of
+from swinkit.tasks.matching import class_names, match_classes
+from swinkit.tasks.classify.results import scores_of
 from swinkit.tasks.explain import drawing
 from swinkit.tasks.explain.frame import Frame
 from swinkit.tasks.explain.probe import Probe, Reading
