@@ -17,12 +17,12 @@ from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.stream import Input
 from swinkit.models import Classifier, ViT, backbone_of
 from swinkit.tasks import NOUNS
-from swinkit.tasks.matching import class_names, match_classes
 from swinkit.tasks.classify.results import scores_of
 from swinkit.tasks.explain import drawing
 from swinkit.tasks.explain.frame import Frame
 from swinkit.tasks.explain.probe import Probe, Reading
 from swinkit.tasks.explain.results import Attention, Explanation
+from swinkit.tasks.matching import class_names, match_classes
 from swinkit.tasks.runner import NOT_FINITE, Runner
 
 log = logging.getLogger("swinkit")
