@@ -23,7 +23,9 @@ def test_image_and_mask_move_together(kind, side):
     for _ in range(20):
         image, mask = cropping(kind=kind, scales=(0.8, 2), magnitude=5)(*scene(side))
         assert image.shape == (5, 32, 48) and mask.shape == (32, 48)
-        assert (image.argmax(0) == mask)[mask >= 0].float().mean() > 0.93
+        shifts = [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0)]
+        aligned, *shifted = ((image.argmax(0).roll(by, (0, 1)) == mask)[mask >= 0].float().mean() for by in shifts)
+        assert aligned > max(0.9, *shifted)
         assert image[:, mask < 0].sum() <= 0.02 * mask.numel()
 
 

@@ -1,5 +1,6 @@
 """The file that names a data set's classes, one to a line, perhaps with each one's value or colour."""
 
+import csv
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -20,7 +21,12 @@ _VOC = (
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "
     "pottedplant sheep sofa train tvmonitor"
 )
-_HEADERS = {"name", "names", "class", "classes", "class name", "class_name", "class names", "label", "labels"}
+_COLUMNS = {  # the headers of each column, in order of preference, with no case, spaces or punctuation
+    "name": ("name", "names", "classname", "classnames", "class", "classes", "label", "labels"),
+    "value": ("pixelvalue", "value", "id", "classid", "index", "idx"),
+    "hex": ("hex", "color", "colour"),
+    **{primary: (primary[0], primary) for primary in ("red", "green", "blue")},
+}
 _APART = r"[\s,;:=|\"()\[\]]"
 _NUMBER = r"(?:-?\d{1,9}|#[0-9a-fA-F]{6})"
 _LINE = re.compile(rf"{_APART}*((?:{_NUMBER}(?:{_APART}+|$))*)(.*?)((?:{_APART}+{_NUMBER})*){_APART}*")
@@ -39,12 +45,16 @@ class _Line(NamedTuple):
     number: int
     text: str
     name: str  # the text without its value and colour
-    value: int | None
-    colour: int | None
+    values: tuple[int, ...] = ()  # more than one is a fault, unless the line turns out to be a title or a name
+    colour: int | None = None
 
     @property
     def form(self) -> tuple[bool, bool]:
-        return self.value is not None, self.colour is not None
+        return bool(self.values), self.colour is not None
+
+
+class _Fault(Exception):
+    """A line, and what is wrong with it."""
 
 
 def find_class_list(root: Path) -> ClassList | None:
@@ -55,84 +65,132 @@ def find_class_list(root: Path) -> ClassList | None:
 
 def read_class_list(path: Path) -> ClassList:
     try:
-        texts = [text.strip() for text in path.read_text(encoding="utf-8-sig").splitlines()]
+        texts = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise SwinkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if len(texts) > 2 * MAX_CLASSES or max(map(len, texts), default=0) > 1000:
         raise SwinkitError(f"{path} should name up to {MAX_CLASSES:,} classes, one to a line.")
-    if path.name.lower() == _ADE20K:  # a value, three statistics, and some synonyms
-        synonyms = [text.split(maxsplit=4)[-1] for text in texts if text[:1].isdecimal()]
-        firsts = [re.split("[,;]", names)[0] for names in synonyms]
-        names = (first if firsts.count(first) == 1 else whole for first, whole in zip(firsts, synonyms, strict=True))
-        return ClassList(str(path), tuple(names), as_ade20k=True)
-    if len(filled := list(filter(None, texts))) == 1 and not re.search(r"\d|#", filled[0]):
-        texts = re.split(r"\s*[,;\t]\s*", filled[0])
     lines = [
-        _parse(path, number, text)
+        _Line(number, text, text.strip('",;\t '))
         for number, text in enumerate(texts, 1)
-        if re.search(r"\w", text) and not re.match(r"#(?![0-9a-fA-F]{6}\b)", text)
+        # LabelMe lists __ignore__, which has no value of its own.
+        if re.search(r"\w", text) and not re.match(r"\s*(#(?![0-9a-fA-F]{6}\b)|__ignore__)", text)
     ]
-    lines = [line for line in lines if line.name != "__ignore__"]  # LabelMe's, which has no value of its own
-    if not lines:
+    if path.name.lower() == _ADE20K:
+        return _ade20k(path, lines)
+    try:
+        if (table := _under_a_header(lines)) is None:
+            table = _with_numbers(lines) or _names_alone(lines)
+        _check(table)
+    except _Fault as fault:
+        line, reason = fault.args
+        raise SwinkitError(f"{path}, line {line.number}: {line.text!r} {reason}.") from None
+    if not table:
         raise SwinkitError(f"{path} names no classes.")
-    table = _table(path, lines)
-    if table is None:
-        table = [line._replace(name=line.text.strip('",;\t '), value=None, colour=None) for line in lines]
-        table = table[table[0].name.lower() in _HEADERS :]
-    _check_distinct(path, table)
     return ClassList(
         str(path),
         tuple(unicodedata.normalize("NFC", line.name) for line in table),
-        tuple(line.value for line in table if line.value is not None) or None,
+        tuple(value for line in table for value in line.values) or None,
         tuple(line.colour for line in table if line.colour is not None) or None,
     )
 
 
-def _parse(path: Path, number: int, text: str) -> _Line:
+def _ade20k(path: Path, lines: list[_Line]) -> ClassList:
+    """A line has a value, three statistics, and some synonyms."""
+    synonyms = [line.text.split(maxsplit=4)[-1] for line in lines[1:]]
+    firsts = [re.split("[,;]", names)[0] for names in synonyms]
+    names = (first if firsts.count(first) == 1 else whole for first, whole in zip(firsts, synonyms, strict=True))
+    return ClassList(str(path), tuple(names), as_ade20k=True)
+
+
+def _header_key(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell).lower()
+
+
+def _under_a_header(lines: list[_Line]) -> list[_Line] | None:
+    """The rows of a table whose header has a name, and a value or a colour."""
+    for at, header in enumerate(lines[:10]):
+        for separator in ",;\t|":
+            keys = list(map(_header_key, _cells(header, separator)))
+            found = {role: [keys.index(name) for name in names if name in keys] for role, names in _COLUMNS.items()}
+            columns = {role: indices[0] for role, indices in found.items() if indices}
+            if "name" in columns and len(columns) > 1:
+                return [_row(line, separator, columns) for line in lines[at + 1 :] if line.text != header.text]
+    return None
+
+
+def _cells(line: _Line, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line.text], delimiter=separator, skipinitialspace=True))]
+
+
+def _row(line: _Line, separator: str, columns: dict[str, int]) -> _Line:
+    cells = _cells(line, separator)
+    try:
+        row = {role: cells[index] for role, index in columns.items()}
+        whole = {role: int(re.sub(r"[.,]0*$", "", row[role])) for role in row.keys() - {"name", "hex"}}
+        parts = [whole[primary] for primary in ("red", "green", "blue")] if "red" in whole else []
+        if not parts and "hex" in row:
+            digits = re.fullmatch("#?([0-9a-fA-F]{6})", row["hex"])
+            parts = list(bytes.fromhex(digits[1]) if digits else map(int, re.findall(r"\d+", row["hex"])))
+    except (LookupError, ValueError):
+        raise _Fault(line, "does not fill the header's columns with a name and whole numbers") from None
+    values = (whole["value"],) if "value" in whole else ()
+    return line._replace(name=row["name"] or line.name, values=values, colour=_colour(line, parts) if parts else None)
+
+
+def _colour(line: _Line, parts: list[int]) -> int:
+    if len(parts) != 3 or not all(0 <= part <= 255 for part in parts):
+        raise _Fault(line, "needs a colour as #rrggbb, or as red, green and blue from 0 to 255")
+    return colour_code(*parts)
+
+
+def _with_numbers(lines: list[_Line]) -> list[_Line]:
+    """The lines below any title, if they give values or colours. None of them, if their numbers are part of names."""
+    lines = list(map(_parsed, lines))
+    numbered = [line for line in lines if any(line.form)]
+    if all(line.colour is None for line in numbered):
+        stems = [line.name for line in numbered if line.text.lstrip().startswith(line.name)]
+        are_names = len(set(stems)) < len(stems) or 2 * len(numbered) <= len(lines)  # as in "zone 1" and "zone 2"
+        if not numbered or (are_names and not all(re.search(r"[,;:=|\t]", line.text) for line in numbered)):
+            return []
+    return lines[lines.index(numbered[0]) :]
+
+
+def _parsed(line: _Line) -> _Line:
     """A name, with a value and a colour on either side. Three numbers in a row are a colour."""
-    match = _LINE.fullmatch(re.sub(r"^([^:]+:\d+,\d+,\d+):.*", r"\1", text))  # CVAT adds parts and actions
+    text = re.sub(r"^([^:]+:\d+,\d+,\d+):.*", r"\1", line.text)  # CVAT adds parts and actions
+    match = _LINE.fullmatch(text)
     assert match
-    name, values, colours = match[2], [], []
-    for side in match[1], match[3]:
+    (before, name, after), values, colours = match.groups(), [], []
+    own = re.match(r" \(?\d+\)?(?=[,;:\t\"]|$)", text[match.end(2) :])  # as in "7 zone 2"
+    if own and len(re.findall(r"\b(?<!#)\d+\b", after)) in (1, 4) and (before or after[own.end() :]):
+        name, after = name + own[0], after[own.end() :]
+    for side in before, after:
         words = re.findall(_NUMBER, side)
         colours += [parse_code(word) for word in words if word.startswith("#")]
         numbers = [int(word) for word in words if not word.startswith("#")]
         if len(numbers) >= 3:
-            if not all(0 <= part <= 255 for part in numbers[-3:]):
-                raise SwinkitError(f"{path}, line {number}: red, green and blue go from 0 to 255, in {text!r}.")
-            colours.append(colour_code(*numbers[-3:]))
+            colours.append(_colour(line, numbers[-3:]))
             del numbers[-3:]
         values += numbers
-    if values and (len(values) > 1 or (colours and re.match(r" \d+[,;:\t]", match[3]))):  # as in "zone 2"
-        name = f"{name} {values.pop()}"
     name += ")" * (name.count("(") > name.count(")"))
-    value, colour = next(iter(values), None), next(iter(colours), None)
-    return _Line(number, text, name or text, value, colour)
+    return line._replace(name=name or line.name, values=tuple(values), colour=next(iter(colours), None))
 
 
-def _table(path: Path, lines: list[_Line]) -> list[_Line] | None:
-    """The lines below any title and header, if they give values or colours. None if their numbers are part of names."""
-    numbered = [line for line in lines if any(line.form)]
-    table = lines[lines.index(numbered[0]) :] if numbered else []
-    if not any(line.colour is not None for line in lines):
-        are_names = len({line.name for line in numbered}) < len(numbered)  # as in "zone 1" and "zone 2"
-        is_marked = all(re.search(r"[,;:=|\t]", line.text) for line in numbered)
-        if not is_marked and (are_names or 2 * len(numbered) <= len(lines)):
-            return None
-    for line in table:
-        if line.form != table[0].form:
-            raise SwinkitError(
-                f"{path}, line {line.number}: {line.text!r} is not written like {table[0].text!r}. "
-                "Give every class a value or a colour, or none."
-            )
-    return table or None
+def _names_alone(lines: list[_Line]) -> list[_Line]:
+    if len(lines) == 1:
+        return [lines[0]._replace(name=name) for name in re.split(r"\s*[,;\t]\s*", lines[0].name)]
+    return lines[1:] if lines and _header_key(lines[0].name) in _COLUMNS["name"] else lines
 
 
-def _check_distinct(path: Path, table: list[_Line]) -> None:
+def _check(table: list[_Line]) -> None:
     """Two values may share a name, which makes them one class. Two names may not share a value."""
-    first: dict[int | str | None, _Line] = {}
+    first: dict[int | str, _Line] = {}
     for line in table:
-        key = next((code for code in (line.value, line.colour) if code is not None), class_key(line.name))
+        if len(line.values) > 1:
+            raise _Fault(line, "has several numbers. Give one value, or red, green and blue, or both")
+        if line.form != table[0].form:
+            raise _Fault(line, f"is not written like {table[0].text!r}. Give every class a value or a colour, or none")
+        key = next((code for code in (*line.values, line.colour) if code is not None), class_key(line.name))
         if (other := first.setdefault(key, line)) is not line:
-            what = repr(line.name) if isinstance(key, str) else show_code(key)
-            raise SwinkitError(f"{path}: lines {other.number} and {line.number} both give {what}.")
+            raise _Fault(line, f"repeats {key if isinstance(key, str) else show_code(key)}, from line {other.number}")

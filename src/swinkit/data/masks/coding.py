@@ -115,9 +115,7 @@ class _Reading:
         table = dict.fromkeys(self.occurring, IGNORED)
         table |= {code: index_of[class_key(name)] for code, name in pairs if code != self.ignore}
         codes, names = zip(*firsts.values(), strict=True)
-        in_colour = max(codes) >= COLOUR
-        ids = (f"#{f'{code:02x}' * 3}" if in_colour and code < 256 else show_code(code) for code in codes)
-        return Coding(names, tuple(ids), table)
+        return Coding(names, tuple(_ids(codes)), table)
 
     def _is_blurred_binary(self) -> bool:
         """Grey levels on both sides of the middle, which together cover less than the white that they border."""
@@ -148,15 +146,15 @@ class _Reading:
                 f"The masks hold {len(codes):,} different values, as in {self._holder(codes[-1])}. A mask gives each "
                 "pixel's class, not its object's number. If these are all classes, name them in classes.txt."
             )
-        names = [show_code(code) for code in codes]
+        names = _ids(codes)
         log.info(f"There is no classes.txt, so the classes are the masks' values: {some_of(names)}.")
         return list(zip(codes, names, strict=True))
 
     def _named(self, listed: ClassList) -> list[tuple[int, str]]:
         names, codes = listed.names, self.codes
         if len(names) == 1 and not _NO_CLASS.search(names[0].lower()) and 0 in codes:
-            given = listed.colours if codes[-1] >= COLOUR else listed.values
-            return self._checked([0, given[0] if given else 255 if codes[-1] == 255 else 1], ("background", *names))
+            only = codes[1] if len(codes) == 2 else (listed.values or (1,))[0]
+            return self._checked([0, only], (BINARY[0], *names))
         if listed.colours and (codes[-1] >= COLOUR or set(codes) <= set(listed.colours)):
             return self._checked(listed.colours, names)
         if codes[-1] >= COLOUR:
@@ -236,6 +234,11 @@ class _Reading:
             f"{path} holds the value {value}, {why}. If it marks unlabelled pixels, give --ignore-index {option}. "
             f"If it is a class, list it with its value, as in: {value} name.{advice}"
         )
+
+
+def _ids(codes: Sequence[int]) -> list[str]:
+    """Among colours, a grey level is a colour too."""
+    return [f"#{f'{code:02x}' * 3}" if code < 256 and max(codes) >= COLOUR else show_code(code) for code in codes]
 
 
 def _some(codes: Iterable[int]) -> str:

@@ -54,7 +54,7 @@ def evaluate(
 
     rows = dict(zip(samples, samples.rows.tolist(), strict=True))
     reads = runner.read(
-        lambda path: load_pair(dataset, runner.loader, str(path), rows[path], None), map(Input, rows), 1
+        lambda path: load_pair(dataset, runner.loader, str(path), rows[str(path)], None), map(Input, rows), 1
     )
     confusions, unreadable = [], [error for part, error in dataset.skipped if split in (part, "all")]
     for (item,) in with_progress(reads, len(samples), "Evaluating"):

@@ -100,7 +100,7 @@ class Training(TrainingTask[MaskDataset]):
         segmenter, scored = Segmenter(model, batch_size=self._tiles), []
         for image, truth, index in batch:
             prediction, loss = torch.empty_like(truth), torch.zeros((), device=truth.device)
-            for rows, columns, logits in segmenter.scores(image, truth.shape):
+            for rows, columns, logits in segmenter.scores(image.cpu(), truth.shape):  # a GPU cannot resize uint8
                 prediction[rows, columns] = logits.max(2).indices
                 classes = truth[rows, columns].flatten().long()
                 loss += F.cross_entropy(logits.flatten(0, 1), classes, ignore_index=IGNORED, reduction="sum")
