@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from swinkit._embed import embed
     from swinkit._evaluate import evaluate
     from swinkit._explain import explain
+    from swinkit._export import export
     from swinkit._info import info
     from swinkit._predict import predict
     from swinkit._train import train
@@ -24,6 +25,7 @@ __all__ = [
     "embed",
     "evaluate",
     "explain",
+    "export",
     "info",
     "load",
     "predict",

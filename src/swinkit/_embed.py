@@ -39,6 +39,7 @@ def embed(
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
+    runtime: str | None = None,
     workers: int | None = None,
     **overrides: Any,
 ) -> Iterator[Embedding]:
@@ -54,6 +55,7 @@ def embed(
         batch_size=batch_size,
         device=device,
         precision=precision,
+        runtime=runtime,
         workers=workers,
         **overrides,
     )

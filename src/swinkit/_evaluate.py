@@ -32,6 +32,7 @@ def evaluate(
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
+    runtime: str | None = None,
     workers: int | None = None,
     **overrides: Any,
 ) -> dict[str, Any]:
@@ -52,6 +53,7 @@ def evaluate(
         batch_size=batch_size,
         device=device,
         precision=precision,
+        runtime=runtime,
         workers=workers,
         **overrides,
     )

@@ -38,6 +38,7 @@ def predict(
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
+    runtime: str | None = None,
     workers: int | None = None,
     **overrides: Any,
 ) -> Iterator[Any]:
@@ -56,6 +57,7 @@ def predict(
         batch_size=batch_size,
         device=device,
         precision=precision,
+        runtime=runtime,
         workers=workers,
         **overrides,
     )

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.cli import check, convert, embed, evaluate, explain, info, output, predict, train
+from swinkit.cli import check, convert, embed, evaluate, explain, export, info, output, predict, train
 
 app = typer.Typer(
     help="Swin Transformer and ViT: any checkpoint, any image size.",
@@ -26,6 +26,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate.evaluate,
     "check": check.check,
     "explain": explain.explain,
+    "export": export.export,
     "convert": convert.convert,
     "info": info.info,
 }

@@ -18,6 +18,7 @@ def embed(
     batch_size: options.BatchSize = None,
     device: options.Device = None,
     precision: options.Precision = None,
+    runtime: options.Runtime = None,
     workers: options.Workers = None,
     **overrides: Any,
 ) -> None:
@@ -27,7 +28,14 @@ def embed(
     from swinkit.tasks.runner import Runner
 
     out = check_destination(out, overwrite)
-    shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}
+    shared = {
+        "batch_size": batch_size,
+        "device": device,
+        "precision": precision,
+        "runtime": runtime,
+        "workers": workers,
+        **overrides,
+    }
     runner = Runner(model, size=size, range=range, **shared)
     results = tracked(saving(embeddings(runner, paths), out, overwrite), paths, "Embedding")
     failed = Counter(result.error is not None for result in results)

@@ -32,13 +32,21 @@ def evaluate(
     batch_size: options.BatchSize = None,
     device: options.Device = None,
     precision: options.Precision = None,
+    runtime: options.Runtime = None,
     workers: options.Workers = None,
     **overrides: Any,
 ) -> None:
     """Score a model on labelled images."""
     from swinkit._evaluate import evaluate
 
-    shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}
+    shared = {
+        "batch_size": batch_size,
+        "device": device,
+        "precision": precision,
+        "runtime": runtime,
+        "workers": workers,
+        **overrides,
+    }
     report = evaluate(
         model,
         data,

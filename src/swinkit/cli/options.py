@@ -37,7 +37,10 @@ Data = Annotated[
 ]
 # A flag with a parser is typed Any, since typer would read a tuple as several words.
 Model = Annotated[
-    str, typer.Option("--model", metavar="M", help="A preset, a Hub id, a saved model, a run folder or a checkpoint.")
+    str,
+    typer.Option(
+        "--model", metavar="M", help="A preset, a Hub id, a saved model, a run folder, a checkpoint or an .onnx."
+    ),
 ]
 Size = Annotated[
     Any, typer.Option("--size", parser=parse_size, metavar="N|HxW", help="The input size. Default: the model's own.")
@@ -49,6 +52,10 @@ Device = Annotated[
     str | None, typer.Option("--device", metavar="NAME", help="cpu, cuda, cuda:1, mps... Default: the best at hand.")
 ]
 Precision = Annotated[str | None, typer.Option("--precision", metavar="fp32|bf16|fp16", help="The arithmetic.")]
+Runtime = Annotated[
+    str | None,
+    typer.Option("--runtime", metavar="onnxruntime|openvino", help="What runs an .onnx model. Default: onnxruntime."),
+]
 Workers = Annotated[
     int | None, typer.Option("--workers", min=0, metavar="N", help="Images read in parallel. Default: suits the cores.")
 ]

@@ -27,6 +27,7 @@ def predict(
     batch_size: options.BatchSize = None,
     device: options.Device = None,
     precision: options.Precision = None,
+    runtime: options.Runtime = None,
     workers: options.Workers = None,
     **overrides: Any,
 ) -> None:
@@ -36,7 +37,14 @@ def predict(
     from swinkit.tasks.runner import Runner
 
     csv, out = check_destinations(csv, out, overwrite)
-    shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}
+    shared = {
+        "batch_size": batch_size,
+        "device": device,
+        "precision": precision,
+        "runtime": runtime,
+        "workers": workers,
+        **overrides,
+    }
     runner = Runner(model, size=size, range=range, **shared)
     predictor = predictor_for(
         runner, top_k=top_k, min_score=min_score, resize=resize, tile=tile, scales=scales, flip=flip

@@ -19,6 +19,7 @@ from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.preprocess import ImageLoader, adjust
 from swinkit.data.stream import Input, Read, pick_workers, read_batches
 from swinkit.models import Network
+from swinkit.tasks import exported
 from swinkit.weights.adapt import Overrides
 
 log = logging.getLogger("swinkit")
@@ -29,6 +30,7 @@ Model: TypeAlias = Network | str | os.PathLike[str]
 NOT_FINITE = "the model's output is not finite; try --precision fp32, or check the weights"
 
 _OPTIONS = {"top_k", "split", "out", "overwrite", "range", "batch_size", "device", "precision", "workers"}
+_OPTIONS |= {"min_score", "resize", "tile", "scales", "flip", "ignore_index", "runtime"}
 _OVERRIDES = {field.name for field in fields(Overrides)}
 
 
@@ -59,33 +61,28 @@ class Runner:
         batch_size: int | None = None,
         device: str | torch.device | None = None,
         precision: str | None = None,
+        runtime: str | None = None,
         workers: int | None = None,
         **overrides: Any,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"batch_size must be 1 or more, not {batch_size}.")
-        self.workers, self.precision, self.device = pick_workers(workers), pick_dtype(precision), pick_device(device)
+        self.workers, self.precision = pick_workers(workers), pick_dtype(precision)
         for name in overrides.keys() - _OVERRIDES:
             raise UsageError(f"There is no option {name!r} here.{suggest(name, (_OPTIONS | _OVERRIDES) - {name})}")
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
-        if isinstance(model, str | os.PathLike):
-            self.model = weights.load(model, size=size, **overrides).to(self.device)
+        if exported.is_onnx(model):  # `device` is the runtime's, which takes its inputs from the CPU
+            self.model = exported.open_model(
+                model, runtime=runtime, device=device, size=size, precision=precision, overrides=overrides
+            )
+        elif runtime is not None:
+            raise UsageError("runtime is for an .onnx file, and this model runs in PyTorch.")
+        elif isinstance(model, str | os.PathLike):
+            chosen = pick_device(device)
+            self.model = weights.load(model, size=size, **overrides).to(chosen)
         else:
-            if not hasattr(model, "preprocessing"):
-                raise UsageError(
-                    f"The first argument is a swinkit model or a name to load, not {type(model).__name__}."
-                )
-            if overrides:
-                raise UsageError(f"{', '.join(overrides)}: not an option here. Overrides go to swinkit.load.")
-            first = next(model.parameters())
-            if device is None and first.device.type != "cpu":
-                self.device = first.device
-            dtype = torch.float32 if precision else first.dtype
-            there = first.device == torch.empty(0, device=self.device).device and first.dtype == dtype
-            ready = there and not any(module.training for module in model.modules())
-            self.model = model if ready else copy.deepcopy(model).to(self.device, dtype).eval()
-        self.dtype = next(self.model.parameters()).dtype
+            self.model = _ready(model, device, precision, overrides)
+        first = next(self.model.parameters(), torch.empty(0, dtype=torch.float32, device="cpu"))
+        self.device, self.dtype = first.device, first.dtype
         self.loader = ImageLoader(adjust(self.model.preprocessing, size=size, range=range))
         height, width = self.loader.preprocessing.size
         at_224 = 8 if self.device.type == "cpu" else 64
@@ -137,3 +134,21 @@ class Runner:
     def _forward(self, step: Callable[[Tensor], Tensor], images: list[Tensor]) -> Tensor:
         with self.computing():
             return step(torch.stack(images).to(self.device, self.dtype)).float().cpu()
+
+
+def _ready(model: Any, device: str | torch.device | None, precision: str | None, overrides: dict[str, Any]) -> Any:
+    """The caller's model if it can run as it is, or else a copy that can."""
+    chosen = pick_device(device)
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    if not hasattr(model, "preprocessing"):
+        raise UsageError(f"The first argument is a swinkit model or a name to load, not {type(model).__name__}.")
+    if overrides:
+        raise UsageError(f"{', '.join(overrides)}: not an option here. Overrides go to swinkit.load.")
+    first = next(model.parameters())
+    if device is None and first.device.type != "cpu":
+        chosen = first.device
+    dtype = torch.float32 if precision else first.dtype
+    there = first.device == torch.empty(0, device=chosen).device and first.dtype == dtype
+    ready = there and not any(module.training for module in model.modules())
+    return model if ready else copy.deepcopy(model).to(chosen, dtype).eval()
