@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pycocotools.mask import encode
 from torch import Tensor
 
 from swinkit.data.images import Source, UnreadableImage, name_of
+from swinkit.data.objects import rle
 from swinkit.data.stream import Input
 from swinkit.models import Preprocessing
+from swinkit.models.detection.detector import MIN_SCORE
 from swinkit.models.detection.masks import paste_masks
 from swinkit.tasks.runner import NOT_FINITE, Runner
 
@@ -35,7 +36,7 @@ class Found:
     boxes: np.ndarray  # (N, 4): xyxy
     scores: np.ndarray
     labels: np.ndarray
-    masks: list[dict[str, Any]] | None = None  # COCO's RLE, if the model gives masks
+    masks: list[rle.Rle] | None = None  # if the model gives masks
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -76,7 +77,7 @@ def prepare(image: Tensor, steps: Preprocessing, fixed_size: Size | None = None)
     return Prepared(normalised(resized(image, size, steps.interpolation), steps), own)
 
 
-def detect(model: Any, images: Sequence[Prepared], min_score: float = 0.0) -> list[Found | None]:
+def detect(model: Any, images: Sequence[Prepared], min_score: float = MIN_SCORE) -> list[Found | None]:
     """The images are on the model's device. None stands for an output that is not finite.
 
     Only images of one size run together. Attention would see padding, and so an image's neighbours would matter.
@@ -85,12 +86,16 @@ def detect(model: Any, images: Sequence[Prepared], min_score: float = 0.0) -> li
     for shape in {each.image.shape for each in images}:
         alike = [index for index, each in enumerate(images) if each.image.shape == shape]
         batch = torch.stack([images[index].image for index in alike])
-        outputs.update(zip(alike, model(batch, paste=False), strict=True))
-    return [_found(outputs[index], each, min_score) for index, each in enumerate(images)]
+        outputs.update(zip(alike, model(batch, min_score=min_score, paste=False), strict=True))
+    return [_found(outputs[index], each) for index, each in enumerate(images)]
 
 
 def detect_all(
-    runner: Runner, inputs: Iterable[Input], *, min_score: float = 0.0, load: Callable[[Source], Tensor] | None = None
+    runner: Runner,
+    inputs: Iterable[Input],
+    *,
+    min_score: float = MIN_SCORE,
+    load: Callable[[Source], Tensor] | None = None,
 ) -> Iterator[tuple[Input, Found | UnreadableImage]]:
     """Each input in turn, with what was found or why nothing could be. Failures are logged."""
 
@@ -112,20 +117,16 @@ def detect_all(
             yield item.input, outcome
 
 
-def _found(output: Mapping[str, Tensor], source: Prepared, min_score: float) -> Found | None:
+def _found(output: Mapping[str, Tensor], source: Prepared) -> Found | None:
     if not all(values.isfinite().all() for values in output.values()):
         return None
-    scores, order = output["scores"].float().sort(descending=True, stable=True)
-    kept = {name: values[order[scores >= min_score]].cpu() for name, values in output.items()}
+    output = {name: values.cpu() for name, values in output.items()}
     sides = torch.tensor(source.size[::-1]).repeat(2)
-    boxes = (kept["boxes"].float() / torch.tensor(source.image.shape[:0:-1]).repeat(2)).clamp(0, 1) * sides
+    boxes = (output["boxes"].float() / torch.tensor(source.image.shape[:0:-1]).repeat(2)).clamp(0, 1) * sides
     masks = None
-    if "masks" in kept:
-        masks = [_encoded(mask, box, source.size) for mask, box in zip(kept["masks"], boxes, strict=True)]
-    return Found(source.size, boxes.numpy(), kept["scores"].float().numpy(), kept["labels"].numpy(), masks)
-
-
-def _encoded(mask: Tensor, box: Tensor, size: Size) -> dict[str, Any]:
-    """Probabilities over a box as the RLE of a whole image. One at a time, since the image may be huge."""
-    pixels = paste_masks(mask[None], box[None], size)[0].numpy()
-    return {"size": list(size), "counts": encode(np.asfortranarray(pixels).view(np.uint8))["counts"].decode()}
+    if "masks" in output:  # pasted one at a time, since the image may be huge
+        pasted = (
+            paste_masks(*pair, source.size) for pair in zip(output["masks"][:, None], boxes[:, None], strict=True)
+        )
+        masks = [rle.encode(pixels[0].numpy()) for pixels in pasted]
+    return Found(source.size, boxes.numpy(), output["scores"].float().numpy(), output["labels"].numpy(), masks)

@@ -1,0 +1,153 @@
+"""The image size and the recipe for a detector that nobody has given them."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from swinkit._errors import SwinkitError
+from swinkit._train_options import TrainOptions
+from swinkit.data.objects import Annotations
+from swinkit.data.samples import Samples
+from swinkit.models import Config, Swin
+from swinkit.models.detection import DetectorConfig, light_config, paper_config
+from swinkit.models.detection.config import Head
+from swinkit.models.detection.detector import Detector
+from swinkit.tasks.detect.inference import Size, fitted
+
+log = logging.getLogger("swinkit")
+
+_CROP_SCALE = 0.7
+
+
+class _Budget(NamedTuple):
+    """What a device can afford."""
+
+    object_side: int  # the pixels across that small objects should have
+    short_sides: tuple[int, int]  # where objects are large: the image's own short side, kept within these
+    image_pixels: int
+    crop_pixels: int  # of a training image
+    images_to_see: int
+    epochs: tuple[int, int]  # least and most
+
+
+_CPU = _Budget(20, (256, 256), 2_000_000, 250_000, 1_400, (3, 50))
+_GPU = _Budget(32, (512, 800), 8_000_000, 1_100_000, 20_000, (12, 100))
+_CPU_WITH_MASKS = _CPU._replace(short_sides=(320, 320), images_to_see=1_900)  # outlines take more than boxes do
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the training split's images and objects are like."""
+
+    images: int
+    size: Size  # of a typical image, the short side first
+    elongation: float  # the long side over the short, which few images exceed
+    small: float  # the side of a small object, over its image's short side
+    large: float  # the share of its image's width or height that a large object spans
+    most_objects: int  # in one image, but for a few
+    masks: bool
+
+    @staticmethod
+    def of(annotations: Annotations, train: Samples) -> "Survey":
+        rows = np.repeat(np.arange(len(annotations.sizes)), np.diff(annotations.starts))
+        used = annotations.within(train.rows) & ~(annotations.crowd | annotations.difficult)
+        if not used.any():
+            raise SwinkitError("The train split has no objects to learn from. Crowds and difficult ones do not count.")
+        rows, labels, boxes = rows[used], annotations.labels[used], annotations.boxes[used]
+        sides, frames = boxes[:, 2:] - boxes[:, :2], annotations.sizes[rows, ::-1]
+        short, long = np.sort(annotations.sizes[train.rows]).T
+        # Each class counts the same in AP, so it does here, unless it has too few objects to judge by.
+        weights = 1 / np.bincount(labels)[labels].clip(min=20)
+        small = np.quantile(np.sqrt(sides.prod(1)) / frames.min(1), 0.1, weights=weights, method="inverted_cdf")
+        return Survey(
+            images=len(train),
+            size=(round(np.median(short)), round(np.median(short) * np.median(long / short))),
+            elongation=float(np.quantile(long / short, 0.9)),
+            small=float(small),
+            large=float(np.quantile((sides / frames).max(1), 0.95)),
+            most_objects=math.ceil(np.quantile(np.unique(rows, return_counts=True)[1], 0.99)),
+            masks=bool(annotations.has_mask[used].any()),
+        )
+
+
+def image_size(survey: Survey, options: TrainOptions, on_cpu: bool) -> Size:
+    """Just large enough for the small objects, within the device's budget."""
+    budget, (short, long) = _budget(survey, on_cpu), survey.size
+    needed = min(budget.object_side / survey.small, 2 * short)  # more than doubling an image shows nothing new
+    pixels = budget.image_pixels if _crops(options) else 2 * budget.crop_pixels
+    affordable = math.sqrt(pixels * short / long)
+    side = 32 * max(round(min(max(needed, np.clip(short, *budget.short_sides)), affordable) / 32), 1)
+    size = side, 32 * math.ceil(side * survey.elongation / 32)
+    if side < 0.6 * needed:
+        log.warning(
+            f"Images are scaled to fit {size[0]} x {size[1]}, where small objects are only {survey.small * side:.0f} "
+            "pixels across. To find more of them, raise --size or cut the images into tiles."
+        )
+    return size
+
+
+def new_heads(backbone: Config, survey: Survey, head: Head, size: Size, on_cpu: bool) -> DetectorConfig:
+    """The paper's heads where there are the images and the time to train them, else light ones."""
+    design = light_config if on_cpu or survey.images < 5_000 else paper_config
+    config = design(backbone, 1, head=head)
+    is_tiny = survey.small * min(fitted(survey.size, size)) < 2 * config.min_stride
+    return replace(config, min_stride=4 if is_tiny else config.min_stride)
+
+
+def with_room(config: DetectorConfig, survey: Survey) -> DetectorConfig:
+    """The config with its counts of regions raised, if they are too few for the data's fullest images."""
+    return replace(
+        config,
+        proposals=max(config.proposals, 4 * survey.most_objects),
+        max_detections=max(config.max_detections, 2 * survey.most_objects),
+        box_samples=max(config.box_samples, min(4 * survey.most_objects, 512)),
+    )
+
+
+def detector_defaults(options: TrainOptions, model: Detector, survey: Survey, on_cpu: bool) -> TrainOptions:
+    budget, images, augments = _budget(survey, on_cpu), survey.images, options.augment != "none"
+    epochs = round(budget.images_to_see * (5 if options.scratch else 1) / images)
+    options = options.otherwise(
+        head=model.config.head,
+        head_width=model.config.width,
+        size=model.preprocessing.size,
+        epochs=min(max(epochs, budget.epochs[0]), budget.epochs[1]),
+        batch_size=2 if on_cpu or images < 200 else 4,
+        freeze=_frozen_stages(options, model) if on_cpu else 0,
+    )
+    # A short run has no time to overfit, and must spend its steps on its fresh heads.
+    is_long = options.epochs * images >= 5_000
+    if _crops(options):
+        affordable = budget.crop_pixels / math.prod(fitted(survey.size, options.size))
+        # A crop keeps up to twice this share, and must be able to hold a large object.
+        share = max(affordable / 1.5, survey.large**2)
+        options = options.otherwise(crop_scale=min(float(f"{share:.2g}"), _CROP_SCALE))
+    if options.tune == "all" and not options.scratch:
+        # A high rate is for fresh heads, and only those with norms bear it.
+        head_lr = 2e-4 if model.source or not model.config.norm else 5e-4 if is_long else 1e-3
+        options = options.otherwise(lr=1e-4, head_lr=max(head_lr, options.lr or 0))
+    return options.otherwise(
+        scales=(1.0, 1.0) if not augments else (0.65, 1.3) if is_long else (0.8, 1.2),
+        rand_augment=5.0 if augments else 0.0,
+        drop_path=None if is_long else 0.0,
+        warmup_epochs=min(options.epochs / 20, float(f"{2_000 / images:.2g}")),
+    )
+
+
+def _budget(survey: Survey, on_cpu: bool) -> _Budget:
+    return _GPU if not on_cpu else _CPU_WITH_MASKS if survey.masks else _CPU
+
+
+def _crops(options: TrainOptions) -> bool:
+    return options.augment in ("photo", "aerial")
+
+
+def _frozen_stages(options: TrainOptions, model: Detector) -> int:
+    """Pretrained early stages suit ordinary images as they are, and the time that they would take buys more steps."""
+    is_ordinary = model.config.in_channels == 3 and not model.preprocessing.ranges
+    if not is_ordinary or options.scratch or options.window or options.tune != "all":
+        return 0
+    return len(model.backbone.stages) // 2 if isinstance(model.backbone, Swin) else 2

@@ -1,0 +1,81 @@
+"""A detector's scores on a data set, and its detections as a COCO results file."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from swinkit._errors import SwinkitError, UsageError
+from swinkit._files import atomic_path, refuse_existing
+from swinkit._progress import with_progress
+from swinkit.data.datasets import choose_split
+from swinkit.data.files import at_home
+from swinkit.data.objects import Annotations, read_objects
+from swinkit.data.samples import Samples, class_key
+from swinkit.data.stream import Input
+from swinkit.models import Network
+from swinkit.tasks.detect.examples import AnnotatedImages
+from swinkit.tasks.detect.inference import Found, detect_all
+from swinkit.tasks.detect.metrics import coco_results, score
+from swinkit.tasks.matching import match_classes
+from swinkit.tasks.runner import Runner
+
+
+def evaluate(
+    runner: Runner, data: str, split: str | None, *, out: str | os.PathLike[str] | None = None, overwrite: bool = False
+) -> dict[str, Any]:
+    file = None if out is None else _results_file(out, overwrite)
+    dataset = read_objects(data)
+    split, samples = choose_split(dataset, split, runner.model.source)
+    annotations = dataset.annotations
+    if file and len(set(map(annotations.image_id, samples.rows))) < len(samples):
+        raise UsageError("These images come from several files whose ids overlap. Write results for one at a time.")
+    to_data = _data_classes(runner.model, dataset.classes, samples)
+
+    images, index_of = AnnotatedImages(samples, annotations, runner.loader), {p: i for i, p in enumerate(samples)}
+    outcomes = detect_all(runner, map(Input, samples), load=lambda path: images.load(index_of[path]))
+    found, unreadable = {}, []
+    for index, (source, outcome) in enumerate(with_progress(outcomes, len(samples), "Evaluating")):
+        if isinstance(outcome, Found):
+            labels = to_data[outcome.labels]
+            found[index] = replace(outcome, labels=labels).select(labels >= 0)
+        else:
+            unreadable.append({"path": source.path, "error": outcome.reason})
+    if not found:
+        raise SwinkitError(f"None of the images in {data} could be used.")
+    if file:
+        _write(file, overwrite, annotations, {samples.rows[index]: each for index, each in found.items()})
+    figures = score(list(map(images.objects, found)), list(found.values()), dataset.classes).figures
+    return {"split": split, "images": len(found), **figures, "unreadable": unreadable}
+
+
+def _results_file(out: str | os.PathLike[str], overwrite: bool) -> Path:
+    file = Path(at_home(out))
+    if file.suffix.lower() != ".json" or file.is_dir():
+        raise UsageError(f"out names a COCO results file, such as results.json, not {file}.")
+    refuse_existing(file, overwrite)
+    return file
+
+
+def _data_classes(model: Network, classes: Sequence[str], samples: Samples) -> np.ndarray:
+    """For each of the model's classes, the data's index or -1. The model must know each class that has an object."""
+    index_of = {class_key(name): index for index, name in enumerate(classes)}
+    to_data = np.full(model.config.num_classes, -1)
+    for label, name in enumerate(model.labels or ()):
+        to_data[label] = index_of.get(class_key(name), -1)
+    if len(present := np.flatnonzero(samples.counts(len(classes)))):
+        to_data[match_classes([classes[index] for index in present], model)] = present
+    return to_data
+
+
+def _write(file: Path, overwrite: bool, annotations: Annotations, found: dict[int, Found]) -> None:
+    entries = []
+    for row, each in found.items():
+        categories = [annotations.category_id(row, label) for label in each.labels]
+        entries += coco_results(each, annotations.image_id(row), categories)
+    with atomic_path(file, overwrite) as draft:
+        draft.write_text(json.dumps(entries, separators=(",", ":")), encoding="utf-8")

@@ -1,0 +1,77 @@
+"""A split's images and objects, as batches for the training loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from swinkit.data.objects import Annotations, Objects, load_example
+from swinkit.data.preprocess import ImageLoader
+from swinkit.data.samples import Samples
+from swinkit.models.detection.boxes import Target
+from swinkit.tasks.detect.augment import Augmentation, Example
+from swinkit.tasks.detect.inference import Prepared, normalised, prepare
+from swinkit.tasks.trainable import Examples
+
+_SHAPE_NOISE = 0.1  # images whose proportions differ by less than about this share may meet in a batch
+
+
+class AnnotatedImages(Examples):
+    """Batches of images as `predict` sees them, and their indices."""
+
+    def __init__(self, samples: Samples, annotations: Annotations, loader: ImageLoader) -> None:
+        self.samples, self.annotations, self.loader = samples, annotations, loader
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.prepare(index), index
+
+    def collate(self, items: list[Any]) -> Any:
+        return items
+
+    def prepare(self, index: int) -> Prepared:
+        return prepare(self.load(index), self.loader.preprocessing)
+
+    def objects(self, index: int) -> Objects:
+        return self.annotations.objects(int(self.samples.rows[index]))
+
+    def picture(self, index: int, long_side: int) -> Image:
+        return self.loader.thumbnail(self.load(index), long_side)
+
+    def load(self, index: int) -> Tensor:
+        """The whole image, (C, H, W), turned as its annotations are."""
+        return load_example(self.annotations, self.samples, index, self.loader)[0]
+
+
+class TrainingImages(AnnotatedImages):
+    """Batches of augmented images, padded at the right and bottom, with each one's own size and its target."""
+
+    def __init__(
+        self, samples: Samples, annotations: Annotations, loader: ImageLoader, augmentation: Augmentation
+    ) -> None:
+        super().__init__(samples, annotations, loader)
+        self.augmentation = augmentation
+
+    def __getitem__(self, index: int) -> Example:
+        image, objects = load_example(self.annotations, self.samples, index, self.loader)
+        return image, objects.select(~(objects.crowd | objects.difficult))
+
+    def collate(self, items: list[Example]) -> tuple[Tensor, list[tuple[int, int]], list[Target]]:
+        images, targets = zip(*self.augmentation(items), strict=True)
+        sizes = [(image.shape[1], image.shape[2]) for image in images]
+        batch = torch.zeros(len(images), self.loader.channels, *np.max(sizes, axis=0).tolist())
+        for slot, image, (height, width) in zip(batch, images, sizes, strict=True):
+            slot[:, :height, :width] = normalised(image, self.loader.preprocessing)
+        return batch, sizes, list(targets)
+
+    def steps(self, count: int) -> Sequence[Tensor]:
+        """Each step takes images of about one shape, so that little of it is padding."""
+        heights, widths = torch.tensor(self.annotations.sizes[self.samples.rows]).T
+        shapes = (widths / heights).log() + _SHAPE_NOISE * torch.rand(len(self))
+        steps = shapes.argsort(stable=True).tensor_split(count)
+        return [steps[index] for index in torch.randperm(count).tolist()]

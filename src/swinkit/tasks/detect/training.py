@@ -1,0 +1,118 @@
+"""Detection, as the training loop sees it."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from swinkit._device import pick_device
+from swinkit._errors import SwinkitError
+from swinkit._train_options import TrainOptions
+from swinkit.data.objects import Annotations, ObjectDataset, read_objects
+from swinkit.data.preprocess import ImageLoader
+from swinkit.models import backbone_of
+from swinkit.models.detection.detector import Detector
+from swinkit.tasks.detect.augment import Augmentation
+from swinkit.tasks.detect.carrying import carry_heads
+from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, with_room
+from swinkit.tasks.detect.examples import AnnotatedImages, TrainingImages
+from swinkit.tasks.detect.inference import Found, detect
+from swinkit.tasks.detect.metrics import score
+from swinkit.tasks.detect.sections import sections
+from swinkit.tasks.starting import copy_backbone, starting_model
+from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
+
+log = logging.getLogger("swinkit")
+
+
+class Training(TrainingTask[ObjectDataset]):
+    name = "detect"
+
+    def __init__(self, path: str, options: TrainOptions) -> None:
+        data = read_objects(path)
+        super().__init__(data, options, _digest(data.annotations))
+        self._survey = Survey.of(data.annotations, self.data.splits["train"])
+        classes = f"{len(data.classes):,} class{'es' * (len(data.classes) > 1)}"
+        self.summary = f"{len(data.annotations.labels):,} objects of {classes}{', with masks' * self._survey.masks}"
+
+    def new_model(self, options: TrainOptions) -> Detector:
+        start = starting_model(options, self.data.splits["train"], self.name)
+        survey, on_cpu = self._survey, pick_device(options.device).type == "cpu"
+        old = start if isinstance(start, Detector) else None
+        size = options.size or (old.preprocessing.size if old else image_size(survey, options, on_cpu))
+        if old and options.head in (None, old.config.head):
+            config = old.config
+        else:
+            config = new_heads(backbone_of(start).config, survey, options.head or "rcnn", size, on_cpu)
+        if survey.masks and config.head == "atss":
+            log.warning("The atss head finds no masks, so it learns only the data's boxes.")
+        config = replace(
+            with_room(config, survey),
+            num_classes=len(self.data.classes),
+            masks=survey.masks and config.head != "atss",
+            width=options.head_width or config.width,
+        )
+        model = Detector(config)
+        model.labels = self.data.classes
+        model.preprocessing = replace(start.preprocessing, size=size, resize=None)
+        if not options.scratch:
+            copy_backbone(start, model)
+            if old and old.source and carry_heads(old, model):  # a preset has no source, and its heads are fresh
+                model.source = old.source
+        return model
+
+    def defaults(self, options: TrainOptions, model: nn.Module, device: torch.device) -> TrainOptions:
+        assert isinstance(model, Detector)
+        kinds = ("box", "mask") if model.config.masks else ("box",)
+        self.metrics = [f"{kind}_{name}" for kind in kinds for name in ("ap", "ap50", "ap75")]
+        return detector_defaults(options, model, self._survey, device.type == "cpu")
+
+    def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
+        assert isinstance(model, Detector) and options.scales
+        data, loader = self.data, ImageLoader(model.preprocessing)
+        augmentation = Augmentation(
+            kind=options.augment,
+            preprocessing=model.preprocessing,
+            scales=options.scales,
+            crop_scale=options.crop_scale,
+            magnitude=options.rand_augment,
+            masks=model.config.masks,
+        )
+        self._splits = {split: AnnotatedImages(data.splits[split], data.annotations, loader) for split in self.counts}
+        return self._splits | {"train": TrainingImages(data.splits["train"], data.annotations, loader, augmentation)}
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        assert isinstance(model, Detector)
+        return torch.stack(list(model.losses(*batch).values())).sum()
+
+    def predict(self, model: nn.Module, batch: Any) -> list[tuple[int, Found]]:
+        images, indices = zip(*batch, strict=True)
+        found = [each for each in detect(model, images) if each is not None]
+        if len(found) < len(images):
+            raise SwinkitError("The model's output is not finite. Lower --lr and --head-lr, or try --precision fp32.")
+        return list(zip(indices, found, strict=True))
+
+    def score(self, split: Split, predictions: list[Any]) -> Evaluation:
+        indices, found = zip(*sorted(pair for batch in predictions for pair in batch), strict=True)
+        images = self._splits[split]
+        truth = [images.objects(index) for index in indices]
+        scores = score(truth, found, self.data.classes)
+
+        def look_up(row: int, long_side: int) -> tuple[str, Image]:
+            return images.samples.name(indices[row]), images.picture(indices[row], long_side)
+
+        metrics = {name: scores.figures[name] for name in self.metrics} | {"images": len(found)}
+        return Evaluation(metrics, lambda: sections(scores, truth, found, look_up))
+
+
+def _digest(annotations: Annotations) -> bytes:
+    digest = hashlib.sha256(annotations.packed)
+    for column in annotations.boxes, annotations.labels, annotations.crowd, annotations.difficult, annotations.starts:
+        digest.update(np.ascontiguousarray(column, "<f8"))
+    return digest.digest()

@@ -1,0 +1,98 @@
+"""The defaults, over data sets of every shape."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from shapes import edit_coco, write_coco
+
+from swinkit._train_options import TrainOptions
+from swinkit.data.objects import read_objects
+from swinkit.models import SwinConfig
+from swinkit.models.detection import build_detector, light_config
+from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, with_room
+from swinkit.tasks.detect.inference import fitted
+from swinkit.training.defaults import before_data
+
+SWIN, OPTIONS = SwinConfig(), before_data(TrainOptions())
+with torch.device("meta"):
+    MODEL = build_detector(light_config(SWIN, 1))
+
+
+def survey(size=(480, 640), small=0.2, large=0.5, images=200, most_objects=5, masks=False):
+    return Survey(images, size, size[1] / size[0], small, large, most_objects, masks)
+
+
+def recipe(data, on_cpu=True, **given):
+    options = TrainOptions.parse(given).otherwise(**OPTIONS.given())
+    return detector_defaults(options.otherwise(size=image_size(data, options, on_cpu)), MODEL, data, on_cpu)
+
+
+def test_a_rare_class_of_small_objects_sets_the_size(tmp_path):
+    def change(content):
+        kinds = [(7, 50, 0)] * 500 + [(3, 8, 0)] * 20 + [(0, 2, 0)] + [(3, 1, 1)] * 100
+        content["annotations"] = [
+            {"id": n, "image_id": 900, "category_id": category, "bbox": [0, 0, side, side], "iscrowd": crowd}
+            for n, (category, side, crowd) in enumerate(kinds)
+        ]
+
+    edit_coco(write_coco(tmp_path, sizes=[(100, 200), (200, 100)], train=2, val=1), "train", change)
+    data = read_objects(tmp_path)
+    assert Survey.of(data.annotations, data.splits["train"]) == Survey(2, (100, 200), 2, 0.08, 0.5, 521, masks=False)
+
+
+@pytest.mark.parametrize(
+    ("data", "on_cpu", "on_gpu"),
+    [
+        (survey(), (256, 352), (512, 704)),
+        (survey(masks=True), (320, 448), (512, 704)),
+        (survey((3000, 4000)), (256, 352), (800, 1088)),
+        (survey((1080, 1920), small=0.03), (672, 1216), (1056, 1888)),
+        (survey((400, 400), small=0.01), (800, 800), (800, 800)),
+    ],
+)
+def test_the_size_follows_the_data(data, on_cpu, on_gpu, caplog):
+    assert (image_size(data, OPTIONS, True), image_size(data, OPTIONS, False)) == (on_cpu, on_gpu)
+    assert not caplog.text
+
+
+def test_tiny_objects_in_huge_images_train_on_crops(caplog):
+    data = survey((4000, 6000), small=0.004, large=0.02)
+    options = recipe(data, augment="aerial")
+    pixels = math.prod(fitted(data.size, options.size))
+    assert 1.8e6 < pixels < 2.2e6 and 2 * options.crop_scale * pixels < 400_000
+    assert "only 5 pixels across" in caplog.text
+    assert new_heads(SWIN, data, "rcnn", options.size, True).min_stride == 4
+    assert recipe(survey((4000, 6000), small=0.004, large=0.6)).crop_scale == 0.36
+
+
+def test_heads_suit_the_data_and_the_device():
+    widths = [new_heads(SWIN, survey(images=n), "rcnn", (512, 704), cpu).width for n in (99, 10**5) for cpu in (1, 0)]
+    assert widths == [96, 96, 96, 256]
+    assert with_room(MODEL.config, survey()) == MODEL.config
+    crowded = with_room(MODEL.config, survey(most_objects=400))
+    assert crowded.proposals > crowded.max_detections > 400 and crowded.box_samples == 512
+
+
+@given(
+    short=st.integers(8, 20_000),
+    elongation=st.floats(1, 30),
+    small=st.floats(1e-4, 1),
+    images=st.integers(1, 10**6),
+    on_cpu=st.booleans(),
+    augment=st.sampled_from(["photo", "aerial", "medical", "none"]),
+)
+def test_any_data_gets_options_that_a_user_could_give(short, elongation, small, images, on_cpu, augment):
+    data = survey((short, round(short * elongation)), small, small, images)
+    options = recipe(data, on_cpu, augment=augment)
+    assert TrainOptions.parse(options.given()) == options
+    assert math.prod(fitted(data.size, options.size)) < (2.3e6 if on_cpu else 8.6e6)
+    assert options.warmup_epochs < options.epochs
+
+
+def test_what_is_given_stays():
+    given = {"scales": (0.5, 2.0), "crop_scale": 0.9, "epochs": 2, "freeze": 1, "drop_path": 0.3, "head_lr": 0.01}
+    assert given.items() <= recipe(survey(), **given).given().items()
+    assert recipe(survey(), lr=3e-5).head_lr > 3e-5
