@@ -64,7 +64,7 @@ def yolo_text(size, objects):
 
 
 def export(root, images, *, coco=None, voc=None, yolo=None, prefix="", names=("train", "val"), lists=None, files=()):
-    """Each path may hold {} for the split's name. `lists` is a path and the form of a line; `files` maps paths to text."""
+    """A path may hold {} for the split. `lists` is a path and the form of a line; `files` maps paths to text."""
     merged = {name: image for split in TRUTH.values() for name, image in split.items()}
     for split, entries in zip(names, TRUTH.values() if len(names) > 1 else [merged], strict=True):
         for name, (size, objects) in entries.items():

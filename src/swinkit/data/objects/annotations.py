@@ -1,7 +1,7 @@
 """Objects held in a few flat arrays, with their masks still encoded, so that workers can share all of COCO."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ class _Columns:
     crowd: np.ndarray  # (N,): one region that covers many objects
     difficult: np.ndarray  # (N,): Pascal VOC's flag
     mask_spans: np.ndarray  # (N, 2): where each mask starts and ends in `packed`
-    packed: bytes | bytearray  # every mask, end to end
+    packed: bytes | bytearray = field(repr=False)  # every mask, end to end, in the order of the file
 
     @property
     def has_mask(self) -> np.ndarray:
@@ -68,11 +68,11 @@ class Annotations(_Columns):
 
     def objects(self, row: int) -> Objects:
         columns = self._picked(slice(self.starts[row], self.starts[row + 1]))
-        spans = columns["mask_spans"]
-        start, end = (int(spans.min()), int(spans.max())) if len(spans) else (0, 0)
-        spans -= start
+        masks = [self.packed[start:end] for start, end in columns["mask_spans"].tolist()]
+        ends = np.cumsum([0, *map(len, masks)])
+        columns["mask_spans"] = np.c_[ends[:-1], ends[1:]]
         height, width = self.sizes[row].tolist()
-        return Objects(**columns, packed=bytes(self.packed[start:end]), size=(height, width))
+        return Objects(**columns, packed=b"".join(masks), size=(height, width))
 
     def within(self, rows: np.ndarray) -> np.ndarray:
         """Booleans, (N,): which objects lie in these images."""
@@ -93,3 +93,4 @@ class ObjectDataset(Dataset):
     format: str
     dropped: int  # boxes with no area inside their image
     clipped: int  # boxes that reached more than a pixel past its edge
+    unusable: dict[int, str]  # by row, why an image will not load, as far as its header shows

@@ -93,6 +93,7 @@ class Builder:
         self._boxes, self._areas, self._mask_ends = array("d"), array("d"), array("q", [0])
         self._packed = bytearray()
         self._notes: dict[str, tuple[int, str]] = {}
+        self._unusable: dict[int, str] = {}
         self._dropped = self._clipped = 0
 
     def note(self, what: str, where: object) -> None:
@@ -102,7 +103,7 @@ class Builder:
 
     def label(self, name: Any) -> int:
         """A class's index. Names that differ only in case or spacing are one class."""
-        if not isinstance(name, str | int | float) or not (name := str(name).strip()):
+        if not isinstance(name, str | int | float) or not (name := " ".join(str(name).split())):
             raise ValueError("it has no class name")
         if name not in self._label_of:
             label = self._label_of.setdefault(f" {class_key(name)}", len(self._classes))
@@ -124,6 +125,7 @@ class Builder:
             if size != upright and ignored_rotation(path, upright, size):
                 self.note("Photos annotated at their size before EXIF rotation are read without the rotation", path)
         except UnreadableImage as error:
+            self._unusable[len(self._names)] = error.reason
             self.note("Images that cannot be used are skipped", f"{where} ({error})")
         self._names.append(name)
         self._ids.append(json.dumps(len(self._names) if id is None else id))
@@ -199,7 +201,8 @@ class Builder:
         present = [part.tolist() for part in np.split(annotations.labels, annotations.starts[1:-1])]
         samples = Samples.of(str(self.root), self._names, present)
         parts = {split: samples.select(rows) for split, rows in splits.items()}
-        return ObjectDataset(path, tuple(classes), True, parts, annotations, format, self._dropped, self._clipped)
+        faults = self._dropped, self._clipped, self._unusable
+        return ObjectDataset(path, tuple(classes), True, parts, annotations, format, *faults)
 
     def _rows_by_split(self) -> dict[str, Sequence[int]]:
         """No image is both trained on and scored, and none is unsplit beside others that are split."""

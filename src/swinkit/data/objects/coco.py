@@ -48,6 +48,9 @@ def read_coco(path: Path, builder: Builder) -> None:
 
 def _read_file(file: Path, split: str, builder: Builder, listed_in: dict[tuple[str, str], Path]) -> None:
     images, entries, categories = _parse(file)
+    if split == "test" and not entries:
+        log.warning(f"{file} is left out: it has no annotations.")
+        return
     names = _find_images(file, images, builder)
     if images and not any(names):
         log.warning(f"{file} is left out: none of its images, such as {images[0]['file_name']!r}, is there.")
@@ -86,6 +89,8 @@ def _parse(file: Path) -> list[list[Any]]:
         raise SwinkitError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise SwinkitError(f"{file} is not valid JSON: {error}.") from None
+    if isinstance(document, dict):
+        document.setdefault("annotations", [])  # as in a competition's test split
     for key in "images", "annotations", "categories":
         if not isinstance(document, dict) or not isinstance(document.get(key), list):
             raise SwinkitError(f"{file} is not a COCO annotation file: it has no list of {key!r}.")

@@ -40,10 +40,13 @@ class Finder:
         return [path[skip:].replace(os.sep, "/") for path in walk(self.root)]
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[str]]:
+    def _by_ending(self) -> dict[str, list[str]]:
+        """By stem, and by folder/stem."""
         index: dict[str, list[str]] = {}
         for name in self.images:
-            index.setdefault(stem_of(folded(posixpath.basename(name))), []).append(name)
+            parts = stem_of(folded(name)).split("/")
+            for ending in {parts[-1], "/".join(parts[-2:])}:
+                index.setdefault(ending, []).append(name)
         return index
 
     @cached_property
@@ -73,16 +76,15 @@ class Finder:
 
     def _look_up(self, written: str, near: str, split: str) -> str | None:
         *folders, file = folded(written).split("/")
+        # Where the folder that is meant exists, a file of the same name in another is a different image.
+        ending = f"{folders[-1]}/{file}" if folders and folders[-1] in self._folder_names else file
         ranked = []
-        for name in self._by_stem.get(stem_of(file), ()):
+        for name in self._by_ending.get(stem_of(ending), ()):
             folder, its_file = posixpath.split(folded(name))
             parts, its_split = folder.split("/"), _split_of_folder(folder)
             shared = _common_start(folders[::-1], parts[::-1])
-            # Where the folder that is meant exists, a file of the same name in another is a different image.
-            if not shared and folders and folders[-1] in self._folder_names:
-                continue
             if not shared and split in self._splits and its_split not in (split, "all"):
-                continue
+                continue  # and so is one in another split
             closeness = _common_start(folded(near).split("/"), parts)
             among_images = any(part.endswith("images") for part in parts)
             exact = posixpath.basename(name) == posixpath.basename(written)

@@ -3,12 +3,11 @@
 import warnings
 from contextlib import suppress
 
-import numpy as np
 import tifffile
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from swinkit.data.images import Pixels, UnreadableImage, Warn, read_image
+from swinkit.data.images import UnreadableImage, read_image
 from swinkit.data.objects.annotations import Annotations, Objects
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
@@ -59,26 +58,3 @@ def orientation_of(path: str) -> int:
         with Image.open(path) as image:
             return image.getexif().get(ExifTags.Base.Orientation, 1)
     return 1
-
-
-# OLD
-_orientation = orientation_of
-_STEPS_BACK = {5: (1, 1), 6: (-1, 1), 7: (-1, -1), 8: (1, -1)}
-
-
-def _size_of(pixels: Pixels) -> tuple[int, int]:
-    return (pixels.height, pixels.width) if isinstance(pixels, Image.Image) else (pixels.shape[0], pixels.shape[1])
-
-
-def load_image(path: str, size: tuple[int, int], *, channels: int | None = None, warn: Warn = lambda _: None) -> Pixels:
-    """An image of this height and width: upright, or as it is stored if that is the way in which it has them."""
-    pixels = read_image(path, channels=channels, warn=warn)
-    found, size = _size_of(pixels), (int(size[0]), int(size[1]))
-    if found == size:
-        return pixels
-    if found[::-1] != size or (steps := _STEPS_BACK.get(_orientation(path))) is None:
-        reason = f"it is {found[1]} x {found[0]} pixels, but was annotated at {size[1]} x {size[0]}"
-        raise UnreadableImage(path, reason)
-    warn("its annotated size is that before its EXIF rotation, so it is read without the rotation")
-    stored = np.ascontiguousarray(np.asarray(pixels).swapaxes(0, 1)[:: steps[0], :: steps[1]])
-    return Image.fromarray(stored) if isinstance(pixels, Image.Image) else stored

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from swinkit._errors import SwinkitError
-from swinkit.data.files import list_folder, natural_order
+from swinkit.data.files import IMAGE_SUFFIXES, list_folder, natural_order
 from swinkit.data.samples import SPLIT_NAMES
 
 COCO, VOC, YOLO = "COCO", "Pascal VOC", "YOLO"
@@ -17,6 +17,8 @@ MAX_TEXT_BYTES = 256 * 2**20  # of any other annotation file
 _SPLIT_WORDS = {**SPLIT_NAMES, "trainval": "train", "minival": "val"}
 _ANNOTATION_FOLDER = re.compile(r"(annotation|label|xml)s?([^a-z].*)?", re.I)
 _OTHER_FOLDER = re.compile(r"(jpeg)?images?|data|obj|obj_.*_data|voc.*|export", re.I)
+_OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info", "labels_")
+_COCO_NAME = re.compile("|".join([*SPLIT_NAMES, "instances.*", r".*\.coco"]), re.I)
 _COCO_KEY = re.compile(rb'"(images|annotations|categories|file_name|image_id|category_id)"\s*:')
 _YOLO_ROW = re.compile(rb"^\W*\d+(\.0*)?([ \t,;]+-?\d*[.,]?\d+(e[-+]?\d+)?){4,}[ \t,;\r]*$", re.I | re.M)
 
@@ -26,8 +28,11 @@ def formats_in(path: Path) -> list[str]:
     if not path.is_dir():
         return {".json": [COCO], ".yaml": [YOLO], ".yml": [YOLO]}.get(path.suffix.lower(), [])
     found = set()
-    for folder in _likely_folders(root_of(path)):
+    for folder, for_labels in _likely_folders(root_of(path)):
         names = _file_names(folder)
+        if not for_labels:  # any table of numbers looks like YOLO's, so elsewhere it must be named after an image
+            images = {name.rpartition(".")[0] + ".txt" for name in names if name.lower().endswith(IMAGE_SUFFIXES)}
+            names = [name for name in names if name in images or not name.lower().endswith(".txt")]
         for format, suffix, matches in (COCO, ".json", _has_objects), (VOC, ".xml", _is_voc), (YOLO, ".txt", _is_yolo):
             files = (folder / name for name in names if name.lower().endswith(suffix))
             if format not in found and any(map(matches, islice(filter(_head, files), 20))):
@@ -42,18 +47,19 @@ def root_of(path: Path) -> Path:
         return Path(os.path.normpath(folder / "..")) if _ANNOTATION_FOLDER.fullmatch(folder.absolute().name) else folder
     for _ in range(4):
         inner = _subfolders(path)
-        if len(inner) != 1 or _is_likely(inner[0].name) or any(map(_is_data, _file_names(path))):
+        if len(inner) != 1 or any(map(_is_data, _file_names(path))):
             break
         path = inner[0]
     return path
 
 
 def coco_files(root: Path) -> list[Path]:
-    """COCO's own download has captions and keypoints beside the instances, which are then the only ones taken."""
-    files = [folder / name for folder in _likely_folders(root) for name in _file_names(folder)]
-    files = [file for file in files if file.suffix.lower() == ".json"]
-    instances = [file for file in files if file.name.lower().startswith("instances")]
-    return instances or [file for file in files if file.name.lower().endswith(".coco.json") or _is_coco(file)]
+    """COCO's own download has captions and keypoints beside the instances. A damaged file is known by its name."""
+    folders = [folder for folder, _ in _likely_folders(root)]
+    files = [folder / name for folder in folders for name in _file_names(folder) if name.lower().endswith(".json")]
+    if any(file.name.startswith("instances") for file in files):
+        files = [file for file in files if not file.name.startswith(_OTHER_TASKS)]
+    return [file for file in files if _COCO_NAME.fullmatch(file.stem) or _is_coco(file)]
 
 
 def files_below(root: Path, suffixes: str | tuple[str, ...], above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -95,9 +101,9 @@ def read_lines(file: Path) -> list[str]:
         raise SwinkitError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _likely_folders(folder: Path, depth: int = 0, inside: bool = False) -> Iterator[Path]:
-    """Class folders are not entered: there may be thousands. The first few folders `inside` one of labels are."""
-    yield folder
+def _likely_folders(folder: Path, depth: int = 0, inside: bool = False) -> Iterator[tuple[Path, bool]]:
+    """Each with whether it is `inside` a folder of labels. Class folders are not entered: there may be thousands."""
+    yield folder, inside
     for index, inner in enumerate(_subfolders(folder) if depth < 4 else ()):
         if _is_likely(inner.name) or (inside and index < 5):
             for_labels = inside or bool(_ANNOTATION_FOLDER.fullmatch(inner.name)) or inner.name.startswith("obj_")

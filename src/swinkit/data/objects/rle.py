@@ -53,8 +53,10 @@ def pack_polygons(polygons: Iterable[Sequence[float] | np.ndarray]) -> bytes:
         if len(values) % 2 or not np.abs(values).max(initial=0) < 1e9:
             raise ValueError("a polygon is not a list of x and y pairs")
         if len(values) >= 6:
-            # pycocotools rounds to fifths of a pixel. Doing that first lets float32 give the very same mask.
-            parts += [np.float32(len(values)).tobytes(), (np.floor(values * 5 + 0.5) / 5).astype("f").tobytes()]
+            # pycocotools rounds to fifths of a pixel like this. Storing what it will round to the same fifth lets
+            # float32 give the very same mask.
+            fifths = np.trunc(values * 5 + 0.5)
+            parts += [np.float32(len(values)).tobytes(), ((fifths - (fifths < 0)) / 5).astype(np.float32).tobytes()]
     return b"".join([b"P", *parts]) if parts else b""
 
 

@@ -26,16 +26,19 @@ _NAME_FILES = ("classes.txt", "_darknet.labels", "labels.txt", ".names")
 
 def read_yolo(path: Path, builder: Builder) -> None:
     file, settings = _settings(path, builder.root)
-    images = list(dict.fromkeys(_listed_images(file, settings, builder)))
-    if not images:
+    if sources := _sources(file, settings, builder.root):
+        images = list(
+            dict.fromkeys((name, split) for split, source in sources for name in _list(source, split, builder))
+        )
+    else:
         images = [(name, split_of(posixpath.dirname(name))) for name in builder.finder.images]
     texts = _LabelFiles(builder.root)
     found = [(name, split, texts.of(name)) for name, split in images]
-    labelled = {posixpath.dirname(name) for name, _, text in found if text}
+    labelled = {split if sources else posixpath.dirname(name) for name, split, text in found if text}
     classes = _Classes(file, settings, builder)
     for name, split, text in with_progress(found, len(found), "Reading"):
-        if posixpath.dirname(name) not in labelled:
-            builder.note("Images in folders that have no label files are left out", builder.root / name)
+        if (split if sources else posixpath.dirname(name)) not in labelled:
+            builder.note("Images in splits or folders that have no label files are left out", builder.root / name)
             continue
         row = builder.add_image(name, split, text or file)
         if text is None:
@@ -62,7 +65,9 @@ def _settings(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
             # BaseLoader keeps every value as text, so that the classes "no", "on" and "01" keep their names.
             document = yaml.load(read_bytes(file, 2**24), yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError) as error:
-            raise SwinkitError(f"{file} is not valid YAML: {' '.join(str(error).split())}.") from None
+            line = f", line {mark.line + 1}," if (mark := getattr(error, "problem_mark", None)) else ""
+            problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+            raise SwinkitError(f"{file}{line} is not valid YAML: {problem}.") from None
         settings = {key.lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
         if {"names", "nc", "train"} & set(settings):
             found.append((file, settings))
@@ -73,32 +78,37 @@ def _settings(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
     return found[0] if found else (root, {})
 
 
-def _listed_images(file: Path, settings: dict[str, Any], builder: Builder) -> Iterator[tuple[str, str]]:
-    """Each image with its split, as data.yaml or else Darknet's train.txt and valid.txt list them."""
-    sources = [] if SPLIT_NAMES.keys() & settings else list(split_lists(builder.root).items())
-    for key in (key for key in SPLIT_NAMES if settings.get(key) and settings[key] not in ("null", "~")):
+def _sources(file: Path, settings: dict[str, Any], root: Path) -> list[tuple[str, Path]]:
+    """Each split with a folder or a list of its images: from data.yaml, or else Darknet's train.txt and valid.txt."""
+    keys = [key for key in SPLIT_NAMES if settings.get(key) and settings[key] not in ("null", "~")]
+    sources = [] if keys else list(split_lists(root).items())
+    for key in keys:
         for written in settings[key] if isinstance(settings[key], list) else [settings[key]]:
             if not isinstance(written, str):
                 raise SwinkitError(f"{file}: {key} must be a path or a list of paths.")
             if source := _locate(written, file.parent, settings.get("path")):
                 sources.append((SPLIT_NAMES[key], source))
-            elif SPLIT_NAMES[key] == "train":
-                raise SwinkitError(f"{file}: {key} is {written!r}, which is not there.")
             else:  # Roboflow names all three splits, even those that it leaves out
                 log.warning(f"{file}: {key} is {written!r}, which is not there, so it is left out.")
-    for split, source in sources:
-        if source.is_dir():
-            folder, skip = builder.finder.name_of(source), len(os.path.join(source, ""))  # noqa: PTH118
-            names = (posixpath.join(folder, image[skip:].replace(os.sep, "/")) for image in walk(str(source)))
-            yield from ((posixpath.normpath(name), split) for name in names)
-            continue
-        near = builder.finder.name_of(source.parent)
+    if keys and not sources:
+        raise SwinkitError(f"{file}: {keys[0]} is {shown(settings[keys[0]])}, which is not there.")
+    return sources
+
+
+def _list(source: Path, split: str, builder: Builder) -> list[str]:
+    if source.is_dir():
+        names = list(map(builder.finder.name_of, walk(str(source))))
+    else:
+        names, near = [], builder.finder.name_of(source.parent)
         for index, line in enumerate(read_lines(source), 1):
             with blame(source, f"line {index}"):
                 if line and (name := builder.finder.find(line, near, split)):
-                    yield name, split
+                    names.append(name)
                 elif line:
                     builder.note("Images that are listed, but not there, are left out", f"{source}, line {index}")
+    if not names:
+        log.warning(f"{source} gives no images for {split}.")
+    return names
 
 
 def _locate(written: str, home: Path, base: Any) -> Path | None:
@@ -194,7 +204,7 @@ def _class_id(text: str) -> int:
 
 def _parse(line: str, size: tuple[int, int], *, keypoints: bool) -> tuple[int, Box, bytes]:
     """A line's class number, box and packed mask."""
-    first, *fields = line.split()
+    first, *fields = re.split(r"[\s,;]+", line.rstrip(",;") if "." in line else line.replace(",", "."))
     if len(fields) == 5 or (keypoints and len(fields) > 4):  # a score, a track or keypoints follow the box
         fields = fields[:4]
     if len(fields) < 4 or len(fields) % 2:

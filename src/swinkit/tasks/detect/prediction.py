@@ -16,6 +16,7 @@ from swinkit.data.objects import rle
 from swinkit.data.stream import Input
 from swinkit.tasks.detect.drawing import PICTURE_SIDE, draw_objects
 from swinkit.tasks.detect.inference import Found, detect_all
+from swinkit.tasks.matching import class_names
 from swinkit.tasks.predictor import Predictor
 from swinkit.tasks.runner import Runner
 
@@ -56,7 +57,7 @@ class Prediction(Predictor[Detection]):
     def __init__(self, runner: Runner, *, min_score: float = MIN_SCORE) -> None:
         if not 0 <= min_score <= 1:
             raise UsageError(f"min_score must be from 0 to 1, not {min_score}.")
-        self.runner, self.min_score = runner, min_score
+        self.runner, self.min_score, self.names = runner, min_score, class_names(runner.model)
 
     def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[Detection]:
         pictures: dict[str, Image.Image] = {}
@@ -83,10 +84,10 @@ class Prediction(Predictor[Detection]):
             yield item
 
     def _boxes(self, found: Found) -> Iterator[Box]:
-        names, corners = self.runner.model.labels, found.boxes.astype(float).round(2).tolist()
+        corners = found.boxes.astype(float).round(2).tolist()
         for row, (index, score) in enumerate(zip(found.labels.tolist(), found.scores.tolist(), strict=True)):
             mask = None if found.masks is None else found.masks[row]
-            yield Box(names[index] if names else str(index), index, score, tuple(corners[row]), mask)
+            yield Box(self.names[index], index, score, tuple(corners[row]), mask)
 
     def header(self) -> list[str]:
         return ["path", "label", "score", "x_min", "y_min", "x_max", "y_max", "mask_area", "error"]

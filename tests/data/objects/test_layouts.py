@@ -1,0 +1,124 @@
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+from object_files import CLASSES, LAYOUTS, TRUTH, coco_document, contents, export, write, write_image
+from PIL import Image
+
+from swinkit._errors import SwinkitError
+from swinkit.data.images import UnreadableImage
+from swinkit.data.objects import holds_objects, load_example, read_objects
+from swinkit.data.preprocess import ImageLoader
+from swinkit.models import Preprocessing
+
+UNSPLIT = {"all": TRUTH["train"] | TRUTH["val"]}
+
+
+@pytest.mark.parametrize("wrapper", ["", "data/pets.v1"])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_loads_to_the_same_boxes(name, wrapper, tmp_path, caplog):
+    export(tmp_path / wrapper, **LAYOUTS[name])
+    assert holds_objects(tmp_path)
+    dataset = read_objects(tmp_path)
+    assert contents(dataset) == (UNSPLIT if LAYOUTS[name].get("names") == ("default",) else TRUTH)
+    assert dataset.classes == tuple(CLASSES)
+    assert name.split(",")[0] in dataset.format.lower()
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_files_saved_on_windows(name, tmp_path, monkeypatch):
+    expected = contents(read_objects(export(tmp_path, **LAYOUTS[name])))
+    for file in tmp_path.rglob("*"):
+        if file.is_file() and file.suffix not in (".jpg", ".png"):
+            file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b" \r\n\r\n"))
+    monkeypatch.chdir(tmp_path)
+    assert contents(read_objects(".")) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "expected"),
+    [
+        ("coco", "annotations/instances_val2017.json", {"all": TRUTH["val"]}),
+        ("coco, Roboflow", "valid/_annotations.coco.json", {"all": TRUTH["val"]}),
+        ("coco, Label Studio", "result.json", UNSPLIT),
+        ("yolo, Roboflow", "data.yaml", TRUTH),
+    ],
+)
+def test_the_path_of_one_file(name, file, expected, tmp_path, monkeypatch):
+    path = export(tmp_path, **LAYOUTS[name]) / file
+    assert contents(read_objects(path)) == expected
+    monkeypatch.chdir(path.parent)
+    assert contents(read_objects(path.name)) == expected
+
+
+def test_class_folders_hold_no_objects(tmp_path):
+    for folder in "train/cat", "train/train", "val/labels":
+        write_image(tmp_path / folder / "a.jpg", (8, 8))
+    write(tmp_path / "classes.txt", "cat\n")
+    write(tmp_path / "bounding_boxes.txt", "1 60.0 27.0 325.0 304.0\n")
+    write(tmp_path / "data.yaml", "train: train\nnames: [cat]\n")
+    write(tmp_path / "train.json", {"images": [], "annotations": [{"image_id": 1, "category_id": 1}], "categories": []})
+    assert not holds_objects(tmp_path)
+    assert not holds_objects(write(tmp_path / "labels.csv", "path,label\n"))
+    with pytest.raises(SwinkitError, match="holds no boxes or masks"):
+        read_objects(tmp_path)
+
+
+def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_path, caplog):
+    export(tmp_path, **LAYOUTS["coco, Roboflow"])
+    shutil.move(tmp_path / "train/a.jpg", tmp_path / "valid/a.jpg")
+    assert "valid" not in read_objects(tmp_path).splits["train"].name(0)
+    assert "_annotations.coco.json, image id 0" in caplog.text
+
+
+def test_images_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    for folder in "north", "south":
+        write_image(tmp_path / "images" / folder / "a.jpg", (64, 48))
+    images = {f"D:\\shots\\{folder}\\A.JPG": TRUTH["train"]["a.jpg"] for folder in ("south", "north")}
+    samples = read_objects(write(tmp_path / "all.json", coco_document(images))).splits["all"]
+    assert [samples.name(0), samples.name(1)] == ["images/south/a.jpg", "images/north/a.jpg"]
+    write(tmp_path / "all.json", coco_document({"a.jpg": TRUTH["train"]["a.jpg"]}))
+    with pytest.raises(SwinkitError, match=r"image id 0: 'a.jpg' could be images/north/a.jpg or images/south/a.jpg"):
+        read_objects(tmp_path)
+
+
+def rotated_photo(folder, orientation, annotated_size, suffix):
+    """Stored as 60 x 40, with a white patch from (10, 4) to (30, 12)."""
+    pixels = np.zeros((40, 60, 3), np.uint8)
+    pixels[4:12, 10:30] = 255
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(pixels).save(folder / f"a.{suffix}", exif=exif)
+    write(folder / "all.json", coco_document({f"a.{suffix}": (annotated_size, [("cat", 10, 4, 30, 12)])}))
+    dataset = read_objects(folder)
+    return load_example(dataset.annotations, dataset.splits["all"], 0, ImageLoader(Preprocessing()))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_the_annotated_size_decides_against_exif(orientation, suffix, tmp_path, caplog):
+    image, _ = rotated_photo(tmp_path, orientation, (40, 60), suffix)
+    assert image.shape == (3, 60, 40)
+    assert not caplog.text
+    image, objects = rotated_photo(tmp_path, orientation, (60, 40), suffix)
+    rows, columns = np.nonzero(image[0].numpy() > 128)
+    assert objects.boxes.tolist() == [[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]
+    assert f"read without the rotation: {tmp_path}/a.{suffix}" in caplog.text
+
+
+@pytest.mark.parametrize("size", [(120, 80), (40, 60)])
+def test_another_size_is_refused(size, tmp_path, caplog):
+    with pytest.raises(UnreadableImage, match=f"is 60 x 40 pixels, but was annotated at {size[0]} x {size[1]}"):
+        rotated_photo(tmp_path, 1, size, "jpg")
+    assert "all.json, image id 0" in caplog.text
+
+
+def test_real_data(real_data):
+    cells, people = read_objects(real_data("bccd")), read_objects(real_data("penn-fudan"))
+    assert {split: len(samples) for split, samples in cells.splits.items()} == {"train": 205, "val": 87}
+    assert (cells.classes, cells.dropped) == (("Platelets", "RBC", "WBC"), 2)
+    assert {split: len(samples) for split, samples in people.splits.items()} == {"train": 120, "val": 50}
+    objects = pickle.loads(pickle.dumps(people.annotations)).objects(7)
+    assert objects.masks().sum((1, 2)).tolist() == objects.areas.tolist()
