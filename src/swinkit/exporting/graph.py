@@ -2,8 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -13,12 +14,13 @@ from onnxscript import optimizer
 from torch import Tensor, nn
 
 from swinkit.exporting.blocks import Blocks
-from swinkit.exporting.nodes import Nodes, constant_of
+from swinkit.exporting.nodes import Nodes, constant_of, replace
 from swinkit.models import Network, Swin, backbone_of
 from swinkit.ops.contract import Block
 
 OPSET = 18
 INPUT = "image"
+MIN_SCORE_NAME = "min_score"  # a detector's constant, which a runtime can be told to replace
 _DOMAIN = "swinkit"  # of the nodes that stand for blocks until they are written
 _LARGEST_FOLDED = 2**15  # values. A runtime computes larger constants as it loads the file, which so stays small
 _TRACED_AT = (2, 2053, 3079)  # so large that no map has a side of 1, which torch would take to hold always
@@ -31,12 +33,13 @@ def trace(
     stages = _take_blocks(model)
     free = {0: batch, 2: size, 3: size}
     shape = (batch or _TRACED_AT[0], model.config.in_channels, *(size or _TRACED_AT[1:]))
-    dynamic = {axis: torch.export.Dim.DYNAMIC for axis, fixed in free.items() if fixed is None}
+    inputs = {INPUT: torch.empty(shape)} | ({MIN_SCORE_NAME: torch.empty(())} if model.task == "detect" else {})
+    dynamic = [{axis: torch.export.Dim.DYNAMIC for axis, fixed in free.items() if fixed is None}, {}][: len(inputs)]
+    outputs = list(getattr(model, "flat_outputs", ["logits" if model.config.num_classes else "embedding"]))
     with torch.no_grad(), _quietly():
-        program = torch.export.export(_Tensors(model), (torch.empty(shape),), dynamic_shapes=(dynamic,), strict=False)
-        names = list(getattr(model, "flat_outputs", ["logits" if model.config.num_classes else "embedding"]))
+        program = torch.export.export(_Tensors(model), tuple(inputs.values()), dynamic_shapes=dynamic, strict=False)
         exported = torch.onnx.export(
-            program, input_names=[INPUT], output_names=names, opset_version=OPSET, verbose=False, optimize=False
+            program, input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False, optimize=False
         )
         assert exported is not None
         graph = exported.model
@@ -49,10 +52,24 @@ def trace(
                 ir.convenience.replace_all_uses_with(node.outputs, node.inputs[:1])
         del graph.opset_imports[_DOMAIN]
         optimizer.fold_constants(graph, onnx_shape_inference=True, output_size_limit=_LARGEST_FOLDED)
-    return tidy(graph)
+    _tidy(graph)
+    if model.task == "detect":  # only now, so that no other constant of the same value is merged with it
+        from swinkit.models.detection.detector import MIN_SCORE
+
+        threshold = graph.graph.inputs.pop()
+        threshold.const_value = ir.tensor(MIN_SCORE, ir.DataType.FLOAT, MIN_SCORE_NAME)
+        graph.graph.register_initializer(threshold)
+    return graph
 
 
-def tidy(graph: ir.Model) -> ir.Model:
+def save(graph: ir.Model, path: Path, metadata: Mapping[str, str]) -> None:
+    graph.producer_name, graph.producer_version = "swinkit", None
+    graph.metadata_props.clear()
+    graph.metadata_props.update(metadata)
+    ir.save(graph, path, format="protobuf")
+
+
+def _tidy(graph: ir.Model) -> None:
     """Without unused nodes, repeated constants, or the paths and source lines that torch notes on each node."""
     for step in (
         passes.RemoveUnusedNodesPass(),
@@ -62,7 +79,6 @@ def tidy(graph: ir.Model) -> ir.Model:
         passes.ClearMetadataAndDocStringPass(),
     ):
         step(graph)
-    return graph
 
 
 class _Tensors(nn.Module):
@@ -71,8 +87,8 @@ class _Tensors(nn.Module):
         self.model = model
         self.eval()
 
-    def forward(self, x: Tensor) -> Any:
-        return self.model.flat(x) if self.model.task == "detect" else self.model(x)
+    def forward(self, x: Tensor, min_score: Tensor | None = None) -> Any:
+        return self.model(x) if min_score is None else self.model.flat(x, min_score=min_score)
 
 
 class _Placeholder(nn.Module):
@@ -97,12 +113,9 @@ def _take_blocks(model: Network) -> list[list[Block]]:
 
 def _write_blocks(node: ir.Node, stages: list[list[Block]], convolve: bool) -> None:
     index, (x,), (old,) = node.attributes["index"].as_int(), node.inputs, node.outputs
-    assert x is not None and old.shape is not None and node.graph is not None
+    assert x is not None and old.shape is not None
     sides = [side if isinstance(side, int) else None for side in old.shape[1:-1]]
-    new = Blocks(Nodes(node, f"stage{index}"), stages[index], sides, convolve).write(x)
-    new.type, new.shape = old.type, old.shape
-    ir.convenience.replace_all_uses_with(old, new)
-    node.graph.remove(node, safe=True)
+    replace(node, Blocks(Nodes(node, f"stage{index}"), stages[index], sides, convolve).write(x))
 
 
 def _name_axes(graph: ir.Model) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
+PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+
 
 class Nodes:
     """Adds nodes to a graph just before `anchor`. An input that is not a graph's value becomes a constant."""
@@ -50,3 +52,12 @@ class Nodes:
 def constant_of(value: ir.Value | None) -> np.ndarray | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
+
+
+def replace(node: ir.Node, value: ir.Value) -> None:
+    """Remove a node. `value` takes the place of its one output, and that output's name, type and shape."""
+    (old,) = node.outputs
+    assert node.graph is not None
+    value.name, value.type, value.shape = old.name, old.type, old.shape
+    ir.convenience.replace_all_uses_with(old, value, replace_graph_outputs=True)
+    node.graph.remove(node, safe=True)
