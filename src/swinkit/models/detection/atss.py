@@ -14,16 +14,15 @@ from swinkit.models.detection.boxes import (
     anchors_of,
     best,
     clip,
-    have_area,
     paired_iou,
     per_anchor,
-    suppress,
+    select,
 )
 from swinkit.models.detection.config import DetectorConfig
 from swinkit.models.detection.layers import convolutions, start_quiet
 
 _NEAREST = 9  # anchors of each level that an object considers
-_CANDIDATES = 30  # boxes that go into suppression, for each one that may come out
+_CANDIDATES = 3000  # boxes of an image that go into suppression, or ten for each that may come out
 _NMS_IOU = 0.6
 
 
@@ -42,16 +41,16 @@ class ATSSHead(nn.Module):
         start_quiet(self.boxes, 0.01)
         start_quiet(self.quality, 0.01)
 
-    def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float, limit: int) -> Detections:
+    def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float | Tensor, limit: int) -> Detections:
         anchors, logits, deltas, quality = self._outputs(levels)
         every, classes = torch.cat(anchors), self.config.num_classes
         scores = (logits.sigmoid() * quality.sigmoid()[..., None]).sqrt()
-        scores, images, at = best(scores.flatten(1), _CANDIDATES * max(limit, 100))
+        scores, images, at = best(scores.flatten(1), max(_CANDIDATES, 10 * limit))
         labels, at = at % classes, at // classes
         boxes = clip(self.coder.decode_single(deltas[images, at], every[at]), sizes[images])
-        at = ((scores >= min_score) & have_area(boxes)).nonzero()[:, 0]
-        at = at[suppress(boxes[at], scores[at], labels[at], images[at], sizes, _NMS_IOU, limit)]
-        return Detections(boxes[at], scores[at], labels[at], images[at])
+        return select(
+            Detections(boxes, scores, labels, images), sizes, min_score, _NMS_IOU, self.config.vote_iou, limit
+        )
 
     def losses(self, levels: list[Tensor], sizes: Tensor, targets: Sequence[Target]) -> dict[str, Tensor]:
         anchors, logits, deltas, quality = self._outputs(levels)

@@ -13,17 +13,20 @@ from torchvision.ops import batched_nms, nms, roi_align
 
 Target = dict[str, Tensor]
 
-_CELLS = 14  # a region is pooled from the coarsest level where its side covers this many cells
+_LEAST_VOTER = 0.05  # the score that a box needs to move others
 
 
 class Detections(NamedTuple):
-    """A batch's detections, best first."""
+    """A batch's detections."""
 
     boxes: Tensor  # (N, 4)
     scores: Tensor
     labels: Tensor
     images: Tensor  # the index in the batch of each one's image
     masks: Tensor | None = None  # (N, 28, 28) probabilities over each box
+
+    def take(self, rows: Tensor) -> "Detections":
+        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.images[rows])
 
 
 def anchors_of(level: Tensor, stride: float, scale: float, ratios: Sequence[float] = (1,)) -> Tensor:
@@ -72,16 +75,48 @@ def suppress(
     return kept[(own & (own.long().cumsum(0) <= limit)).nonzero()[:, 0]]
 
 
-def pool(levels: Sequence[Tensor], strides: Sequence[float], boxes: Tensor, images: Tensor, side: int) -> Tensor:
-    """(N, C, side, side) by RoIAlign, each box from the level that suits its size.
+def select(
+    candidates: Detections, sizes: Tensor, min_score: float | Tensor, iou: float, vote_iou: float | None, limit: int
+) -> Detections:
+    """Those that score enough and survive suppression. With `vote_iou`, their boxes are decided by vote."""
+    boxes, scores, labels, images, _ = candidates
+    sound = have_area(boxes)
+    at = (sound & (scores >= min_score)).nonzero()[:, 0]
+    kept = candidates.take(at[suppress(boxes[at], scores[at], labels[at], images[at], sizes, iou, limit)])
+    if vote_iou is None:
+        return kept
+    voters = sound & (scores >= _LEAST_VOTER)  # not `min_score`, which so never moves a box
+    if torch.compiler.is_exporting():
+        voted = _vote(kept, candidates.take(voters.nonzero()[:, 0]), vote_iou)
+    else:  # an image at a time, so that memory does not grow with the square of the batch
+        voted = torch.empty_like(kept.boxes)
+        for image in range(len(sizes)):
+            own = kept.images == image
+            voted[own] = _vote(kept.take(own), candidates.take(voters & (images == image)), vote_iou)
+    return kept._replace(boxes=clip(voted, sizes[kept.images]))
+
+
+def _vote(kept: Detections, voters: Detections, iou: float) -> Tensor:
+    """Each box as the mean, by squared score, of those of its class that overlap it (Gidaris and Komodakis 2015)."""
+    alike = (kept.labels[:, None] == voters.labels) & (kept.images[:, None] == voters.images)
+    weights = (alike & (paired_iou(kept.boxes[:, None], voters.boxes) > iou)).float() * voters.scores.square()
+    sums = torch.stack([(weights * edge).sum(1) for edge in voters.boxes.unbind(1)], 1)  # autocast would round `@`
+    total = weights.sum(1, keepdim=True)
+    return torch.where(total > 0, sums / total, kept.boxes)
+
+
+def pool(
+    levels: Sequence[Tensor], strides: Sequence[float], boxes: Tensor, images: Tensor, side: int, cells: int
+) -> Tensor:
+    """(N, C, side, side) by RoIAlign, each box from the coarsest level where its side covers that many `cells`.
 
     torchvision's MultiScaleRoIAlign is half a cell off: it cannot pass on `aligned`.
     """
     regions = torch.cat((images[:, None].float(), boxes), 1)
-    area = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+    area = _area(boxes[:, :2], boxes[:, 2:])
     chosen = torch.zeros_like(images)
     for stride in strides[1:]:
-        chosen = chosen + (area >= (_CELLS * stride) ** 2)
+        chosen = chosen + (area >= (cells * stride) ** 2)
     pooled = boxes.new_zeros(boxes.shape[0], side, side, levels[0].shape[1])
     for index, (level, stride) in enumerate(zip(levels, strides, strict=True)):
         rows = (chosen == index).nonzero()[:, 0]
@@ -90,6 +125,11 @@ def pool(levels: Sequence[Tensor], strides: Sequence[float], boxes: Tensor, imag
 
 
 def paired_iou(a: Tensor, b: Tensor) -> Tensor:
-    """The IoU of each box of `a` with the one beside it in `b`."""
-    shared = (torch.minimum(a[:, 2:], b[:, 2:]) - torch.maximum(a[:, :2], b[:, :2])).clamp(min=0).prod(1)
-    return shared / ((a[:, 2:] - a[:, :2]).prod(1) + (b[:, 2:] - b[:, :2]).prod(1) - shared)
+    """The IoU of each box of `a` with the one beside it in `b`. Their shapes (..., 4) broadcast."""
+    shared = _area(torch.maximum(a[..., :2], b[..., :2]), torch.minimum(a[..., 2:], b[..., 2:]))
+    return shared / (_area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - shared)
+
+
+def _area(starts: Tensor, ends: Tensor) -> Tensor:
+    sides = (ends - starts).clamp(min=0)
+    return sides[..., 0] * sides[..., 1]

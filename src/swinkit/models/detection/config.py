@@ -21,6 +21,7 @@ class DetectorConfig(DenseConfig):
     anchor_scale: float = 8.0  # an anchor's side, in strides
     box_convs: int = 0  # in each box head, or in each of ATSS's two towers
     iou_scores: bool = False  # weight a score by its box's predicted IoU; otherwise ATSS weights it by centredness
+    vote_iou: float | None = None  # a detection's box is the mean of its class's that overlap it this much
     max_detections: int = 100  # an image, unless a call asks for another number
 
     # The rest is for rcnn and cascade.
@@ -34,9 +35,12 @@ class DetectorConfig(DenseConfig):
     class_boxes: bool = True  # each class refines a region in its own way
     box_loss: BoxLoss = "l1"
     mask_stride: int = 4  # the finest level that masks are read from
+    mask_cells: int = 14  # a mask is read from the coarsest level where its box is this many cells across
     mask_convs: int = 4
     mask_heads: int = 1  # this many of the last stages train one, and their masks are averaged
     mask_samples: int = 128  # the most regions of an image that a mask head trains on
+    refined_masks: bool = False  # it trains on them as their stage has refined them, which is how it will see them
+    mask_weight: float = 1.0  # of its loss
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,7 +49,7 @@ class DetectorConfig(DenseConfig):
             require(value in kinds, f"{name} must be one of {', '.join(kinds)}, not {value!r}")
         counts(self, "width", "box_samples", least=2)
         counts(self, "min_stride", "max_stride", "proposals", "box_fcs", "fc_width")
-        counts(self, "max_detections", "mask_stride", "mask_heads", "mask_samples")
+        counts(self, "max_detections", "mask_stride", "mask_cells", "mask_heads", "mask_samples")
         counts(self, "box_convs", "jittered_boxes", "mask_convs", least=0)
         require(self.backbone == as_backbone(self.backbone), "a detector's Swin needs output_norms on every stage")
         require(not (self.masks and self.head == "atss"), "the atss head finds no masks; rcnn and cascade do")
@@ -53,9 +57,13 @@ class DetectorConfig(DenseConfig):
         require(self.anchor_scale >= 1, f"anchor_scale must be at least 1, not {self.anchor_scale}")
         require(0 < self.anchor_iou < 1, f"anchor_iou must be between 0 and 1, not {self.anchor_iou}")
         require(
+            self.vote_iou is None or 0 < self.vote_iou < 1, f"vote_iou must be between 0 and 1, not {self.vote_iou}"
+        )
+        require(
             1 <= self.positive_fraction * self.box_samples < self.box_samples,
             f"positive_fraction must leave box_samples an object and a background, not be {self.positive_fraction}",
         )
+        require(self.mask_weight > 0, f"mask_weight must be above 0, not {self.mask_weight}")
         require(self.mask_heads <= self.stages, f"mask_heads must be at most {self.stages}, one a stage")
 
     @property
@@ -84,6 +92,7 @@ def light_config(backbone: Config, num_classes: int, *, head: Head = "rcnn", mas
         norm=True,
         min_stride=8,
         iou_scores=True,
+        vote_iou=0.6,
     )
     if head == "atss":
         return replace(config, box_convs=3)
@@ -100,5 +109,8 @@ def light_config(backbone: Config, num_classes: int, *, head: Head = "rcnn", mas
         fc_width=256,
         class_boxes=False,
         box_loss="giou",
+        mask_cells=28,
         mask_samples=12,
+        refined_masks=True,
+        mask_weight=2.0,
     )

@@ -78,7 +78,9 @@ class Detector(DenseNetwork):
             results.append(result)
         return results
 
-    def flat(self, x: Tensor, *, min_score: float = MIN_SCORE, max_detections: int | None = None) -> tuple[Tensor, ...]:
+    def flat(
+        self, x: Tensor, *, min_score: float | Tensor = MIN_SCORE, max_detections: int | None = None
+    ) -> tuple[Tensor, ...]:
         """A whole batch's detections as the tensors that `flat_outputs` names, masks unpasted. This is what exports."""
         found = self._detect(x, _whole(x), min_score, max_detections)
         return tuple(getattr(found, name) for name in self.flat_outputs)
@@ -87,12 +89,13 @@ class Detector(DenseNetwork):
         """Terms to sum. A target has `boxes` and `labels`, and may have `masks` (N, H, W), blank where unknown."""
         x, sizes = _batch(x, sizes)
         require(len(targets) == len(x), f"{len(x)} images need as many targets, not {len(targets)}")
-        targets = [_checked(target, self.config.num_classes) for target in targets]
+        targets = [_checked(*pair, self.config.num_classes) for pair in zip(targets, sizes.tolist(), strict=True)]
         return self.head.losses(self.neck(self.features(x)), sizes, targets)
 
-    def _detect(self, x: Tensor, sizes: Tensor, min_score: float, max_detections: int | None) -> Detections:
+    def _detect(self, x: Tensor, sizes: Tensor, min_score: float | Tensor, max_detections: int | None) -> Detections:
         limit = self.config.max_detections if max_detections is None else max_detections
-        require(0 <= min_score <= 1, f"min_score must be from 0 to 1, not {min_score}")
+        if not isinstance(min_score, Tensor):  # an export holds it as one
+            require(0 <= min_score <= 1, f"min_score must be from 0 to 1, not {min_score}")
         require(limit >= 1, f"max_detections must be at least 1, not {limit}")
         levels = self.neck(self.features(x))
         return _with_failures(self.head(levels, sizes, min_score, limit), levels[0])
@@ -130,12 +133,14 @@ def _whole(x: Tensor) -> Tensor:
     return torch.stack([x.new_full(x.shape[:1], side, dtype=torch.float32) for side in x.shape[2:]], 1)
 
 
-def _checked(target: Target, num_classes: int) -> Target:
+def _checked(target: Target, size: list[float], num_classes: int) -> Target:
     """Boxes without area would make the losses NaN, and a label of `num_classes` would train as background."""
     boxes, labels = target["boxes"].as_subclass(Tensor).float().reshape(-1, 4), target["labels"].long()
     checked = {"boxes": boxes, "labels": labels}
     if "masks" in target and len(boxes):
-        checked["masks"] = target["masks"].as_subclass(Tensor)
+        checked["masks"] = masks = target["masks"].as_subclass(Tensor)
+        covers = masks.ndim == 3 and masks.shape[1] >= size[0] and masks.shape[2] >= size[1]
+        require(covers, f"a target's masks must be (N, H, W) and as large as its image, not {tuple(masks.shape)}")
     require(all(len(rows) == len(boxes) for rows in checked.values()), "a target needs one label, or mask, a box")
     require(bool((have_area(boxes) & boxes.isfinite().all(1)).all()), "a target's boxes must be xyxy and have area")
     require(bool(((labels >= 0) & (labels < num_classes)).all()), f"labels must be from 0 to {num_classes - 1}")

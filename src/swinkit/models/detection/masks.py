@@ -18,8 +18,12 @@ class MaskHead(nn.Module):
         self.convs = convolutions(config.width, config.mask_convs, config.norm)
         self.upsample = nn.ConvTranspose2d(config.width, config.width, 2, 2)
         self.logits = nn.Conv2d(config.width, config.num_classes, 1)
-        nn.init.normal_(self.upsample.weight, std=math.sqrt(2 / config.width))
-        start_quiet(self.logits, 0.01)
+        if config.norm:  # a norm undoes the weights' scale, and smaller ones move further in a short run
+            for weight in self.convs.parameters():
+                if weight.ndim > 1:
+                    nn.init.normal_(weight, std=(3 * weight[0].numel()) ** -0.5)
+        nn.init.normal_(self.upsample.weight, std=0.5 / math.sqrt(config.width))
+        start_quiet(self.logits, 0.5 / math.sqrt(config.width))
 
     def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
         """(N, 28, 28) logits of each region's own class, from (N, C, 14, 14)."""

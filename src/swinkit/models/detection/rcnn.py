@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.models.detection._utils import BalancedPositiveNegativeSampler, BoxCoder
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
-from swinkit.models.detection.boxes import Detections, Target, clip, have_area, paired_iou, pool, suppress
+from swinkit.models.detection.boxes import Detections, Target, clip, have_area, paired_iou, pool, select
 from swinkit.models.detection.config import DetectorConfig
 from swinkit.models.detection.layers import convolutions, start_quiet
 from swinkit.models.detection.levels import BOX_SIDE, MASK_SIDE, level_of
@@ -122,21 +122,21 @@ class RCNNHead(nn.Module):
         self.stages = nn.ModuleList(BoxStage(config, index) for index in range(config.stages))
         self.mask_heads = nn.ModuleList(MaskHead(config) for _ in range(config.mask_heads if config.masks else 0))
 
-    def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float, limit: int) -> Detections:
+    def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float | Tensor, limit: int) -> Detections:
         scored = self.rpn(levels[self.box_levels.start :])
         boxes, images = self.rpn.propose(scored, sizes, max(self.config.proposals, 2 * limit))
         boxes, scores = self.classify(levels, boxes, images, sizes)
-        rows, labels = ((scores >= min_score) & have_area(boxes)).nonzero().unbind(1)
-        boxes, scores, images = boxes[rows, labels], scores[rows, labels], images[rows]
-        at = suppress(boxes, scores, labels, images, sizes, _NMS_IOU, limit)
-        found = Detections(boxes[at], scores[at], labels[at], images[at])
+        labels = torch.arange(self.config.num_classes, device=images.device).expand_as(scores)
+        images = images[:, None].expand_as(scores)
+        candidates = Detections(boxes.flatten(0, 1), scores.flatten(), labels.flatten(), images.flatten())
+        found = select(candidates, sizes, min_score, _NMS_IOU, self.config.vote_iou, limit)
         return found._replace(masks=self._masks(levels, found)) if self.mask_heads else found
 
     def classify(self, levels: list[Tensor], boxes: Tensor, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         """For each proposal and class, the last stage's box (N, classes, 4) and all stages' score (N, classes)."""
         boxes, images, votes = _with_spare(boxes), _with_spare(images), []
         for stage in self._stages():
-            logits, deltas, iou = stage(self._pool(levels, self.box_levels, boxes, images, BOX_SIDE))
+            logits, deltas, iou = stage(self._pool_boxes(levels, boxes, images))
             votes.append(logits)
             if stage is not self.stages[-1]:
                 boxes = stage.refine(boxes, logits, deltas, sizes[images])
@@ -157,39 +157,44 @@ class RCNNHead(nn.Module):
         mask_heads = [None] * (len(self.stages) - len(self.mask_heads)) + list(self.mask_heads)
         for stage, mask_head in zip(self._stages(), mask_heads, strict=True):
             regions, proposed = stage.sample(proposals, targets)
-            logits, deltas, iou = stage(self._pool(levels, self.box_levels, regions.boxes, regions.images, BOX_SIDE))
+            logits, deltas, iou = stage(self._pool_boxes(levels, regions.boxes, regions.images))
             own = stage.losses(regions, logits, deltas, iou)
+            boxes = stage.refine(regions.boxes, logits, deltas.detach(), sizes[regions.images])
             if mask_head is not None:
-                own["mask"] = self._mask_loss(mask_head, levels, regions, targets)
+                outlined = regions._replace(boxes=boxes) if self.config.refined_masks else regions
+                own["mask"] = self.config.mask_weight * self._mask_loss(mask_head, levels, outlined, targets)
             for name, loss in own.items():  # a mask head or an IoU that no other stage has counts in full
                 shared = name in ("class", "box") or (name == "mask" and len(self.mask_heads) > 1)
                 losses[name] = losses.get(name, 0) + loss * (stage.loss_weight if shared else 1)
-            boxes = stage.refine(regions.boxes, logits, deltas.detach(), sizes[regions.images])
             proposed &= have_area(boxes)  # the next stage adds the true boxes afresh
             proposals = [boxes[proposed & (regions.images == image)] for image in range(len(targets))]
         return losses
 
     def _masks(self, levels: list[Tensor], found: Detections) -> Tensor:
         boxes, images, labels = _with_spare(found.boxes), _with_spare(found.images), _with_spare(found.labels)
-        pooled = self._pool(levels, self.mask_levels, boxes, images, MASK_SIDE // 2)
+        pooled = self._pool_masks(levels, boxes, images)
         return torch.stack([head(pooled, labels).sigmoid() for head in self.mask_heads]).mean(0)[:-1]
 
     def _mask_loss(self, head: nn.Module, levels: list[Tensor], regions: Regions, targets: Sequence[Target]) -> Tensor:
         chosen, wanted = [regions.images[:0]], [regions.boxes.new_zeros(0, MASK_SIDE, MASK_SIDE)]
         for image, target in enumerate(targets):
             if "masks" in target:
-                at = ((regions.images == image) & (regions.objects >= 0)).nonzero()[:, 0]
+                at = ((regions.images == image) & (regions.objects >= 0) & have_area(regions.boxes)).nonzero()[:, 0]
                 at = at[target["masks"].flatten(1).any(1).bool()[regions.objects[at]]]  # a blank mask is no mask
                 at = at[torch.randperm(len(at), device=at.device)[: self.config.mask_samples]]
                 chosen.append(at)
                 wanted.append(crop_masks(target["masks"], regions.objects[at], regions.boxes[at]))
         at = torch.cat(chosen)
-        pooled = self._pool(levels, self.mask_levels, regions.boxes[at], regions.images[at], MASK_SIDE // 2)
+        pooled = self._pool_masks(levels, regions.boxes[at], regions.images[at])
         logits = head(pooled, regions.labels[at])  # even with no regions, so that every weight has a gradient
         return F.binary_cross_entropy_with_logits(logits, torch.cat(wanted), reduction="sum") / max(logits.numel(), 1)
 
-    def _pool(self, levels: list[Tensor], which: slice, boxes: Tensor, images: Tensor, side: int) -> Tensor:
-        return pool(levels[which], self.strides[which], boxes, images, side)
+    def _pool_boxes(self, levels: list[Tensor], boxes: Tensor, images: Tensor) -> Tensor:
+        return pool(levels[self.box_levels], self.strides[self.box_levels], boxes, images, BOX_SIDE, 2 * BOX_SIDE)
+
+    def _pool_masks(self, levels: list[Tensor], boxes: Tensor, images: Tensor) -> Tensor:
+        which = self.mask_levels
+        return pool(levels[which], self.strides[which], boxes, images, MASK_SIDE // 2, self.config.mask_cells)
 
     def _stages(self) -> list[BoxStage]:
         return list(self.stages)  # type: ignore[arg-type]
