@@ -1,4 +1,8 @@
 import json
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -10,6 +14,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import swinkit
 from swinkit import ops
 from swinkit.cli import main
+from swinkit.models import build
+from swinkit.models.detection import light_config, paper_config
+from swinkit.models.network import as_backbone
+from swinkit.models.upernet import UperNetConfig
+from swinkit.weights import PRESETS
+from swinkit.weights.checkpoint import skeleton
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +55,69 @@ def test_multiply_adds_are_those_that_torch_counts(make):
     assert 2 * swinkit.info(model, size=(64, 96))["multiply_adds"] == counter.get_total_flops()
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "millions", "billions"),
+    [
+        ("upernet_swin_t", (512, 2048), 60, 945),
+        ("upernet_swin_s", (512, 2048), 81, 1038),
+        ("mask_rcnn_swin_t", (800, 1280), 48, 267),
+        ("cascade_mask_rcnn_swin_t", (800, 1280), 86, 745),
+        ("cascade_mask_rcnn_swin_b", (800, 1280), 145, 982),
+        ("atss_swin_t", (800, 1280), 36, 215),
+    ],
+)
+def test_the_papers_counts_for_dense_tasks(name, size, millions, billions):
+    """Their multiply-adds are a little more, since ours leave out padded tokens, norms and upsampling."""
+    report = swinkit.info(name, size=size)
+    assert report["parameters"] == sum(parameter.numel() for parameter in skeleton(PRESETS[name].config).parameters())
+    assert round(report["parameters"] / 1e6) == millions
+    assert 0.97 * billions < report["multiply_adds"] / 1e9 < billions
+
+
+def detector(sizes, **choices):
+    """A head runs on one spare row, so these 199 proposals are the 200 that `info` counts."""
+    return lambda backbone: replace(sizes(backbone, 3, **choices), width=8, fc_width=16, proposals=199, anchor_scale=1)
+
+
+@pytest.mark.parametrize("backbone", [lambda: tiny_swin(depths=(1, 1, 1), heads=(1, 2, 4), window=(2,) * 3), tiny_vit])
+@pytest.mark.parametrize(
+    "design",
+    [
+        lambda backbone: UperNetConfig(backbone=as_backbone(backbone), num_classes=3, width=8, pool_sizes=(1, 5)),
+        lambda backbone: UperNetConfig(backbone=as_backbone(backbone), num_classes=3, width=8, auxiliary_width=0),
+        detector(paper_config),
+        detector(paper_config, head="cascade", masks=True),
+        detector(paper_config, head="atss"),
+        detector(light_config, masks=True),
+        detector(light_config, head="cascade"),
+        detector(light_config, head="atss"),
+    ],
+)
+@torch.no_grad()
+def test_a_dense_heads_counts_are_torchs(backbone, design):
+    model, x = build(design(backbone().config)).eval(), torch.randn(1, 3, 91, 130)
+    with FlopCounterMode(display=False) as whole, sdpa_kernel(SDPBackend.MATH):
+        model(x, **({"min_score": 0, "max_detections": 99, "paste": False} if model.task == "detect" else {}))
+    with FlopCounterMode(display=False) as first, sdpa_kernel(SDPBackend.MATH):
+        model.backbone.features(x)
+    flops = Counter(whole.get_flop_counts()["Global"]) - Counter(first.get_flop_counts()["Global"])
+    report = swinkit.info(model, size=(91, 130))
+    # Other products only pool.
+    assert 2 * report["head"]["multiply_adds"] == flops[torch.ops.aten.convolution] + flops[torch.ops.aten.addmm]
+    assert report["multiply_adds"] == report["head"]["multiply_adds"] + sum(
+        s["multiply_adds"] for s in report["stages"]
+    )
+    assert swinkit.info(model)["parameters"] == sum(parameter.numel() for parameter in model.parameters())
+    assert report["task"] == model.task
+
+
+def test_info_imports_neither_torchvision_nor_the_compiler():
+    code = (
+        "import sys, swinkit; swinkit.info('upernet_swin_t'); print({'torchvision', 'torch._dynamo'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
 @pytest.mark.parametrize("make", [tiny_swin, tiny_vit])
 def test_shapes_and_parameters_are_the_models(tmp_path, make):
     model = make()
@@ -63,6 +136,9 @@ def test_the_command(capsys):
 
     text = run()
     for fact in ("28,288,354", "4.5 G", "768 x 7 x 7", "MIT", "google/vit-base-patch16-224"):
+        assert fact in text
+    text = run("--model", "mask_rcnn_swin_t", "--size", "64x96")
+    for fact in ("detect", "3 x 64 x 96", "rcnn with masks, 256 wide", "800x1333", "no published weights"):
         assert fact in text
     report = json.loads(run("--model", "swin_b", "--size", "384", "--window", "12", "--json"))
     twin = next(preset for preset in report["presets"] if preset["name"] == "swin_b_384")

@@ -1,6 +1,6 @@
 """`swinkit.info`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from os import PathLike
 from typing import Any
@@ -10,7 +10,8 @@ from torch import nn
 from swinkit import ops
 from swinkit._device import pick_device
 from swinkit._errors import SwinkitError
-from swinkit.models import Config, SwinConfig
+from swinkit.models import Config, DenseConfig, SwinConfig
+from swinkit.models.costs import head_costs
 from swinkit.weights import PRESETS, adapt, is_preset, loading, saved
 from swinkit.weights.architecture import map_sizes
 from swinkit.weights.checkpoint import Checkpoint, Unusable, skeleton
@@ -27,31 +28,30 @@ def info(
     chosen = pick_device(device)
     outline = _outline(model, overrides)
     config, preprocessing = outline.config, outline.preprocessing
-    stages = _stages(config, preprocessing.size)
     preset = PRESETS[str(model)] if is_preset(model) else None
     return {
         "model": type(model).__name__ if isinstance(model, nn.Module) else str(model),
         "source": preset and preset.source,
         "licence": preset and preset.licence,
+        "task": saved.task_of(config),
         "architecture": saved.describe(config),
         "preprocessing": asdict(preprocessing),
         "size": preprocessing.size,
-        "stages": stages,
-        "parameters": _parameters(config),
-        "multiply_adds": _multiply_adds(config, preprocessing.size),
+        "stages": _stages(_backbone(config), preprocessing.size),
+        "head": head_costs(config, preprocessing.size),
+        **_costs(config, preprocessing.size),
         "device": str(chosen),
         "kernel": ops.kernel_name(chosen),
         "presets": [
             {
                 "name": name,
+                "task": saved.task_of(preset.config),
                 "size": preset.preprocessing.size,
-                "parameters": _parameters(preset.config),
-                "multiply_adds": _multiply_adds(preset.config, preset.preprocessing.size),
+                **_costs(preset.config, preset.preprocessing.size),
                 "source": preset.source,
                 "licence": preset.licence,
             }
             for name, preset in PRESETS.items()
-            if isinstance(preset.config, Config)
         ],
     }
 
@@ -69,6 +69,18 @@ def _outline(model: nn.Module | str | PathLike[str], overrides: dict[str, Any]) 
     else:
         return loading.read(model, overrides)
     return adapt.apply(checkpoint, adapt.Overrides.of(overrides))
+
+
+def _backbone(config: Config | DenseConfig) -> Config:
+    return config.backbone if isinstance(config, DenseConfig) else replace(config, num_classes=0)
+
+
+def _costs(config: Config | DenseConfig, size: tuple[int, int]) -> dict[str, int]:
+    backbone, head = _backbone(config), head_costs(config, size)
+    return {
+        "parameters": _parameters(backbone) + head["parameters"],
+        "multiply_adds": sum(stage["multiply_adds"] for stage in _stages(backbone, size)) + head["multiply_adds"],
+    }
 
 
 @cache
@@ -101,8 +113,3 @@ def _stages(config: Config, size: tuple[int, int]) -> list[dict[str, Any]]:
             }
         )
     return stages
-
-
-def _multiply_adds(config: Config, size: tuple[int, int]) -> int:
-    stages, heads = _stages(config, size), 1 + getattr(config, "distilled", False)
-    return sum(stage["multiply_adds"] for stage in stages) + heads * stages[-1]["shape"][0] * config.num_classes

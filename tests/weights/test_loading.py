@@ -210,6 +210,23 @@ def test_a_preset_downloads_what_timm_publishes_and_only_once(served, monkeypatc
     assert swinkit.load(preset.source).config == model.config
 
 
+def test_a_segmenters_preset_downloads_its_labels_too_and_only_once(served):
+    peer = peers.transformers_upernet(id2label=dict(enumerate("abcde")))
+    peer.save_pretrained(served.root / "openmmlab/upernet-swin-tiny")
+    transformers.SegformerImageProcessor().save_pretrained(served.root / "openmmlab/upernet-swin-tiny")
+    for name in ("openmmlab/upernet-swin-tiny", "upernet_swin_t"):
+        served.asked.clear()
+        model = swinkit.load(name)
+        assert_same_logits(model, peer, images(45, 64))
+        assert (model.labels, model.preprocessing) == (tuple("abcde"), PRESETS["upernet_swin_t"].preprocessing)
+        assert bool(served.asked) == ("/" in name)
+
+
+def test_an_exported_model_is_named_as_such(hub):
+    with pytest.raises(UsageError, match="is an exported model"):
+        swinkit.load("runs/a.ONNX")
+
+
 def test_a_shard_outside_the_folder_is_refused(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b.safetensors"}}')
     with pytest.raises(SwinkitError, match="files beside it"):

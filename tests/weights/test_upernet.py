@@ -84,6 +84,13 @@ def test_other_settings(tmp_path, backbone, arguments, auxiliary):
     assert (model.config.auxiliary_width, model.labels) == (auxiliary, None)
 
 
+@pytest.mark.parametrize(("reduced", "ids"), [(True, tuple("12345")), (False, None)])
+def test_reduced_labels_are_the_mask_values_from_1(tmp_path, reduced, ids):
+    peers.transformers_upernet().save_pretrained(tmp_path)
+    transformers.SegformerImageProcessor(do_reduce_labels=reduced).save_pretrained(tmp_path)
+    assert swinkit.load(tmp_path).label_ids == ids
+
+
 def test_a_backbone_that_is_only_named(tmp_path):
     peer = peers.transformers_upernet()
     peer.save_pretrained(tmp_path)

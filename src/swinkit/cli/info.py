@@ -3,6 +3,13 @@ from typing import Any
 import swinkit
 from swinkit.cli import options, output
 
+_FITTED = "images are scaled to fit, in either orientation"
+_FRAMINGS = {  # with a `resize`, and without
+    "classify": ("short side to {}, centre crop", "squashed"),
+    "segment": ("the training crop; short side to {}", "the training crop; images keep their resolution"),
+    "detect": (_FITTED, _FITTED),
+}
+
 
 @options.with_load_overrides
 def info(
@@ -17,14 +24,18 @@ def info(
     if json:
         output.print_json(report)
         return
-    preprocessing = report["preprocessing"]
-    framing = f"short side to {preprocessing['resize']}, centre crop" if preprocessing["resize"] else "squashed"
+    preprocessing, architecture, head = report["preprocessing"], report["architecture"], report["head"]
+    resized, otherwise = _FRAMINGS[report["task"]]
+    framing = resized.format(preprocessing["resize"]) if preprocessing["resize"] else otherwise
     facts = {
         "model": report["model"] + (f" ({report['source']}, {report['licence']})" if report["source"] else ""),
-        "input": f"{_shape((report['architecture']['in_channels'], *report['size']))} "
+        "task": report["task"],
+        "input": f"{_shape((len(preprocessing['mean']), *report['size']))} "
         f"({framing}, {preprocessing['interpolation']})",
         "mean, std": "; ".join(", ".join(f"{x:.4g}" for x in preprocessing[name]) for name in ("mean", "std")),
-        "classes": report["architecture"]["num_classes"],
+        "classes": architecture["num_classes"],
+        "head": f"{_head(architecture)}: {head['parameters']:,} parameters, "
+        f"{_count(head['multiply_adds'])} multiply-adds",
         "parameters": f"{report['parameters']:,}",
         "multiply-adds": _count(report["multiply_adds"]),
         "kernel": f"{report['kernel']} on {report['device']}",
@@ -47,11 +58,19 @@ def info(
             for i, s in enumerate(report["stages"], 1)
         ],
     )
-    row = "{:<18}{:>5}{:>12}{:>15}  {:<12}{}".format  # a source stays on one line, to be copied
+    row = "{:<26}{:>8}{:>12}{:>15}  {:<12}{}".format  # a source stays on one line, to be copied
     print("\n" + row("preset", "size", "parameters", "multiply-adds", "licence", "source"))
     for preset in report["presets"]:
         counts = _count(preset["parameters"]), _count(preset["multiply_adds"])
-        print(row(preset["name"], preset["size"][0], *counts, preset["licence"], preset["source"]))
+        size = "x".join(map(str, dict.fromkeys(preset["size"])))
+        print(row(preset["name"], size, *counts, preset["licence"] or "", preset["source"] or "no published weights"))
+
+
+def _head(architecture: dict[str, Any]) -> str:
+    if "backbone" not in architecture:
+        return "linear" if architecture["num_classes"] else "none"
+    masks = " with masks" if architecture.get("masks") else ""
+    return f"{architecture.get('head', architecture['type'])}{masks}, {architecture['width']} wide"
 
 
 def _shape(sides: tuple[int, ...]) -> str:

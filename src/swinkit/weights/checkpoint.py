@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.models import Config, DenseConfig, Network, Preprocessing, build
@@ -122,8 +123,15 @@ def _unwrap(model: Any) -> Network:
 def skeleton(config: Config | DenseConfig) -> Network:
     """A model whose tensors have shapes and no memory."""
     values.check_limits(config)
-    with torch.device("meta"):
+    with torch.device("meta"), _NoNormalDraws():
         return build(config)
+
+
+class _NoNormalDraws(TorchFunctionMode):
+    """On the meta device they do nothing, but they import torch's compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return kwargs["tensor"] if func is nn.init.normal_ else func(*args, **kwargs or {})
 
 
 def check_tensors(

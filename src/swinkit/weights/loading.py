@@ -77,6 +77,10 @@ def _read_preset(name: str, overrides: adapt.Overrides) -> Checkpoint:
 
 def _read_named(source: Source, overrides: adapt.Overrides) -> Checkpoint:
     name, path = os.fspath(source), Path(at_home(source))
+    if path.suffix.lower() == ".onnx" and not path.is_dir():
+        raise UsageError(
+            f"{name} is an exported model, which only predict and eval run. Give the model that it was exported from."
+        )
     if path.exists():
         path = _model_folder(path) if path.is_dir() else path
         return replace(_read_local(path, overrides, name), source=path.resolve())

@@ -58,7 +58,7 @@ def _upernet(base: SwinConfig, window: int, name: str) -> Preset:
 
 
 def _detector(base: SwinConfig, backbone: str, head: Head) -> Preset:
-    config = paper_config(replace(base, image_size=_COCO.size, keep_shift=True), 80, head=head, masks=True)
+    config = paper_config(replace(base, image_size=_COCO.size, keep_shift=True), 80, head=head, masks=head != "atss")
     return Preset(config, _COCO, None, None, backbone)
 
 
@@ -99,6 +99,7 @@ PRESETS = {
     "cascade_mask_rcnn_swin_t": _detector(_T, "swin_t", "cascade"),
     "cascade_mask_rcnn_swin_s": _detector(_S, "swin_s", "cascade"),
     "cascade_mask_rcnn_swin_b": _detector(_B, "swin_b", "cascade"),
+    "atss_swin_t": _detector(_T, "swin_t", "atss"),
 }
 
 

@@ -10,9 +10,9 @@ from torch import nn
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
 from swinkit.data.files import at_home
-from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig
+from swinkit.models import Config, DenseConfig, Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.detection.config import DetectorConfig
-from swinkit.models.network import DenseConfig, Task
+from swinkit.models.network import Task
 from swinkit.models.upernet import UperNetConfig
 from swinkit.weights import sources, values
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, skeleton
@@ -27,7 +27,15 @@ _TYPES: dict[Task, dict[str, type[Config | DenseConfig]]] = {
 }
 _NAMES = {kind: (task, name) for task, kinds in _TYPES.items() for name, kind in kinds.items()}
 # A field that is added to a config or to Preprocessing goes here, with the value that older files mean by its absence.
-_ADDED_LATER: dict[type, dict[str, Any]] = {}
+_ADDED_LATER: dict[type, dict[str, Any]] = {
+    DetectorConfig: {
+        "max_detections": 100,
+        "vote_iou": None,
+        "mask_cells": 14,
+        "refined_masks": False,
+        "mask_weight": 1.0,
+    },
+}
 
 
 def save(model: nn.Module, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
@@ -40,7 +48,12 @@ def save(model: nn.Module, folder: str | PathLike[str], *, overwrite: bool = Fal
 
 
 def write(checkpoint: Checkpoint, folder: Path, overwrite: bool) -> None:
-    record = {
+    write_folder(folder, checkpoint.state, {"config.json": record_of(checkpoint)}, overwrite)
+
+
+def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What config.json holds."""
+    return {
         "format_version": FORMAT_VERSION,
         "task": task_of(checkpoint.config),
         "architecture": describe(checkpoint.config),
@@ -49,7 +62,6 @@ def write(checkpoint: Checkpoint, folder: Path, overwrite: bool) -> None:
         "labels": checkpoint.labels,
         "label_ids": checkpoint.label_ids,
     }
-    write_folder(folder, checkpoint.state, {"config.json": record}, overwrite)
 
 
 def write_folder(folder: Path, state: State, records: dict[str, dict[str, Any]], overwrite: bool) -> None:
@@ -72,6 +84,16 @@ def describe(config: Config | DenseConfig) -> dict[str, Any]:
 
 
 def read(record: dict[str, Any], folder: sources.Folder) -> Checkpoint:
+    checkpoint, path = parse(record), folder("model.safetensors")
+    if path is None:
+        raise Unusable("model.safetensors is missing.")
+    checkpoint.state.update(sources.read_tensors(path))
+    check_tensors(checkpoint.state, skeleton(checkpoint.config).state_dict())
+    return checkpoint
+
+
+def parse(record: dict[str, Any]) -> Checkpoint:
+    """The inverse of `record_of`: a checkpoint with no tensors."""
     try:
         version = values.typed("format_version", record["format_version"], int)
         if version != FORMAT_VERSION:
@@ -82,21 +104,15 @@ def read(record: dict[str, Any], folder: sources.Folder) -> Checkpoint:
         if task not in _TYPES:
             raise Unusable(f"its task is {task!r:.60}, which this swinkit does not know. Upgrade swinkit.")
         config = _config(record, "architecture", task)
-        expected = skeleton(config).state_dict()
+        values.check_limits(config)
         preprocessing = _complete(Preprocessing, values.typed("preprocessing", record["preprocessing"], dict))
         labels, label_ids = (values.typed(key, record[key], tuple[str, ...] | None) for key in ("labels", "label_ids"))
         multi_label = values.typed("multi_label", record["multi_label"], bool)
-        checkpoint = Checkpoint(config, {}, preprocessing, labels, label_ids, multi_label)
+        return Checkpoint(config, {}, preprocessing, labels, label_ids, multi_label)
     except KeyError as error:
         raise Unusable(f"config.json lacks {error}.") from None
     except UsageError as error:
         raise Unusable(f"config.json is not valid. {error}") from None
-    path = folder("model.safetensors")
-    if path is None:
-        raise Unusable("model.safetensors is missing.")
-    checkpoint.state.update(sources.read_tensors(path))
-    check_tensors(checkpoint.state, expected)
-    return checkpoint
 
 
 def _config(parent: dict[str, Any], key: str, task: Task) -> Config | DenseConfig:

@@ -50,9 +50,12 @@ def read_folder(record: dict[str, Any], folder: sources.Folder, overrides: adapt
     tensors = sources.require_weights(folder, name)
     with published.reading_config():
         path = folder("preprocessor_config.json")
-        preprocessing = _processor(sources.read_json(path), _channels(tensors)) if path else None
+        processor = sources.read_json(path) if path else {}
+        preprocessing = _processor(processor, _channels(tensors)) if path else None
     checkpoint = _read(tensors, replace(known, preprocessing=preprocessing), head, overrides, name)
-    return replace(checkpoint, labels=labels and tuple(label.strip() for label in labels))
+    reduced = processor.get("do_reduce_labels") or processor.get("reduce_labels")  # its masks count classes from 1
+    label_ids = tuple(str(index + 1) for index in range(count)) if reduced else None
+    return replace(checkpoint, labels=labels and tuple(label.strip() for label in labels), label_ids=label_ids)
 
 
 def read_bare(tensors: State, overrides: adapt.Overrides, name: str) -> Checkpoint:

@@ -48,7 +48,7 @@ def typed(name: str, value: Any, hint: Any) -> Any:
     else:
         kind, wanted = _SCALARS[hint]
         fits = isinstance(value, kind) and isinstance(value, bool) == (hint is bool)
-        if fits and (hint is not float or abs(value) < 1e300):  # NaN fails too
+        if fits and (hint not in (int, float) or abs(value) < 1e300):  # NaN fails too
             return hint(value)
     raise UsageError(f"{name} takes {wanted}, not {value!r:.60}.")
 
