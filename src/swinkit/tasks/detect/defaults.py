@@ -89,10 +89,13 @@ def image_size(survey: Survey, options: TrainOptions, on_cpu: bool) -> Size:
     return size
 
 
-def new_heads(backbone: Config, survey: Survey, head: Head, size: Size, on_cpu: bool) -> DetectorConfig:
-    """The paper's heads where there are the images and the time to train them, else light ones."""
-    design = light_config if on_cpu or survey.images < 5_000 else paper_config
-    config = design(backbone, 1, head=head)
+def wants_light_heads(survey: Survey, on_cpu: bool) -> bool:
+    """The paper's heads need many images, and the time to train on them."""
+    return on_cpu or survey.images < 5_000
+
+
+def new_heads(backbone: Config, survey: Survey, head: Head, size: Size, light: bool) -> DetectorConfig:
+    config = (light_config if light else paper_config)(backbone, 1, head=head)
     is_tiny = survey.small * min(fitted(survey.size, size)) < 2 * config.min_stride
     return replace(config, min_stride=4 if is_tiny else config.min_stride)
 

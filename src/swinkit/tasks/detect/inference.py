@@ -124,9 +124,12 @@ def _found(output: Mapping[str, Tensor], source: Prepared) -> Found | None:
     sides = torch.tensor(source.size[::-1]).repeat(2)
     boxes = (output["boxes"].float() / torch.tensor(source.image.shape[:0:-1]).repeat(2)).clamp(0, 1) * sides
     masks = None
-    if "masks" in output:  # pasted one at a time, since the image may be huge
-        pasted = (
-            paste_masks(*pair, source.size) for pair in zip(output["masks"][:, None], boxes[:, None], strict=True)
-        )
-        masks = [rle.encode(pixels[0].numpy()) for pixels in pasted]
+    if "masks" in output:
+        masks = [_encoded(mask, box, source.size) for mask, box in zip(output["masks"], boxes, strict=True)]
     return Found(source.size, boxes.numpy(), output["scores"].float().numpy(), output["labels"].numpy(), masks)
+
+
+def _encoded(mask: Tensor, box: Tensor, size: Size) -> rle.Rle:
+    """Probabilities over a box as a whole image's RLE. That runs down the columns, so it is pasted transposed."""
+    columns = paste_masks(mask.T[None], box[None, [1, 0, 3, 2]], size[::-1])[0]
+    return rle.encode(columns.numpy().T.view(np.uint8))

@@ -20,7 +20,7 @@ from swinkit.models import backbone_of
 from swinkit.models.detection.detector import Detector
 from swinkit.tasks.detect.augment import Augmentation
 from swinkit.tasks.detect.carrying import carry_heads
-from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, with_room
+from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, wants_light_heads, with_room
 from swinkit.tasks.detect.examples import AnnotatedImages, TrainingImages
 from swinkit.tasks.detect.inference import Found, detect
 from swinkit.tasks.detect.metrics import score
@@ -46,10 +46,14 @@ class Training(TrainingTask[ObjectDataset]):
         survey, on_cpu = self._survey, pick_device(options.device).type == "cpu"
         old = start if isinstance(start, Detector) else None
         size = options.size or (old.preprocessing.size if old else image_size(survey, options, on_cpu))
-        if old and options.head in (None, old.config.head):
-            config = old.config
+        if old is None:
+            light = wants_light_heads(survey, on_cpu)
+            config = new_heads(backbone_of(start).config, survey, options.head or "rcnn", size, light)
+        elif options.head and options.head != old.config.head:  # one that fits the old pyramid
+            config = new_heads(old.config.backbone, survey, options.head, size, light=old.config.norm)
+            config = replace(config, width=old.config.width)
         else:
-            config = new_heads(backbone_of(start).config, survey, options.head or "rcnn", size, on_cpu)
+            config = old.config
         if survey.masks and config.head == "atss":
             log.warning("The atss head finds no masks, so it learns only the data's boxes.")
         config = replace(
