@@ -17,8 +17,10 @@ from swinkit.weights.checkpoint import Checkpoint, Unusable
 
 logger = logging.getLogger("swinkit")
 
-_PEERS = {peer.__name__: peer for peer in (peers.official, peers.timm, peers.torchvision, peers.transformers)}
-_WRITERS: dict[str, dict[str, Callable[[Checkpoint], peers.Converted]]] = {
+Writers = dict[str, Callable[[Checkpoint], peers.Converted]]
+
+_PEERS: Writers = {peer.__name__: peer for peer in (peers.official, peers.timm, peers.torchvision, peers.transformers)}
+_WRITERS: dict[str, Writers] = {
     "classify": _PEERS,
     "segment": {"transformers": upernet.transformers},
     "detect": {},

@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+import torch._dynamo
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 from torch import Tensor, nn
@@ -36,7 +37,8 @@ def trace(
     inputs = {INPUT: torch.empty(shape)} | ({MIN_SCORE_NAME: torch.empty(())} if model.task == "detect" else {})
     dynamic = [{axis: torch.export.Dim.DYNAMIC for axis, fixed in free.items() if fixed is None}, {}][: len(inputs)]
     outputs = list(getattr(model, "flat_outputs", ["logits" if model.config.num_classes else "embedding"]))
-    with torch.no_grad(), _quietly():
+    # ONNX has no assertions, and the bounds that torch asserts on a detector's counts overflow int64.
+    with torch.no_grad(), _quietly(), torch._dynamo.config.patch(do_not_emit_runtime_asserts=True):
         program = torch.export.export(_Tensors(model), tuple(inputs.values()), dynamic_shapes=dynamic, strict=False)
         exported = torch.onnx.export(
             program, input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False, optimize=False

@@ -1,4 +1,4 @@
-"""Half precision, as autocast has it: the products and the weights in fp16, and all else in fp32.
+"""Half precision, as autocast has it: the layers and their activations in fp16, and all else in fp32.
 
 Norms, softmax, residual sums and box arithmetic so keep their range, and so do the graph's input and outputs.
 """
@@ -10,11 +10,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from swinkit._errors import SwinkitError
 from swinkit.exporting.nodes import PRODUCTS, Nodes, constant_of, replace
 
-_FOLLOWERS = ("Reshape", "Transpose", "Gather", "Relu")  # exact in either type, so they take what comes
-
 
 def to_half(model: ir.Model) -> None:
-    graph = model.graph
     halves: dict[ir.Value, ir.Value] = {}  # each fp32 value's fp16 twin
     computed: set[ir.Value] = set()  # the fp32 values that are only casts of their twins
 
@@ -26,19 +23,24 @@ def to_half(model: ir.Model) -> None:
             halves[value] = op.Cast(value, to=ir.DataType.FLOAT16) if array is None else op.constant(array.astype("f2"))
         return halves[value]
 
-    for index, node in enumerate(list(graph)):
+    for index, node in enumerate(list(model.graph)):
         inputs = [value for value in node.inputs if value is not None]
-        if node.op_type in PRODUCTS and any(value in computed or constant_of(value) is not None for value in inputs):
-            count = len(inputs)
-        elif node.op_type in _FOLLOWERS and inputs[0] in computed:
-            count = 1
-        else:
-            continue
-        op = Nodes(node, f"half{index}")
-        operands = [half(value, op) for value in inputs[:count]] + inputs[count:]
-        twin = getattr(op, node.op_type)(*operands, **node.attributes)
-        cast = op.Cast(twin, to=ir.DataType.FLOAT)
-        replace(node, cast)
-        halves[cast] = twin
-        computed.add(cast)
+        kinds = ["half" if each in computed else "full" if constant_of(each) is None else "fixed" for each in inputs]
+        if count := _half_inputs(node.op_type, kinds):
+            op = Nodes(node, f"half{index}")
+            operands = [half(value, op) for value in inputs[:count]] + inputs[count:]
+            twin = getattr(op, node.op_type)(*operands, **node.attributes)
+            replace(node, cast := op.Cast(twin, to=ir.DataType.FLOAT))
+            halves[cast] = twin
+            computed.add(cast)
     RemoveUnusedNodesPass()(model)
+
+
+def _half_inputs(op_type: str, kinds: list[str]) -> int:
+    """How many of a node's inputs become fp16, given what each is now. 0 leaves the node in fp32."""
+    if op_type in PRODUCTS:
+        return len(kinds) if set(kinds) != {"full"} else 0
+    if op_type in ("Reshape", "Transpose", "Gather", "Relu", "Erf"):
+        return int(kinds[0] == "half")
+    is_bias_or_gelu = op_type in ("Add", "Div", "Mul") and sorted(kinds) == ["fixed", "half"]
+    return 2 if is_bias_or_gelu or (op_type == "Mul" and kinds == ["half", "half"]) else 0

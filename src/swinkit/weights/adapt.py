@@ -149,7 +149,7 @@ def _changed(config: Config | DenseConfig, **changes: Any) -> Any:
 
 def _resize(checkpoint: Checkpoint, size: tuple[int, int]) -> Checkpoint:
     config, state = _changed(checkpoint.config, image_size=size), dict(checkpoint.state)
-    old, new = patch_grid(checkpoint.config), patch_grid(config)
+    old, new = patch_grid(checkpoint.trunk), patch_grid(config)
     if "pos_embed" in state and old != new:
         tokens = state["pos_embed"][0].float()
         prefix, antialias = len(tokens) - old[0] * old[1], isinstance(config, ViTConfig) and config.antialias

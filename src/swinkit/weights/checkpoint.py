@@ -48,15 +48,19 @@ class Checkpoint:
         model.labels, model.label_ids, model.source = self.labels, self.label_ids, self.source
         return model.eval()
 
+    @property
+    def trunk(self) -> Config:
+        """The config of the Swin or ViT that it is or holds."""
+        return self.config.backbone if isinstance(self.config, DenseConfig) else self.config
+
     def backbone(self) -> "Checkpoint":
         """A segmenter's or a detector's, as a model of its own."""
-        assert isinstance(self.config, DenseConfig)
         state = {key.removeprefix(BACKBONE): t for key, t in self.state.items() if key.startswith(BACKBONE)}
-        return Checkpoint(self.config.backbone, state, self.preprocessing)
+        return Checkpoint(self.trunk, state, self.preprocessing)
 
     def with_backbone(self, backbone: "Checkpoint") -> "Checkpoint":
-        assert isinstance(self.config, DenseConfig) and not isinstance(backbone.config, DenseConfig)
-        config = replace(self.config, backbone=backbone.config)
+        assert isinstance(self.config, DenseConfig)
+        config = replace(self.config, backbone=backbone.trunk)
         state = self.state | {BACKBONE + key: tensor for key, tensor in backbone.state.items()}
         return replace(self, config=config, state=state, preprocessing=backbone.preprocessing)
 

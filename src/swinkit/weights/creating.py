@@ -49,13 +49,14 @@ def _preset(name: Any) -> Preset:
 def _on_backbone(dense: Preset, name: Any) -> Preset:
     """The head and the size of one preset, on the backbone of another."""
     other = _preset(name)
+    assert isinstance(dense.config, DenseConfig)
     if isinstance(other.config, DenseConfig):
         raise UsageError(f"backbone takes a classifier's preset, such as swin_t or vit_b16, not {name}.")
     backbone = replace(as_backbone(other.config), image_size=dense.config.image_size)
     if isinstance(backbone, SwinConfig):
         backbone = replace(backbone, keep_shift=True)
     preprocessing = replace(dense.preprocessing, mean=other.preprocessing.mean, std=other.preprocessing.std)
-    return dense._replace(config=replace(dense.config, backbone=backbone), preprocessing=preprocessing)  # type: ignore[call-arg]
+    return dense._replace(config=replace(dense.config, backbone=backbone), preprocessing=preprocessing)
 
 
 def _dense_design(base: DenseConfig, fields: dict[str, Any]) -> DenseConfig:

@@ -25,7 +25,7 @@ class Converted:
 
 
 def official(checkpoint: Checkpoint) -> Converted:
-    config = checkpoint.config
+    config = checkpoint.trunk
     if isinstance(config, ViTConfig):  # DeiT's classes extend timm's
         name = "DistilledVisionTransformer" if config.distilled else "VisionTransformer"
         return Converted(tensors(checkpoint, layouts.TIMM_VIT), f"models.{name}", _timm_arguments(config))
@@ -41,7 +41,7 @@ def official(checkpoint: Checkpoint) -> Converted:
 
 
 def timm(checkpoint: Checkpoint) -> Converted:
-    config, preprocessing = checkpoint.config, checkpoint.preprocessing
+    config, preprocessing = checkpoint.trunk, checkpoint.preprocessing
     arguments = _timm_arguments(config)
     whole_patches(config, config.patch_size)
     if isinstance(config, ViTConfig):
@@ -82,7 +82,7 @@ def timm(checkpoint: Checkpoint) -> Converted:
 
 
 def torchvision(checkpoint: Checkpoint) -> Converted:
-    config = checkpoint.config
+    config = checkpoint.trunk
     require(config, in_channels=(3,), qkv_bias=(True,))
     whole_patches(config, config.patch_size)
     if not config.num_classes:
@@ -111,7 +111,7 @@ def torchvision(checkpoint: Checkpoint) -> Converted:
 
 
 def transformers(checkpoint: Checkpoint) -> Converted:
-    config = checkpoint.config
+    config = checkpoint.trunk
     if isinstance(config, ViTConfig):
         require(config, position=("absolute",))
         whole_patches(config, config.patch_size)
@@ -197,7 +197,7 @@ def _norm_layer(config: Config) -> dict[str, Any]:
 
 
 def tensors(checkpoint: Checkpoint, layout: layouts.Layout, buffers: State | None = None) -> State:
-    config = checkpoint.config
+    config = checkpoint.trunk
     names = layout.writing(config.depths if isinstance(config, SwinConfig) else (config.depth,))
     state = packing.unpack({key: tensor.float() for key, tensor in checkpoint.state.items()}, layout) | (buffers or {})
     return {layouts.rename(key, names) or key: tensor for key, tensor in state.items()}

@@ -148,7 +148,7 @@ def transformers(checkpoint: Checkpoint) -> peers.Converted:
         if key.startswith(heads):
             state[layouts.rename(key, _WRITING) or key] = tensor.float() if tensor.is_floating_point() else tensor
     name = "UperNetForSemanticSegmentation"
-    record = {"model_type": "upernet", "architectures": [name], "backbone_config": backbone_record}
+    record: dict[str, Any] = {"model_type": "upernet", "architectures": [name], "backbone_config": backbone_record}
     record |= {"hidden_size": config.width, "pool_scales": config.pool_sizes, "use_auxiliary_head": auxiliary}
     if auxiliary:
         record["auxiliary_channels"] = config.auxiliary_width

@@ -218,6 +218,7 @@ def test_class_lists(tmp_path, text, names, values, colours):
         (b"0,sky\nsea\n2,land", "line 2"),
         (b"7,sky,0", "several numbers"),
         (b"id,name\n0,sky\nn/a,sea", "line 3"),
+        (b"sky\nsea\n255,land", "line 3: .* Give every class a value"),
         (b"sky,0,0,300", "from 0 to 255"),
         ("caf\u00e9".encode("cp1252"), "not UTF-8"),
     ],

@@ -153,7 +153,8 @@ def _with_numbers(lines: list[_Line]) -> list[_Line]:
         are_names = len(set(stems)) < len(stems) or 2 * len(numbered) <= len(lines)  # as in "zone 1" and "zone 2"
         if not numbered or (are_names and not all(re.search(r"[,;:=|\t]", line.text) for line in numbered)):
             return []
-    return lines[lines.index(numbered[0]) :]
+    titles = lines.index(numbered[0])
+    return lines[titles:] if titles <= min(len(numbered), 3) else lines  # more are classes that lack their numbers
 
 
 def _parsed(line: _Line) -> _Line:

@@ -223,7 +223,7 @@ class _Reading:
         return [code for code in self.codes if code != 255]
 
     def _holder(self, code: int) -> str:
-        return next(mask.path for mask in self.masks if code in mask.codes)
+        return next((mask for mask in self.masks if code in mask.codes), self.masks[0]).path
 
     def _refuse(self, codes: Sequence[int], why: str, advice: str = "") -> NoReturn:
         value, path = show_code(codes[0]), self._holder(codes[0])
@@ -232,7 +232,7 @@ class _Reading:
         option = f"'{value}'" if value.startswith("#") else value
         raise SwinkitError(
             f"{path} holds the value {value}, {why}. If it marks unlabelled pixels, give --ignore-index {option}. "
-            f"If it is a class, list it with its value, as in: {value} name.{advice}"
+            f"If it is a class, give each class its value in classes.txt, as in '{value} name'.{advice}"
         )
 
 

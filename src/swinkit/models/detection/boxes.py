@@ -68,11 +68,17 @@ def suppress(
     """Indices, best first, of up to `limit` clipped boxes an image that no better box of their group overlaps."""
     if torch.compiler.is_exporting():  # batched_nms branches on the count; boxes set far apart need no branch
         offsets = torch.stack((groups, images, groups, images), 1) * (sizes.max() + 1)
-        kept = nms(boxes + offsets, scores, iou)
+        kept = _bounded(nms(boxes + offsets, scores, iou))
     else:
         kept = batched_nms(boxes, scores, (groups * len(sizes) + images).unique(return_inverse=True)[1], iou)
     own = images[kept][:, None] == torch.arange(sizes.shape[0], device=images.device)
-    return kept[(own & (own.long().cumsum(0) <= limit)).nonzero()[:, 0]]
+    return kept[_bounded((own & (own.long().cumsum(0) <= limit)).nonzero()[:, 0])]
+
+
+def _bounded(rows: Tensor) -> Tensor:
+    """An export takes an unknown count to reach 2**63, and then cannot write down a multiple of it."""
+    torch._check(rows.shape[0] < 2**31)
+    return rows
 
 
 def select(

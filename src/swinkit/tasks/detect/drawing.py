@@ -31,7 +31,7 @@ def draw_objects(
     """
     height, width = size or (picture.height, picture.width)
     scale = min(max(*picture.size, _SMALLEST_SIDE), longest or np.inf) / max(picture.size)
-    page = picture.convert("RGB").resize([max(round(side * scale), 1) for side in picture.size])  # type: ignore[arg-type]
+    page = picture.convert("RGB").resize([max(round(side * scale), 1) for side in picture.size])
     corners = (np.reshape(boxes, (-1, 4)) * np.tile((page.width / width, page.height / height), 2)).round().tolist()
     pale = [False] * len(corners) if faint is None else list(faint)
     colours = [_paler(colour_of(label)) if weak else colour_of(label) for label, weak in zip(labels, pale, strict=True)]

@@ -40,7 +40,7 @@ class Training(TrainingTask[MaskDataset]):
     def __init__(self, path: str, options: TrainOptions) -> None:
         data = read_masks(at_home(path), options.ignore_index)
         super().__init__(data, options, np.c_[data.areas, data.sizes].astype("<i8").tobytes())
-        self.summary = f"masks of {len(data.classes):,} classes"
+        self.summary = f"{len(data.classes):,} classes, in masks"
         self._train = self.data.splits["train"]
         self._sizes, self._pixels = data.sizes[self._train.rows], data.pixels(self._train)
         self._head_is_trained = False
