@@ -1,6 +1,5 @@
 """The same networks in swinkit and in its peers, on random weights, each set up as well as it can be."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 
 import swinkit
+from swinkit.tasks.runtimes import library
 
 _BASE = {"embed_dim": 128, "depths": [2, 2, 18, 2], "num_heads": [4, 8, 16, 32]}
 
@@ -81,9 +81,7 @@ def eager(preset: str, size: int) -> dict[str, nn.Module]:
 
 def runtimes(preset: str, x: Tensor, folder: Path) -> dict[str, Callable[[], object]]:
     """timm's model, exported or compiled for exactly this input, in fp32 and on torch's number of threads."""
-    os.environ["CI"] = "true"  # turns OpenVINO's telemetry off
-    import onnxruntime
-    import openvino
+    onnxruntime, openvino = library("onnxruntime"), library("openvino")
 
     model, file, threads = timm_model(preset, x.shape[-1]).eval(), folder / "timm.onnx", torch.get_num_threads()
     torch.onnx.export(model, (x,), file, input_names=["x"], verbose=False)

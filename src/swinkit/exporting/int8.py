@@ -19,6 +19,7 @@ from swinkit.tasks import runtimes
 Inputs = Callable[[], Iterable[np.ndarray]]  # read afresh for each pass, so that no image is held
 
 _ORDINARY = 0.9  # of a layer's input channels. The rest are its outliers
+_NEGLIGIBLE = 1e-30
 
 
 def quantise(model: ir.Model, inputs: Inputs, scratch: Path) -> ir.Model:
@@ -86,6 +87,13 @@ def _as_bare_product(node: ir.Node, op: Nodes) -> None:
     for user in node.outputs[0].consumers():
         if user.op_type == "Add":
             user.op_type = "Sum"
+        elif user.op_type == "Reshape":
+            # Without a bias between them, OpenVINO moves the channels' scales past the reshape, and fails.
+            # It would drop a bias of zeros.
+            weight = constant_of(node.inputs[1])
+            assert weight is not None
+            bias = np.linspace(0, _NEGLIGIBLE, weight.shape[1])
+            user.replace_input_with(0, Nodes(user, f"{user.name}/bias").Sum(node.outputs[0], bias))
 
 
 def _peaks(model: ir.Model, products: list[ir.Node], inputs: Inputs, scratch: Path) -> list[np.ndarray]:

@@ -1,0 +1,24 @@
+"""ONNX files, read and run without swinkit's wrappers."""
+
+import onnx
+import torch
+
+from swinkit.tasks.runtimes import library
+
+RUNTIMES = ("onnxruntime", "openvino")
+
+
+def run_file(path, runtime):
+    """A function from an input tensor to the list of output tensors."""
+    if runtime == "openvino":
+        compiled = library("openvino").Core().compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        return lambda x: [torch.tensor(array) for array in compiled(x.numpy()).to_tuple()]
+    session = library("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    return lambda x: [torch.tensor(array) for array in session.run(None, {"image": x.numpy()})]
+
+
+def element_types(file, op_type):
+    """The types that the nodes of one kind compute in."""
+    graph = onnx.shape_inference.infer_shapes(file).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
+    return {types[node.output[0]] for node in graph.node if node.op_type == op_type}

@@ -1,0 +1,56 @@
+"""Segmenters and detectors as ONNX files."""
+
+import numpy as np
+import pytest
+import torch
+from exported_files import RUNTIMES, run_file
+from helpers import randomise, tiny_swin, tiny_vit
+from mask_files import NAMES, write_scenes
+from shapes import write_coco
+from tiny_detectors import tiny_detector
+
+import swinkit
+from swinkit.models import Preprocessing
+from swinkit.models.network import as_backbone
+from swinkit.models.upernet import UperNet, UperNetConfig
+
+
+@pytest.mark.parametrize("backbone", [tiny_swin, tiny_vit])
+def test_a_segmenter_takes_any_size_and_scores_as_its_source(backbone, tmp_path):
+    config = UperNetConfig(backbone=as_backbone(backbone().config), num_classes=3, width=12, auxiliary_width=8)
+    model, path = randomise(UperNet(config)).eval(), tmp_path / "model.onnx"
+    model.labels, model.preprocessing = NAMES, Preprocessing(size=(32, 32), resize=None)
+    swinkit.export(model, path)
+    data = write_scenes(tmp_path / "data")
+    expected = swinkit.evaluate(model, data, ignore_index=9)
+    for runtime in RUNTIMES:
+        run = run_file(path, runtime)
+        for shape in [(1, 3, 9, 11), (2, 3, 75, 41)]:
+            x = torch.randn(shape)
+            logits = model(x)
+            torch.testing.assert_close(run(x)[0], logits, atol=1e-4 * logits.abs().max().item(), rtol=0)
+        actual = swinkit.evaluate(path, data, ignore_index=9, runtime=runtime)
+        assert 0 < actual["miou"] == pytest.approx(expected["miou"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("head", "masks"), [("atss", False), ("rcnn", True)])
+def test_a_detector_finds_what_its_source_does(head, masks, tmp_path):
+    model, path = tiny_detector(head, masks, num_classes=3).eval(), tmp_path / "model.onnx"
+    with torch.no_grad():  # fresh scores are all alike, so rounding would decide their order
+        for name, parameter in model.named_parameters():
+            if parameter.ndim > 1 and not name.startswith("backbone"):
+                parameter.normal_(std=parameter[0].numel() ** -0.5)
+    model.labels, model.preprocessing = ("green", "blue", "red"), Preprocessing(size=(64, 96), resize=None)
+    swinkit.export(model, path)
+    images = write_coco(tmp_path / "data", val=3) / "val"
+    expected = list(swinkit.predict(model, images, min_score=0.05))
+    assert all(result.boxes for result in expected)
+    for runtime in RUNTIMES:
+        for ours, theirs in zip(expected, swinkit.predict(path, images, min_score=0.05, runtime=runtime), strict=True):
+            assert [box.label for box in theirs.boxes] == [box.label for box in ours.boxes]
+            rows = [[(*box.xyxy, 100 * box.score) for box in result.boxes] for result in (theirs, ours)]
+            np.testing.assert_allclose(*rows, atol=0.05)
+            if masks:
+                assert [box.mask for box in theirs.boxes] == [box.mask for box in ours.boxes]
+    with pytest.raises(swinkit.SwinkitError, match="min_score is too low"):
+        list(swinkit.predict(path, images, min_score=0.01))
