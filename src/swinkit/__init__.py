@@ -7,6 +7,7 @@ from swinkit._errors import SwinkitError
 
 if TYPE_CHECKING:
     from swinkit._check import check
+    from swinkit._compare import compare
     from swinkit._convert import convert
     from swinkit._embed import embed
     from swinkit._evaluate import evaluate
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "SwinkitError",
     "check",
+    "compare",
     "convert",
     "create",
     "embed",

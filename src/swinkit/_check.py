@@ -63,7 +63,7 @@ def check(
         for index, item in enumerate(with_progress(chain.from_iterable(batches), len(samples), f"Checking {split}")):
             if item.error:
                 unreadable[item.input.path] = item.error.reason
-            elif item.input.path not in unreadable:
+            elif item.value is not None and item.input.path not in unreadable:
                 fingerprints[index] = item.value
         readable = samples.select(fingerprints != 0)
         usable[split] = readable, fingerprints[fingerprints != 0]

@@ -136,13 +136,16 @@ def _finish(loop: Loop) -> TrainResult:
         best = loop.processes.on_first(lambda: weights.load(run.path / "best")).to(loop.processes.device)
         evaluations |= {split: loop.evaluate(best, split) for split in pending}
 
-    def write_report() -> None:
+    epoch = schedule.best_epoch(history, options.metric)
+    metrics = {split: evaluation.metrics for split, evaluation in evaluations.items()}
+
+    def write_results() -> None:
+        if "test" in metrics:
+            run.record_test(epoch, metrics["test"])
         page = report.render(run.path.resolve().name, _data_summary(loop.task), options, loop.position, evaluations)
         run.write("report.html", page)
 
-    loop.processes.on_first(write_report)
-    epoch = schedule.best_epoch(history, options.metric)
-    metrics = {split: evaluation.metrics for split, evaluation in evaluations.items()}
+    loop.processes.on_first(write_results)
     scores = [
         f", {split} {options.metric} {m[options.metric]:.4f}"
         for split, m in metrics.items()

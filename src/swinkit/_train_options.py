@@ -165,6 +165,9 @@ class TrainOptions:
     crop_scale: float | None = _regularising(
         "The least part of an image's area that a random crop keeps.", _UP_TO_ONE, only=_CLASSIFY + _DETECT
     )
+    crop_padding: int | None = _regularising(
+        "Pad by this many pixels and crop back at random, as is usual for small images.", _NOT_NEGATIVE, only=_CLASSIFY
+    )
     scales: tuple[float, float] | None = _regularising(
         "The least and the most that an image is enlarged by, at random.", parse=_scales, only=_DENSE
     )

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.cli import check, convert, embed, evaluate, explain, export, info, output, predict, train
+from swinkit.cli import check, compare, convert, embed, evaluate, explain, export, info, output, predict, train
 
 app = typer.Typer(
     help="Swin Transformer and ViT: any checkpoint, any image size.",
@@ -24,6 +24,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "embed": embed.embed,
     "train": train.train,
     "eval": evaluate.evaluate,
+    "compare": compare.compare,
     "check": check.check,
     "explain": explain.explain,
     "export": export.export,

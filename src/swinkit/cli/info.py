@@ -35,9 +35,9 @@ def info(
         "mean, std": "; ".join(", ".join(f"{x:.4g}" for x in preprocessing[name]) for name in ("mean", "std")),
         "classes": architecture["num_classes"],
         "head": f"{_head(architecture)}: {head['parameters']:,} parameters, "
-        f"{_count(head['multiply_adds'])} multiply-adds",
+        f"{output.large(head['multiply_adds'])} multiply-adds",
         "parameters": f"{report['parameters']:,}",
-        "multiply-adds": _count(report["multiply_adds"]),
+        "multiply-adds": output.large(report["multiply_adds"]),
         "kernel": f"{report['kernel']} on {report['device']}",
     }
     for name, value in facts.items():
@@ -53,7 +53,7 @@ def info(
                 s["blocks"],
                 s["heads"],
                 s["window"] or "all",
-                _count(s["multiply_adds"]),
+                output.large(s["multiply_adds"]),
             ]
             for i, s in enumerate(report["stages"], 1)
         ],
@@ -61,7 +61,7 @@ def info(
     row = "{:<26}{:>8}{:>12}{:>15}  {:<12}{}".format  # a source stays on one line, to be copied
     print("\n" + row("preset", "size", "parameters", "multiply-adds", "licence", "source"))
     for preset in report["presets"]:
-        counts = _count(preset["parameters"]), _count(preset["multiply_adds"])
+        counts = output.large(preset["parameters"]), output.large(preset["multiply_adds"])
         size = "x".join(map(str, dict.fromkeys(preset["size"])))
         print(row(preset["name"], size, *counts, preset["licence"] or "", preset["source"] or "no published weights"))
 
@@ -75,7 +75,3 @@ def _head(architecture: dict[str, Any]) -> str:
 
 def _shape(sides: tuple[int, ...]) -> str:
     return " x ".join(map(str, sides))
-
-
-def _count(number: int) -> str:
-    return f"{number / 1e9:.1f} G" if number >= 1e9 else f"{number / 1e6:.1f} M"

@@ -36,6 +36,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def large(number: int) -> str:
+    return f"{number / 1e9:.1f} G" if number >= 1e9 else f"{number / 1e6:.1f} M"
+
+
 def exit_if_failed(failed: int) -> None:
     if failed:
         raise SwinkitError(f"{count(failed, 'input')} could not be used.")

@@ -12,6 +12,8 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomErasing
 from torchvision.transforms.v2 import functional as TF
 
+from swinkit.data.tensors import resized
+
 Change = Callable[[Tensor, float], Tensor]  # an image, and a strength from -1 to 1
 
 
@@ -23,6 +25,7 @@ class Augmentation:
     size: tuple[int, int]
     interpolation: str
     crop_scale: float | None  # None keeps the whole image
+    crop_padding: int = 0  # pixels of black on each side, from which the size is cut again at random
     magnitude: float  # of RandAugment, from 0 to 10
 
     def __call__(self, image: Tensor) -> Tensor:
@@ -31,9 +34,10 @@ class Augmentation:
             image = image.rot90(_below(4), (1, 2))
         if self.crop_scale is not None:
             image = _random_crop(image, self.crop_scale, self.size[1] / self.size[0])
-        # torch cannot resize floats with Lanczos; bicubic is the closest.
-        mode = InterpolationMode("bicubic" if self.interpolation == "lanczos" else self.interpolation)
-        image = TF.resize(image, list(self.size), mode).clamp(0, 1)
+        image = resized(image, self.size, self.interpolation)
+        if self.crop_padding:
+            down, right = (torch.randint(2 * self.crop_padding + 1, (2,)) - self.crop_padding).tolist()
+            image = torch.nn.functional.pad(image, (right, -right, down, -down))
         if self.kind in ("photo", "aerial") and _below(2):  # with the turns, this gives vertical flips too
             image = image.flip(2)
         if self.kind == "medical" and _below(2):

@@ -17,6 +17,7 @@ from swinkit._progress import with_progress
 from swinkit.data.files import walk
 from swinkit.data.images import UnreadableImage
 from swinkit.data.preprocess import ImageLoader
+from swinkit.data.tensors import normalised, resized
 from swinkit.tasks.exported import Exported
 
 log = logging.getLogger("swinkit")
@@ -56,10 +57,10 @@ class Calibration:
         """A batch of one."""
         if self.task == "classify":
             return self.loader.prepare(path)[None]
-        from swinkit.tasks.detect.inference import normalised, prepare, resized
-
         steps, image = self.loader.preprocessing, self.loader.load(path)
         if self.task == "detect":
+            from swinkit.tasks.detect.inference import prepare
+
             x = prepare(image, steps, steps.size if self.fixed else None).image
         else:  # the middle tile, at the scale that the model works at
             scale = steps.resize / min(image.shape[1:]) if steps.resize else 1

@@ -51,7 +51,8 @@ def trace(
             if node.domain == _DOMAIN:
                 _write_blocks(node, stages, convolve)
             elif node.op_type == "Pad" and (pads := constant_of(node.inputs[1])) is not None and not pads.any():
-                ir.convenience.replace_all_uses_with(node.outputs, node.inputs[:1])
+                assert node.inputs[0] is not None
+                ir.convenience.replace_all_uses_with(node.outputs[0], node.inputs[0])
         del graph.opset_imports[_DOMAIN]
         optimizer.fold_constants(graph, onnx_shape_inference=True, output_size_limit=_LARGEST_FOLDED)
     _tidy(graph)
@@ -99,15 +100,16 @@ class _Placeholder(nn.Module):
         self.index = index
 
     def forward(self, x: Tensor) -> Tensor:
-        attributes = {"index": self.index}
+        attributes: dict[str, Any] = {"index": self.index}
         return torch.onnx.ops.symbolic(f"{_DOMAIN}::Blocks", (x,), attributes, dtype=x.dtype, shape=x.shape, version=1)
 
 
 @torch.no_grad()
 def _take_blocks(model: Network) -> list[list[Block]]:
-    backbone: Any = backbone_of(model)
+    backbone = backbone_of(model)
     stages = []
-    for index, owner in enumerate(backbone.stages if isinstance(backbone, Swin) else [backbone]):
+    owners: Any = backbone.stages if isinstance(backbone, Swin) else [backbone]
+    for index, owner in enumerate(owners):
         stages.append([block.operands() for block in owner.blocks])
         owner.blocks = nn.ModuleList([_Placeholder(index)])
     return stages

@@ -77,11 +77,10 @@ def _layers(model: ir.Model) -> list[ir.Node]:
 
 def _as_bare_product(node: ir.Node, op: Nodes) -> None:
     """A MatMul whose bias is added by Sum. ONNX Runtime would fuse Add into a Gemm, and compute that in floats."""
+    x, weight, bias = node.inputs[0], constant_of(node.inputs[1]), node.inputs[2:]
+    assert weight is not None
     if node.op_type == "Gemm":
-        x, weight, *bias = node.inputs
-        array = constant_of(weight)
-        assert array is not None
-        product = op.MatMul(x, array.T if node.attributes.get_int("transB") else array)
+        product = op.MatMul(x, weight.T if node.attributes.get_int("transB") else weight)
         replace(node, op.Sum(product, *bias) if bias else product)
         return
     for user in node.outputs[0].consumers():
@@ -90,10 +89,8 @@ def _as_bare_product(node: ir.Node, op: Nodes) -> None:
         elif user.op_type == "Reshape":
             # Without a bias between them, OpenVINO moves the channels' scales past the reshape, and fails.
             # It would drop a bias of zeros.
-            weight = constant_of(node.inputs[1])
-            assert weight is not None
-            bias = np.linspace(0, _NEGLIGIBLE, weight.shape[1])
-            user.replace_input_with(0, Nodes(user, f"{user.name}/bias").Sum(node.outputs[0], bias))
+            nothing = np.linspace(0, _NEGLIGIBLE, weight.shape[1])
+            user.replace_input_with(0, Nodes(user, f"{user.name}/bias").Sum(node.outputs[0], nothing))
 
 
 def _peaks(model: ir.Model, products: list[ir.Node], inputs: Inputs, scratch: Path) -> list[np.ndarray]:

@@ -31,7 +31,7 @@ class Nodes:
         """Python's whole numbers become int64, and its floats float32."""
         array = data.detach().contiguous().numpy() if isinstance(data, Tensor) else np.asarray(data)
         tensor = ir.tensor(array.astype(np.float32) if array.dtype == np.float64 else array)
-        value = ir.val(self._name("constant"), tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(self._name("constant"), tensor.dtype, array.shape, const_value=tensor)
         self._graph.register_initializer(value)
         return value
 

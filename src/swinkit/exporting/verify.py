@@ -59,7 +59,7 @@ def _shapes(exported: Exported) -> Iterator[tuple[int, int, int]]:
     shapes = [(1, height, width), (2, min(height, 320) * 2 // 3 | 1, min(width, 320) * 5 // 4 | 1), (3, 19, 150)]
     if exported.fixed_size:
         shapes = [(batch, *exported.fixed_size) for batch in (1, 2)]
-    yield from dict.fromkeys((exported.fixed_batch or batch, *size) for batch, *size in shapes)
+    yield from dict.fromkeys((exported.fixed_batch or batch, rows, columns) for batch, rows, columns in shapes)
 
 
 def _tensors(output: Tensor | list[Found]) -> list[Tensor]:

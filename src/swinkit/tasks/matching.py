@@ -28,6 +28,12 @@ def class_names(model: Any) -> tuple[str, ...]:
     return names_of_head(model.labels, model.config.num_classes, count) or tuple(map(str, range(count)))
 
 
+def known_rows(classes: Sequence[str], *names: Sequence[str] | None) -> list[int | None]:
+    """Each class's row in a model whose rows have these names, or None for a class that is new to it."""
+    row_of = {class_key(name): row for each in names for row, name in enumerate(each or ())}
+    return [row_of.get(class_key(name)) for name in classes]
+
+
 def match_classes(classes: Sequence[str], model: Any) -> np.ndarray:
     """The model's index for each class.
 

@@ -27,9 +27,10 @@ _MAY_CHANGE = (*_OF_THE_MACHINE, "batch_size", "accumulate", "epochs", "patience
 
 def before_data(options: TrainOptions) -> TrainOptions:
     """What must be decided to read the data and build the model."""
-    return options.otherwise(
-        model="swin_t", scratch=False, seed=0, val_fraction=VAL_FRACTION, augment="photo", tune="all"
-    )
+    options = options.otherwise(model="swin_t", seed=0, val_fraction=VAL_FRACTION, augment="photo", tune="all")
+    if weights.is_untrained(options.model):
+        return replace(options, scratch=True)
+    return options.otherwise(scratch=False)
 
 
 def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, processes: Processes) -> TrainOptions:
@@ -86,6 +87,7 @@ def _check(options: TrainOptions, task: TrainingTask) -> None:
         "restart_epochs": (options.schedule == "restarts", "--schedule restarts"),
         "plateau_epochs": (options.schedule == "plateau", "--schedule plateau"),
         "crop_scale": (options.augment in ("photo", "aerial"), "--augment photo or aerial"),
+        "crop_padding": (options.augment in ("photo", "aerial"), "--augment photo or aerial"),
         "distill": (options.teacher is not None, "--teacher"),
         "distill_weight": (options.teacher is not None, "--teacher"),
         "temperature": (options.distill == "soft", "--teacher and soft distillation"),
@@ -93,6 +95,8 @@ def _check(options: TrainOptions, task: TrainingTask) -> None:
     for name, (applies, condition) in needs.items():
         if name in options.given() and not applies:
             raise UsageError(f"{name} does nothing without {condition}.")
+    if 2 * (options.crop_padding or 0) > min(options.size):
+        raise UsageError(f"crop_padding is {options.crop_padding}, and may be at most half of the images' side.")
     if options.scratch and (options.freeze or options.tune != "all"):
         log.warning("The model starts from fresh weights, and those that are frozen will stay random.")
     if options.warmup_epochs >= options.epochs:

@@ -9,13 +9,13 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from PIL.Image import Image
 
 from swinkit._train_options import TrainOptions
 from swinkit.tasks.trainable import Evaluation, Section, Split
+from swinkit.training import curves
 from swinkit.training.run_folder import Position
-from swinkit.training.schedule import History, best_epoch
+from swinkit.training.schedule import best_epoch
 
 
 def render(
@@ -35,7 +35,12 @@ def render(
         header=["split", *(name.replace("_", " ") for name in evaluations["val"].metrics)],
         rows=[[split, *evaluation.metrics.values()] for split, evaluation in evaluations.items()],
     )
-    sections = [scores, _curves(history, options.metric, best), *evaluations["val"].sections()]
+    note = "The dotted line marks the best epoch. Only the training loss includes augmentation and smoothing."
+    sections = [
+        scores,
+        Section("Curves", note, curves.of_run(history, options.metric, best)),
+        *evaluations["val"].sections(),
+    ]
     if position.unreadable:
         sections.append(
             Section("Skipped files", header=["File and reason"], rows=[[text] for text in position.unreadable])
@@ -45,30 +50,6 @@ def render(
     environment.filters.update(figure_uri=_figure_uri, picture_uri=_picture_uri, cell=_cell)
     template = environment.from_string(files(__package__).joinpath("report.html.j2").read_text(encoding="utf-8"))
     return template.render(title=title, summary=summary, sections=sections, config=options.to_toml())
-
-
-def _curves(history: History, metric: str, best: int) -> Section:
-    panels = {"Loss": {"loss": "training", "val_loss": "validation"}}
-    if "val_loss" not in history[0]:
-        panels = {"Loss": {"loss": "training"}}
-    if metric != "loss":
-        panels[f"Validation {metric}"] = {f"val_{metric}": ""}
-    panels["Rate at the end of the epoch"] = {"lr": ""}
-    figure = Figure(figsize=(10.5, 3), layout="constrained")
-    epochs = [line["epoch"] for line in history]
-    for axes, (title, series) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        for key, label in series.items():
-            colour = "C1" if key.startswith("val_") else "C0"
-            axes.plot(
-                epochs, [line.get(key) for line in history], colour, marker="." if len(epochs) < 50 else "", label=label
-            )
-        axes.axvline(best, color="0.6", linestyle=":", zorder=0)
-        axes.set(title=title, xlabel="epoch", xlim=(0.5, len(epochs) + 0.5))
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(frameon=False)
-    note = "The dotted line marks the best epoch. Only the training loss includes augmentation and smoothing."
-    return Section("Curves", note, figure)
 
 
 def _figure_uri(figure: Figure) -> str:

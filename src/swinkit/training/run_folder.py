@@ -5,7 +5,7 @@ import shutil
 import sqlite3
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -16,14 +16,15 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
 from swinkit._train_options import TrainOptions, read_config
 from swinkit.data.datasets import HELD_OUT
+from swinkit.training.schedule import best_epoch
 from swinkit.weights.sources import WEIGHT_FILES
 
 FORMAT_VERSION = 1
 
 _STATE, _CONFIG, _IDENTITY, _METRICS = "state.safetensors", "config.toml", "run.json", "metrics.jsonl"
-_LOCK, _SCRATCH = ".lock", ".swinkit-"
+_TEST, _LOCK, _SCRATCH = "test.json", ".lock", ".swinkit-"
 # In the order of deletion, so that a run which is half deleted cannot be resumed.
-_ENTRIES = (_STATE, _CONFIG, "report.html", HELD_OUT, "tensorboard", "best", "last", _METRICS, _IDENTITY)
+_ENTRIES = (_STATE, _CONFIG, "report.html", _TEST, HELD_OUT, "tensorboard", "best", "last", _METRICS, _IDENTITY)
 
 
 @dataclass
@@ -49,6 +50,15 @@ class Position:
 
 
 State = tuple[Position, dict[str, dict[str, Tensor]]]  # tensors by part: model, average, optimizer
+
+
+class Record(NamedTuple):
+    """What a run has come to so far."""
+
+    options: TrainOptions
+    fingerprint: str
+    history: list[dict[str, Any]]
+    test_metrics: dict[str, Any]  # empty unless the present best weights have been scored
 
 
 class RunFolder:
@@ -107,6 +117,25 @@ class RunFolder:
         if newer:
             raise SwinkitError(f"{self.path} was written by a newer swinkit. Upgrade to resume it.")
         return identity
+
+    def record(self) -> Record:
+        """Reads only small files and takes no lock, so the run may be in progress."""
+        if not (identity := self.identity()):
+            raise UsageError(f"{self.path} is not a run folder, which is what `swinkit train --out` makes.")
+        if not (path := self.path / _METRICS).exists():
+            raise SwinkitError(f"{self.path} has not finished an epoch yet.")
+        options, test = read_config(self.path / _CONFIG), {}
+        try:
+            history = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+            best = best_epoch(history, options.metric)
+            if (path := self.path / _TEST).exists() and (scored := json.loads(path.read_bytes()))["epoch"] == best:
+                test = scored["metrics"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise SwinkitError(f"{path} is damaged: {error}.") from error
+        return Record(options, identity["fingerprint"], history, test)
+
+    def record_test(self, epoch: int, metrics: dict[str, Any]) -> None:
+        self.write(_TEST, json.dumps({"epoch": epoch, "metrics": metrics}) + "\n")
 
     def has_state(self) -> bool:
         return self.resume and (self.path / _STATE).exists()

@@ -2,7 +2,7 @@
 
 from swinkit.weights.creating import create
 from swinkit.weights.loading import load
-from swinkit.weights.presets import PRESETS, is_preset, pretrained_backbone
+from swinkit.weights.presets import PRESETS, is_preset, is_untrained, pretrained_backbone
 from swinkit.weights.saved import save
 
-__all__ = ["PRESETS", "create", "is_preset", "load", "pretrained_backbone", "save"]
+__all__ = ["PRESETS", "create", "is_preset", "is_untrained", "load", "pretrained_backbone", "save"]

@@ -61,9 +61,10 @@ def _read_preset(name: str, overrides: adapt.Overrides) -> Checkpoint:
     if Path(name).exists():
         logger.warning(f"{name} means the preset. For the file or folder of that name, write ./{name}.")
     if repository is None:
+        start = f"which starts its backbone from {backbone}, " if backbone else ""
         raise UsageError(
             f"{name} has no published weights. Train it with `swinkit train DATA --model {name} --out RUN`, "
-            f"which starts its backbone from {backbone}, or get it untrained from swinkit.create."
+            f"{start}or get it untrained from swinkit.create."
         )
     folder = sources.hub_folder(repository, preset=True)
     if isinstance(config, DenseConfig):  # the names of its classes come with it

@@ -52,6 +52,11 @@ def _deit(config: ViTConfig, name: str, distilled: bool = False) -> Preset:
     return Preset(replace(config, distilled=distilled), Preprocessing(), source, "Apache-2.0")
 
 
+def _small(config: Config) -> Preset:
+    size = (32, 32)
+    return Preset(replace(config, image_size=size, num_classes=10), Preprocessing(size=size, resize=None), None, None)
+
+
 def _upernet(base: SwinConfig, window: int, name: str) -> Preset:
     backbone = as_backbone(replace(base, image_size=ADE20K.size, window=(window,) * 4, keep_shift=True))
     return Preset(UperNetConfig(backbone=backbone, num_classes=150), ADE20K, f"openmmlab/upernet-swin-{name}", "MIT")
@@ -90,6 +95,10 @@ PRESETS = {
     "deit_ti_distilled": _deit(_VIT_TI, "tiny", distilled=True),
     "deit_s_distilled": _deit(_VIT_S, "small", distilled=True),
     "deit_b_distilled": _deit(_VIT_B, "base", distilled=True),
+    "vit_cifar": _small(ViTConfig(patch_size=4, width=192, depth=6, heads=4, dropout=0.1)),
+    "swin_cifar": _small(
+        SwinConfig(patch_size=2, width=48, depths=(2, 2, 2), heads=(3, 6, 12), window=(4, 4, 4), mlp_ratio=2.0)
+    ),
     "upernet_swin_t": _upernet(_T, 7, "tiny"),
     "upernet_swin_s": _upernet(_S, 7, "small"),
     "upernet_swin_b": _upernet(_B, 12, "base"),
@@ -106,6 +115,11 @@ PRESETS = {
 def is_preset(name: object) -> bool:
     """A `Path` never is one: it means the file or folder of that name."""
     return isinstance(name, str) and name in PRESETS
+
+
+def is_untrained(name: object) -> bool:
+    """Whether this is a preset that has no weights to start from, not even for its backbone."""
+    return is_preset(name) and PRESETS[str(name)].source is None and PRESETS[str(name)].backbone is None
 
 
 def pretrained_backbone(preset: str) -> str | None:

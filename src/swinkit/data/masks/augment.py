@@ -11,6 +11,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from swinkit.data.augment import rand_augment
 from swinkit.data.masks.coding import IGNORED
+from swinkit.data.tensors import resized
 
 AIMED = 0.5  # the share of crops that are placed on a chosen class
 _SEARCHED = 512  # the most rows and columns in which a class's pixels are looked for
@@ -40,7 +41,7 @@ class Cropping:
             for side, taken, most in zip(size, sides, mask.shape, strict=True)
         ]
         image = TF.to_dtype(image[:, rows, columns], torch.float32, scale=True)
-        image = F.interpolate(image[None], shape, mode="bilinear", antialias=True)[0].clamp(0, 1)
+        image = resized(image, tuple(shape), "bilinear")
         if self.magnitude:
             image = rand_augment(image, self.magnitude, "tone")
         image, mask = image.rot90(turns, (1, 2)), resize_mask(mask[rows, columns], shape).rot90(turns)

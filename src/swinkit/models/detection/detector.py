@@ -40,8 +40,11 @@ class Detector(DenseNetwork):
         self.head = (ATSSHead if config.head == "atss" else RCNNHead)(config, self.neck.strides)
         self.flat_outputs = ("boxes", "scores", "labels", "images", *(("masks",) if config.masks else ()))
         # What makes an unread map gets no gradient, which DistributedDataParallel allows only of frozen weights.
-        swin = isinstance(self.backbone, Swin)
-        makers = list(self.backbone.output_norms.values()) if swin else [self.pyramid.up4, self.pyramid.up2]
+        makers = (
+            list(self.backbone.output_norms.values())
+            if isinstance(self.backbone, Swin)
+            else [self.pyramid.up4, self.pyramid.up2]
+        )
         for module in makers[: self.neck.skipped]:
             module.requires_grad_(False)
 

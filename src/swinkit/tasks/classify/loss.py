@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions
 from swinkit.data.samples import Samples
+from swinkit.data.tensors import normalised, unnormalised
 from swinkit.models import Classifier, Preprocessing, ViT
 from swinkit.tasks.matching import named_weights
 
@@ -32,13 +33,13 @@ class Teacher:
         def bands(values: Sequence[float]) -> Tensor:
             return images.new_tensor(values)[:, None, None]
 
-        images = images * bands(ours.std) + bands(ours.mean)
+        images = unnormalised(images, ours)
         if ours.ranges and theirs.ranges:
             (low, high), (new_low, new_high) = (map(bands, zip(*p.ranges or (), strict=True)) for p in (ours, theirs))
             images = (low + images * (high - low) - new_low) / (new_high - new_low)
         if theirs.size != ours.size:
             images = F.interpolate(images, theirs.size, mode="bicubic", antialias=True)
-        return self.model((images - bands(theirs.mean)) / bands(theirs.std))[:, self.columns].float()
+        return self.model(normalised(images, theirs))[:, self.columns].float()
 
 
 class Loss:

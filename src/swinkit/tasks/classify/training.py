@@ -1,7 +1,6 @@
 """Classification, as the training loop sees it."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,68 +10,18 @@ from torch import Tensor, nn
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._train_options import TrainOptions
-from swinkit.data import augment
 from swinkit.data.datasets import read_dataset
 from swinkit.data.preprocess import ImageLoader
-from swinkit.data.samples import Dataset, Samples, class_key
+from swinkit.data.samples import Dataset
 from swinkit.models import Classifier, Swin, backbone_of, build
 from swinkit.tasks.classify.defaults import TINY, classifier_defaults
+from swinkit.tasks.classify.examples import EvaluationImages, TrainingImages
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
 from swinkit.tasks.classify.metrics import classification_metrics
 from swinkit.tasks.classify.sections import sections
-from swinkit.tasks.matching import match_classes
+from swinkit.tasks.matching import known_rows, match_classes
 from swinkit.tasks.starting import open_model, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
-
-
-class _TrainingImages(Examples):
-    """Batches of augmented images and their targets, (B, classes)."""
-
-    def __init__(self, samples: Samples, classes: int, loader: ImageLoader, options: TrainOptions) -> None:
-        self.samples, self.classes, self.loader, preprocessing = samples, classes, loader, loader.preprocessing
-        self.options = dataclasses.replace(options, model=None, teacher=None)
-        self.mean, self.std = torch.tensor([preprocessing.mean, preprocessing.std])[..., None, None]
-        self.augmentation = augment.Augmentation(
-            kind=options.augment,
-            size=preprocessing.size,
-            interpolation=preprocessing.interpolation,
-            crop_scale=options.crop_scale,
-            magnitude=options.rand_augment,
-        )
-        # Enough pixels that few crops are enlarged, and no more.
-        self.short_side = math.ceil(max(preprocessing.size) / math.sqrt(max(options.crop_scale or 1, 0.25)))
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        if self.options.augment == "none":  # exactly what `predict` sees
-            image = self.loader.prepare(self.samples[index]) * self.std + self.mean
-        else:
-            image = self.loader.load(self.samples[index], self.short_side)
-        image = augment.erase((self.augmentation(image) - self.mean) / self.std, self.options.erasing)
-        return image, torch.from_numpy(self.samples.multi_hot(self.classes, index)).float()
-
-    def collate(self, items: list[Any]) -> tuple[Tensor, Tensor]:
-        images, targets = map(torch.stack, zip(*items, strict=True))
-        return augment.mix(images, targets, self.options.mixup, self.options.cutmix)
-
-
-class _EvaluationImages(Examples):
-    """Batches of images as `predict` sees them, and their indices."""
-
-    def __init__(self, samples: Samples, loader: ImageLoader) -> None:
-        self.samples, self.loader = samples, loader
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.loader.prepare(self.samples[index]), index
-
-    def collate(self, items: list[Any]) -> tuple[Tensor, Tensor]:
-        images, indices = zip(*items, strict=True)
-        return torch.stack(images), torch.tensor(indices)
 
 
 class Training(TrainingTask[Dataset]):
@@ -107,8 +56,7 @@ class Training(TrainingTask[Dataset]):
         """The old head's rows if it knows every class. Else a head that starts by ignoring its input, so that its
         first gradients cannot disturb the backbone."""
         tensors = {name: tensor for name, tensor in new.state_dict().items() if name.startswith("head")}
-        known = {class_key(name): row for names in (old.labels, old.label_ids) for row, name in enumerate(names or ())}
-        rows = [known.get(class_key(name)) for name in self.data.classes]
+        rows = known_rows(self.data.classes, old.labels, old.label_ids)
         if None not in rows and old.multi_label == self.data.multi_label:
             return {name: old.state_dict()[name][rows] for name in tensors}
         train = self.data.splits["train"]
@@ -137,9 +85,9 @@ class Training(TrainingTask[Dataset]):
         self._loss = Loss(options, data.multi_label, balance.to(device), teacher)
         self._loader = ImageLoader(preprocessing)
         splits: dict[Split, Examples] = {
-            split: _EvaluationImages(data.splits[split], self._loader) for split in self.counts
+            split: EvaluationImages(data.splits[split], self._loader) for split in self.counts
         }
-        return splits | {"train": _TrainingImages(data.splits["train"], len(data.classes), self._loader, options)}
+        return splits | {"train": TrainingImages(data.splits["train"], len(data.classes), self._loader, options)}
 
     def _teacher_columns(self, teacher: Classifier) -> list[int]:
         if teacher.multi_label != self.data.multi_label:

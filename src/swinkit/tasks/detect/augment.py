@@ -13,9 +13,10 @@ from torch import Tensor
 
 from swinkit.data.augment import rand_augment
 from swinkit.data.objects import Objects
+from swinkit.data.tensors import resized
 from swinkit.models import Preprocessing
 from swinkit.models.detection.boxes import Target, have_area
-from swinkit.tasks.detect.inference import Size, fitted, resized
+from swinkit.tasks.detect.inference import Size, fitted
 
 Example = tuple[Tensor, Objects]  # a whole image, (C, H, W), as it is stored
 

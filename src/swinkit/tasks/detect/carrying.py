@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from swinkit.data.datasets import some_of
-from swinkit.data.samples import class_key
 from swinkit.models.detection.detector import Detector
+from swinkit.tasks.matching import known_rows
 
 log = logging.getLogger("swinkit")
 
@@ -42,8 +42,7 @@ def _neck(state: dict[str, Tensor], shift: int) -> dict[str, Tensor]:
 def _class_layers(old: Detector, new: Detector) -> dict[str, Tensor]:
     """The layers with rows for each class, and after those perhaps the background's: old rows where names match."""
     assert new.labels
-    row_of = {class_key(name): row for row, name in enumerate(old.labels or ())}
-    rows = [row_of.get(class_key(name)) for name in new.labels]
+    rows = known_rows(new.labels, old.labels)
     if unknown := [name for name, row in zip(new.labels, rows, strict=True) if row is None]:
         log.info(f"The model has no class called {some_of(unknown)}, so it learns those from the start.")
     with torch.device("meta"):

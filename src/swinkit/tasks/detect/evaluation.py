@@ -15,13 +15,13 @@ from swinkit._progress import with_progress
 from swinkit.data.datasets import choose_split
 from swinkit.data.files import at_home
 from swinkit.data.objects import Annotations, read_objects
-from swinkit.data.samples import Samples, class_key
+from swinkit.data.samples import Samples
 from swinkit.data.stream import Input
 from swinkit.models import Network
 from swinkit.tasks.detect.examples import AnnotatedImages
 from swinkit.tasks.detect.inference import Found, detect_all
 from swinkit.tasks.detect.metrics import coco_results, score
-from swinkit.tasks.matching import match_classes
+from swinkit.tasks.matching import known_rows, match_classes
 from swinkit.tasks.runner import Runner
 
 
@@ -37,7 +37,7 @@ def evaluate(
     to_data = _data_classes(runner.model, dataset.classes, samples)
 
     images, index_of = AnnotatedImages(samples, annotations, runner.loader), {p: i for i, p in enumerate(samples)}
-    outcomes = detect_all(runner, map(Input, samples), load=lambda path: images.load(index_of[path]))
+    outcomes = detect_all(runner, map(Input, samples), load=lambda path: images.load(index_of[str(path)]))
     found, unreadable = {}, []
     for index, (source, outcome) in enumerate(with_progress(outcomes, len(samples), "Evaluating")):
         if isinstance(outcome, Found):
@@ -63,12 +63,13 @@ def _results_file(out: str | os.PathLike[str], overwrite: bool) -> Path:
 
 def _data_classes(model: Network, classes: Sequence[str], samples: Samples) -> np.ndarray:
     """For each of the model's classes, the data's index or -1. The model must know each class that has an object."""
-    index_of = {class_key(name): index for index, name in enumerate(classes)}
-    to_data = np.full(model.config.num_classes, -1)
-    for label, name in enumerate(model.labels or ()):
-        to_data[label] = index_of.get(class_key(name), -1)
+    to_data = np.array(
+        [-1 if row is None else row for row in known_rows(model.labels, classes)]
+        if model.labels
+        else [-1] * model.config.num_classes
+    )
     if len(present := np.flatnonzero(samples.counts(len(classes)))):
-        to_data[match_classes([classes[index] for index in present], model)] = present
+        to_data[match_classes([classes[index] for index in present.tolist()], model)] = present
     return to_data
 
 

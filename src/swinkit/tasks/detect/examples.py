@@ -11,9 +11,10 @@ from torch import Tensor
 from swinkit.data.objects import Annotations, Objects, load_example
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
+from swinkit.data.tensors import normalised
 from swinkit.models.detection.boxes import Target
 from swinkit.tasks.detect.augment import Augmentation, Example
-from swinkit.tasks.detect.inference import Prepared, normalised, prepare
+from swinkit.tasks.detect.inference import Prepared, prepare
 from swinkit.tasks.trainable import Examples
 
 _SHAPE_NOISE = 0.1  # images whose proportions differ by less than about this share may meet in a batch

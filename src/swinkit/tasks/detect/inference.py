@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.objects import rle
 from swinkit.data.stream import Input
+from swinkit.data.tensors import normalised, resized
 from swinkit.models import Preprocessing
 from swinkit.models.detection.detector import MIN_SCORE
 from swinkit.models.detection.masks import paste_masks
@@ -53,19 +53,6 @@ def fitted(size: Size, limits: Size, turning: bool = True) -> Size:
     sides = sorted(limits, reverse=size[0] > size[1]) if turning else limits
     scale = min(sides[0] / size[0], sides[1] / size[1])
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
-
-
-def resized(image: Tensor, size: Size, interpolation: str) -> Tensor:
-    """An image as ImageLoader.load gives it, as floats from 0 to 1."""
-    # torch has no Lanczos filter for floats; bicubic is the closest.
-    mode = {"nearest": "nearest-exact", "lanczos": "bicubic"}.get(interpolation, interpolation)
-    image = F.interpolate(image[None], size, mode=mode, antialias=interpolation != "nearest")[0]
-    return image / 255 if image.dtype == torch.uint8 else image.clamp(0, 1)
-
-
-def normalised(image: Tensor, steps: Preprocessing) -> Tensor:
-    mean, std = torch.tensor([steps.mean, steps.std])[..., None, None]
-    return (image - mean) / std
 
 
 def prepare(image: Tensor, steps: Preprocessing, fixed_size: Size | None = None) -> Prepared:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
@@ -118,5 +117,5 @@ class Training(TrainingTask[ObjectDataset]):
 def _digest(annotations: Annotations) -> bytes:
     digest = hashlib.sha256(annotations.packed)
     for column in annotations.boxes, annotations.labels, annotations.crowd, annotations.difficult, annotations.starts:
-        digest.update(np.ascontiguousarray(column, "<f8"))
+        digest.update(column.astype("<f8").tobytes())
     return digest.digest()

@@ -48,12 +48,12 @@ class Explanation:
     @cached_property
     def heat_map(self) -> np.ndarray | None:
         """Grad-CAM for `label`."""
-        return self._frame and self._heat and peaking_at_one(self._frame.spread(self._heat))
+        return peaking_at_one(self._frame.spread(self._heat)) if self._frame and self._heat else None
 
     @cached_property
     def rollout(self) -> np.ndarray | None:
         """A ViT's attention rollout, which is the same for every class."""
-        return self._frame and self._rollout and peaking_at_one(self._frame.spread(self._rollout))
+        return peaking_at_one(self._frame.spread(self._rollout)) if self._frame and self._rollout else None
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `explain --json` prints."""

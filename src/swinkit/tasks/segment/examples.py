@@ -13,6 +13,7 @@ from swinkit.data.masks.augment import Cropping, resize_mask
 from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
+from swinkit.data.tensors import normalised
 from swinkit.tasks.trainable import Examples
 
 HELD_BYTES = 2**29  # of decoded images, in each process that reads them
@@ -54,7 +55,6 @@ class Crops(Examples):
     def __init__(self, data: MaskDataset, loader: ImageLoader, options: TrainOptions) -> None:
         assert options.scales
         self.data, self.samples, self.loader, steps = data, data.splits["train"], loader, loader.preprocessing
-        self.mean, self.std = torch.tensor([steps.mean, steps.std])[..., None, None]
         self.cropping = Cropping(
             kind=options.augment,
             size=steps.size,
@@ -78,7 +78,7 @@ class Crops(Examples):
         image, mask = self._decoded(int(self.ends.searchsorted(index, "right")))
         resize = self.loader.preprocessing.resize
         image, mask = self.cropping(image, mask, resize / min(mask.shape) if resize else 1.0)
-        return (image - self.mean) / self.std, mask
+        return normalised(image, self.loader.preprocessing), mask
 
     def collate(self, items: list[Any]) -> tuple[Tensor, ...]:
         return tuple(map(torch.stack, zip(*items, strict=True)))

@@ -6,12 +6,12 @@ from functools import partial, reduce
 from itertools import groupby
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.images import MAX_PIXELS
 from swinkit.data.preprocess import MAX_SIDE
+from swinkit.data.tensors import interpolated, normalised
 from swinkit.models import Preprocessing, ViTConfig
 from swinkit.models.network import Network
 from swinkit.models.upernet import UperNet
@@ -22,7 +22,7 @@ WHOLE_CROPS = 4  # a Swin sees an image whole up to this many times the area of 
 MIN_TILE, MAX_SCALE = 32, 4
 HELD_SCORES = 2**27  # the floats that the bands of one image may hold; a wider image is done in strips
 BLOCK_SCORES = {"cpu": 2**20, "other": 2**25}  # the floats resized at once: a CPU wants them in its cache
-_MODES = {"nearest": "nearest-exact", "bilinear": "bilinear", "bicubic": "bicubic", "lanczos": "bicubic"}
+
 
 Size = tuple[int, int]
 
@@ -110,9 +110,7 @@ class Segmenter:
                     yield views, rows, columns
 
     def _logits(self, tiles: Tensor, mirrored: bool) -> Tensor:
-        x = tiles.to(self.device).float()
-        mean, std = (x.new_tensor(each)[:, None, None] for each in (self.preprocessing.mean, self.preprocessing.std))
-        x = (((x / 255 if tiles.dtype == torch.uint8 else x) - mean) / std).to(self.dtype)
+        x = normalised(tiles.to(self.device), self.preprocessing).to(self.dtype)
         x = x.flip(3) if mirrored else x
         logits = (self.model(x, coarse=True) if self.stride > 1 else self.model(x)).float()
         if not logits.sum().isfinite():
@@ -126,7 +124,8 @@ class Segmenter:
             raise Unsegmentable(f"once resized it would have over {MAX_PIXELS:,} pixels; try --resize 0")
         tile, views = self._tile(round(height * factor) * round(width * factor)), []
         for scale in self.scales:
-            scaled = self._resized(image, *(max(round(side * factor * scale), 1) for side in (height, width)))
+            shape = tuple(max(round(side * factor * scale), 1) for side in (height, width))
+            scaled = interpolated(image, shape, self.preprocessing.interpolation)
             views += [_View(self, scaled, tile, mirrored, size) for mirrored in (False, True)[: 1 + self.flip]]
         return views
 
@@ -136,12 +135,6 @@ class Segmenter:
         crop = self.preprocessing.size
         is_vit = isinstance(getattr(self.model.config, "backbone", None), ViTConfig)  # its positions fit the crop
         return self.fixed_size or (crop if is_vit or area > WHOLE_CROPS * math.prod(crop) else None)
-
-    def _resized(self, image: Tensor, *size: int) -> Tensor:
-        if image.shape[1:] == size:
-            return image
-        mode = _MODES[self.preprocessing.interpolation]
-        return F.interpolate(image[None], size, mode=mode, antialias=mode != "nearest-exact")[0]
 
     def _strip_width(self, views: list["_View"], width: int) -> int:
         """Tiles on a border between strips run twice, so a strip is never less than two tiles wide."""

@@ -16,10 +16,10 @@ from swinkit.data.files import at_home
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.dataset import MaskDataset, read_masks
 from swinkit.data.preprocess import ImageLoader
-from swinkit.data.samples import class_key
 from swinkit.models import backbone_of
 from swinkit.models.network import as_backbone
 from swinkit.models.upernet import UperNet
+from swinkit.tasks.matching import known_rows
 from swinkit.tasks.segment.defaults import framing, new_head, segmenter_defaults
 from swinkit.tasks.segment.examples import Crops, WholeImages
 from swinkit.tasks.segment.loss import Loss, class_weights
@@ -125,8 +125,7 @@ class Training(TrainingTask[MaskDataset]):
 
 def _class_layers(old: UperNet, new: UperNet, classes: tuple[str, ...]) -> dict[str, Tensor]:
     """The new model's class layers, with the old rows of the classes that both name alike."""
-    known = {class_key(name): row for row, name in enumerate(old.labels or ())}
-    pairs = [(index, known[class_key(name)]) for index, name in enumerate(classes) if class_key(name) in known]
+    pairs = [(index, row) for index, row in enumerate(known_rows(classes, old.labels)) if row is not None]
     log.info(f"The model's head is kept, and it already knows {len(pairs):,} of the {len(classes):,} classes.")
     tensors = {name: tensor for name, tensor in new.state_dict().items() if ".classifier." in name}
     for name, tensor in tensors.items():

@@ -1,0 +1,34 @@
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import swinkit
+from swinkit.cli import options, output
+
+
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as top1 or loss. Default: the first run's.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Plot the curves: a PNG, SVG or PDF file.")] = None,
+    json: options.Json = False,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Set runs side by side: score, parameters, multiply-adds, time and curves."""
+    report = swinkit.compare(runs, metric=metric, out=out, overwrite=overwrite)
+    if json:
+        output.print_json(report)
+        return
+    splits = ["val", "test"] if any(run["test"] is not None for run in report["runs"]) else ["val"]
+    header = ["run", "epochs", *(f"{split} {report['metric']}" for split in splits), "parameters", "mult-adds", "time"]
+    output.print_table(header, [_cells(run, splits) for run in report["runs"]])
+    output.print_lines(f"Wrote {report['plot']}." if report["plot"] else "Add --out curves.png to plot the curves.")
+
+
+def _cells(run: dict[str, Any], splits: list[str]) -> list[Any]:
+    scores = ("n/a" if run[split] is None else f"{run[split]:.4f}" for split in splits)
+    costs = (output.large(run[name]) for name in ("parameters", "multiply_adds"))
+    return [run["run"], run["epochs"], *scores, *costs, timedelta(seconds=round(run["seconds"]))]
