@@ -46,7 +46,12 @@ def test_the_papers_counts():
 
 @pytest.mark.parametrize(
     "make",
-    [tiny_swin, lambda: tiny_swin(mlp_ratio=2.5, in_channels=1), lambda: tiny_vit(distilled=True, image_size=(64, 96))],
+    [
+        tiny_swin,
+        lambda: tiny_swin(mlp_ratio=2.5, in_channels=1),
+        lambda: tiny_swin(patch_pool=True),
+        lambda: tiny_vit(distilled=True, image_size=(64, 96)),
+    ],
 )
 def test_multiply_adds_are_those_that_torch_counts(make):
     model = make()

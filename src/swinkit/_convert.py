@@ -12,6 +12,7 @@ from torch import nn
 from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit._files import atomic_path, refuse_existing
 from swinkit.data.files import at_home
+from swinkit.models import SwinConfig
 from swinkit.weights import adapt, loading, peers, saved, sources, upernet
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 
@@ -77,6 +78,8 @@ def _for_peer(checkpoint: Checkpoint, to: str) -> peers.Converted:
             f"it has no such model to {task} with. This one goes to {' or '.join(['swinkit', *_WRITERS[task]])}. "
             "To run it elsewhere, see `swinkit export`."
         )
+    if isinstance(checkpoint.trunk, SwinConfig):
+        peers.require(checkpoint.trunk, patch_pool=(False,))
     at_own_size = adapt.Overrides(size=checkpoint.preprocessing.size)  # the peers build a model for one size
     return _WRITERS[task][to](adapt.apply(checkpoint, at_own_size))
 

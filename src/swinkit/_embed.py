@@ -73,7 +73,7 @@ def check_destination(out: str | os.PathLike[str], overwrite: bool) -> Path:
 
 def embeddings(runner: Runner, images: Images) -> Iterator[Embedding]:
     if runner.model.task != "classify":
-        raise UsageError("embed takes a classifier. A segmenter's or a detector's is its `backbone`, in Python.")
+        raise UsageError("embed takes a classifier. For the backbone of this model, give --num-classes 0.")
     return (
         Embedding(output.input.path, None if output.values is None else output.values.numpy(), output.error)
         for output in runner.run(runner.model.embed, expand(images))

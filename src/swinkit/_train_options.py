@@ -148,6 +148,7 @@ class TrainOptions:
         "Muon takes the backbone's matrices, and leaves the rest to AdamW."
     )
     lr: float = _optimising("The backbone's peak rate.", _POSITIVE)
+    bias_table_lr: float | None = _optimising("The peak rate of a Swin V1's position bias tables.", _POSITIVE)
     lr_batch: int | None = _optimising("The total batch that the rates are meant for: scale them linearly.", _POSITIVE)
     weight_decay: float = _optimising("The backbone's weight decay.", _NOT_NEGATIVE)
     schedule: Literal["cosine", "linear", "steps", "restarts", "plateau"] = _optimising(

@@ -17,7 +17,7 @@ from swinkit.exporting import graph
 MODELS = {
     "v1": lambda: tiny_swin(),
     "v1, absolute positions, always shifted": lambda: tiny_swin(position="both", keep_shift=True, in_channels=4),
-    "v2": lambda: tiny_swin(version=2, window=(4, 3)),
+    "v2, pooled patches": lambda: tiny_swin(version=2, window=(4, 3), patch_pool=True),
     "distilled vit": lambda: tiny_vit(distilled=True),
 }
 # One patch; one window; one window along only one axis; padding at every level; several windows each way.

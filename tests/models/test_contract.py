@@ -15,6 +15,7 @@ from swinkit.models import SwinConfig, ViTConfig, build
 MODELS = {
     "swin": tiny_swin,
     "swinv2": lambda **fields: tiny_swin(version=2, position="both", output_norms=(0, 1), **fields),
+    "pooled swin": lambda **fields: tiny_swin(patch_pool=True, **fields),
     "vit": tiny_vit,
     "deit": lambda **fields: tiny_vit(distilled=True, **fields),
 }

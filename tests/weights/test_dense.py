@@ -184,7 +184,7 @@ def test_create_refuses(fields, message):
         swinkit.create("upernet_swin_t", **fields)
 
 
-@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.source is None])
+@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.backbone])
 def test_a_preset_with_no_weights_says_how_to_train_it_from_a_backbone_that_fits(name):
     start = pretrained_backbone(name)
     with pytest.raises(UsageError, match=f"no published weights.*--model {name} .* from {start},"):

@@ -26,6 +26,11 @@ class Classifier(Network):
             self.preprocessing = Preprocessing(size=config.image_size, resize=round(min(config.image_size) / 0.875))
         self.checkpointing = False  # recompute each block in the backward pass
 
+    def _initialise(self) -> None:
+        """The papers' 0.02 suits widths of about a thousand. It leaves a narrow model's branches almost silent."""
+        for name, module in self.named_modules():
+            initialise(module, self.config.init == "fan_in" and not name.startswith("head"))
+
     def features(self, x: Tensor) -> list[Tensor]:
         """NCHW feature maps, finest first."""
         raise NotImplementedError
@@ -52,8 +57,8 @@ def drop_path_rates(last: float, blocks: int) -> list[float]:
     return [last * index / max(blocks - 1, 1) for index in range(blocks)]
 
 
-def initialise(module: nn.Module) -> None:
+def initialise(module: nn.Module, by_fan_in: bool = False) -> None:
     if isinstance(module, nn.Linear):
-        nn.init.trunc_normal_(module.weight, std=0.02)
+        nn.init.trunc_normal_(module.weight, std=0.7 * module.in_features**-0.5 if by_fan_in else 0.02)
         if module.bias is not None:
             nn.init.zeros_(module.bias)

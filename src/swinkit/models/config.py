@@ -19,6 +19,7 @@ class _Shared:
     qkv_bias: bool = True
     dropout: float = 0.0
     drop_path: float = 0.0  # at the last block; it rises linearly from 0 at the first
+    init: Literal["fixed", "fan_in"] = "fixed"  # fresh weights' spread: the papers' 0.02, or by each layer's inputs
 
     def __post_init__(self) -> None:
         counts(self, "in_channels", "image_size")
@@ -26,6 +27,7 @@ class _Shared:
         require(len(self.image_size) == 2, f"image_size must be (height, width), not {self.image_size}")
         counts(self, "patch_size", "width")
         require(self.width * self.mlp_ratio >= 1, f"mlp_ratio must leave the MLP a channel, not be {self.mlp_ratio}")
+        require(self.init in ("fixed", "fan_in"), f"init must be fixed or fan_in, not {self.init!r}")
         for name in ("dropout", "drop_path"):
             require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1, not {getattr(self, name)}")
 
@@ -43,6 +45,7 @@ class SwinConfig(_Shared):
     keep_shift: bool = False  # shift even along an axis that one window covers, as detection backbones do
     position: Position = "relative"
     patch_norm: bool = True
+    patch_pool: bool = False  # embed every pixel's 3 x 3 neighbourhood, and keep the maximum around each patch
     output_norms: tuple[int, ...] = ()  # stages whose map in `features` is normalised
     norm_eps: float = 1e-5
 

@@ -32,14 +32,32 @@ class PatchEmbed(nn.Module):
             patches = x.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5).flatten(3)
             proj = ops.Linear(self.proj.weight.flatten(1), self.proj.bias)
             return steps.norm_linear(patches, fusion.norm(self.norm), proj, True)
-        x = self.proj(x).permute(0, 2, 3, 1)
+        x = self._project(x).permute(0, 2, 3, 1)
         return self.norm(x) if self.norm else x
+
+    def _project(self, x: Tensor) -> Tensor:
+        return self.proj(x)
 
     def _is_patchwise(self, x: Tensor) -> bool:
         """Whether `proj`, which people often replace, is still one linear map of each patch of this input."""
         proj, patch = self.proj, (self.patch_size, self.patch_size)
         geometry = (proj.weight.shape[1:], proj.stride, proj.padding, proj.dilation)
         return geometry == ((x.shape[1], *patch), patch, (0, 0), (1, 1))
+
+
+class PooledPatchEmbed(PatchEmbed):
+    """Small filters at every pixel, max-pooled, much as in Hassani et al. 2021. Few images suffice to train it."""
+
+    def __init__(self, config: Config, norm: bool) -> None:
+        super().__init__(config, norm)
+        self.proj = nn.Conv2d(config.in_channels, config.width, 3, padding=1)
+        if not self.proj.weight.is_meta:  # where arithmetic would import the compiler, to no end
+            filters = self.proj.weight.detach().normal_(std=0.5)
+            filters -= 0.9 * filters.mean((2, 3), keepdim=True)  # edge detectors, or flat colour would drown all else
+
+    def _project(self, x: Tensor) -> Tensor:
+        size = self.patch_size
+        return F.max_pool2d(self.proj(x.contiguous(memory_format=torch.channels_last)), 2 * size - 1, size, size - 1)
 
 
 class Mlp(nn.Module):

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from swinkit import ops
 from swinkit.models import fusion
-from swinkit.models.classifier import Classifier, drop_path_rates, initialise, make_head, run_blocks
+from swinkit.models.classifier import Classifier, drop_path_rates, make_head, run_blocks
 from swinkit.models.config import SwinConfig, patch_grid
 from swinkit.models.fusion import Part
-from swinkit.models.layers import Attention, Block, PatchEmbed, pad_to_multiple, resize_grid
+from swinkit.models.layers import Attention, Block, PatchEmbed, PooledPatchEmbed, pad_to_multiple, resize_grid
 
 
 class WindowAttention(Attention):
@@ -126,7 +126,7 @@ class Swin(Classifier):
         self.feature_channels = config.widths
         self.feature_strides = tuple(config.patch_size * 2**stage for stage in stages)
 
-        self.patch_embed = PatchEmbed(config, config.patch_norm)
+        self.patch_embed = (PooledPatchEmbed if config.patch_pool else PatchEmbed)(config, config.patch_norm)
         self.pos_embed = None
         if config.position in ("absolute", "both"):
             self.pos_embed = nn.Parameter(torch.empty(1, math.prod(patch_grid(config)), config.width))
@@ -139,7 +139,7 @@ class Swin(Classifier):
         self.norm = nn.LayerNorm(config.widths[-1], config.norm_eps)
         self.head = make_head(config.widths[-1], config.num_classes)
 
-        self.apply(initialise)
+        self._initialise()
         for module in self.modules():
             if isinstance(module, Block) and module.post_norm:  # V2 starts each block as the identity
                 nn.init.zeros_(module.norm1.weight)
@@ -165,3 +165,7 @@ class Swin(Classifier):
         if self.pos_embed is not None:
             x = x + resize_grid(self.pos_embed[0].unflatten(0, patch_grid(self.config)), (x.shape[1], x.shape[2]))
         return F.dropout(x, self.config.dropout, self.training)
+
+
+def has_bias_tables(model: nn.Module) -> bool:
+    return any(name.endswith("relative_position_bias_table") for name, _ in model.named_parameters())

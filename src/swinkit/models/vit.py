@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swinkit.models.classifier import Classifier, drop_path_rates, initialise, make_head, run_blocks
+from swinkit.models.classifier import Classifier, drop_path_rates, make_head, run_blocks
 from swinkit.models.config import ViTConfig, patch_grid
 from swinkit.models.layers import Attention, Block, PatchEmbed, resize_grid
 
@@ -32,7 +32,7 @@ class ViT(Classifier):
         self.norm = nn.LayerNorm(width, config.norm_eps)
         self.head = make_head(width, config.num_classes)
         self.head_dist = make_head(width, config.num_classes) if config.distilled else None
-        self.apply(initialise)
+        self._initialise()
 
     def features(self, x: Tensor) -> list[Tensor]:
         tokens, grid = self._encode(x)

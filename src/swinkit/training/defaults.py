@@ -16,6 +16,7 @@ from swinkit._errors import UsageError, suggest
 from swinkit._train_options import TrainOptions
 from swinkit.data.datasets import VAL_FRACTION
 from swinkit.data.files import at_home
+from swinkit.models.swin import has_bias_tables
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.processes import Processes
 
@@ -73,6 +74,8 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
         tensorboard=False,
     )
     _check(options, task)
+    if options.bias_table_lr and not has_bias_tables(model):
+        raise UsageError("bias_table_lr does nothing without a Swin V1 that has relative positions.")
     return replace(options, model=_located(options.model), teacher=_located(options.teacher))
 
 

@@ -67,6 +67,8 @@ class Optimizer:
             lr, decay = options.head_lr, options.head_weight_decay
             if parameter in depths:
                 lr, decay = options.lr * options.layer_decay ** (top - depths[parameter]), options.weight_decay
+            if options.bias_table_lr and name.endswith("relative_position_bias_table"):
+                lr = options.bias_table_lr
             decays = parameter.ndim > 1 and not any(word in name for word in _NO_DECAY)
             muon = options.optimizer == "muon" and decays and parameter.ndim == 2 and parameter in depths
             groups.setdefault((muon, lr * scale, decay if decays else 0.0), []).append(parameter)

@@ -36,11 +36,11 @@ def stages(whole: Config | DenseConfig, size: tuple[int, int]) -> list[dict[str,
         prefix = 0
     else:
         plan, prefix = [(config.width, config.depth, config.heads, None)], 1 + config.distilled
-    found = []
+    found, taps = [], 9 if isinstance(config, SwinConfig) and config.patch_pool else 1
     for index, (rows, columns) in enumerate(map_sizes(size, config.patch_size, len(plan))):
         width, blocks, heads, window = plan[index]
         tokens = rows * columns + prefix
-        fan_in = 2 * width if index else config.in_channels * config.patch_size**2  # of patch merging, or embedding
+        fan_in = 2 * width if index else config.in_channels * config.patch_size**2 * taps  # of merging, or embedding
         block = 4 * width + 2 * int(width * config.mlp_ratio) + 2 * (window**2 if swin else tokens)
         found.append(
             {

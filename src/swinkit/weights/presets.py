@@ -54,7 +54,12 @@ def _deit(config: ViTConfig, name: str, distilled: bool = False) -> Preset:
 
 def _small(config: Config) -> Preset:
     size = (32, 32)
-    return Preset(replace(config, image_size=size, num_classes=10), Preprocessing(size=size, resize=None), None, None)
+    return Preset(
+        replace(config, image_size=size, num_classes=10, init="fan_in"),
+        Preprocessing(size=size, resize=None),
+        None,
+        None,
+    )
 
 
 def _upernet(base: SwinConfig, window: int, name: str) -> Preset:
@@ -97,7 +102,9 @@ PRESETS = {
     "deit_b_distilled": _deit(_VIT_B, "base", distilled=True),
     "vit_cifar": _small(ViTConfig(patch_size=4, width=192, depth=6, heads=4, dropout=0.1)),
     "swin_cifar": _small(
-        SwinConfig(patch_size=2, width=48, depths=(2, 2, 2), heads=(3, 6, 12), window=(4, 4, 4), mlp_ratio=2.0)
+        SwinConfig(
+            patch_size=2, width=48, depths=(2, 2, 2), heads=(3, 6, 12), window=(4, 4, 4), mlp_ratio=2.0, patch_pool=True
+        )
     ),
     "upernet_swin_t": _upernet(_T, 7, "tiny"),
     "upernet_swin_s": _upernet(_S, 7, "small"),

@@ -28,6 +28,8 @@ _TYPES: dict[Task, dict[str, type[Config | DenseConfig]]] = {
 _NAMES = {kind: (task, name) for task, kinds in _TYPES.items() for name, kind in kinds.items()}
 # A field that is added to a config or to Preprocessing goes here, with the value that older files mean by its absence.
 _ADDED_LATER: dict[type, dict[str, Any]] = {
+    SwinConfig: {"init": "fixed", "patch_pool": False},
+    ViTConfig: {"init": "fixed"},
     DetectorConfig: {
         "max_detections": 100,
         "vote_iou": None,

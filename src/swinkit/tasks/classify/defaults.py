@@ -4,12 +4,15 @@ import math
 
 from swinkit._train_options import TrainOptions
 from swinkit.models import Classifier, Swin
+from swinkit.models.swin import has_bias_tables
 
 TINY = 64  # the side up to which images have no margin to crop away
 
 
 def classifier_defaults(options: TrainOptions, model: Classifier, images: int, on_cpu: bool) -> TrainOptions:
     size = model.preprocessing.size
+    if options.scratch and max(size) <= TINY:
+        options = _small_from_scratch(options, model, images)
     options = options.otherwise(
         size=size,
         epochs=_epochs(images, options.scratch, on_cpu),
@@ -20,7 +23,7 @@ def classifier_defaults(options: TrainOptions, model: Classifier, images: int, o
     )
     # Strong regularisation pays only in a long run from fresh weights.
     is_long, crops = options.scratch and options.epochs >= 50, options.augment in ("photo", "aerial")
-    if crops:
+    if crops and options.crop_padding is None:
         options = options.otherwise(crop_scale=0.7 if max(size) <= TINY else 0.25 if is_long else 0.5)
     if crops and is_long:
         options = options.otherwise(mixup=0.8, cutmix=1.0, erasing=0.25)
@@ -31,6 +34,22 @@ def classifier_defaults(options: TrainOptions, model: Classifier, images: int, o
     if options.distill == "soft":
         options = options.otherwise(temperature=2.0)
     return options.otherwise(rand_augment=0.0, mixup=0.0, cutmix=0.0, erasing=0.0)
+
+
+def _small_from_scratch(options: TrainOptions, model: Classifier, images: int) -> TrainOptions:
+    """Tuned on CIFAR-10. Someone who names an optimiser or a rate has a recipe of their own, as has a resumed run."""
+    if options.optimizer != "adamw" and options.lr is None:
+        options = options.otherwise(
+            optimizer="muon",
+            lr=5e-3,
+            bias_table_lr=0.05 if has_bias_tables(model) else None,
+            schedule="linear",
+            batch_size=min(64, _batch_size(images, TINY, True)),
+        )
+    if options.augment in ("photo", "aerial") and options.crop_scale is None:
+        is_short = options.epochs is not None and options.epochs < 5  # too short to learn the images by heart
+        options = options.otherwise(crop_padding=0 if is_short else min(model.preprocessing.size) // 8)
+    return options
 
 
 def _epochs(images: int, scratch: bool, on_cpu: bool) -> int:
