@@ -9,7 +9,7 @@ _MOST_ROWS = 20
 _RANKS_CLASSES = ("f1", "iou", "box_ap")
 
 
-@options.with_load_overrides
+@options.with_runner_options
 def evaluate(
     data: options.Data,
     model: options.Model = options.DEFAULT_MODEL,
@@ -27,26 +27,12 @@ def evaluate(
     out: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a detector's COCO results.")] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
-    size: options.Size = None,
-    range: options.Range = None,
-    batch_size: options.BatchSize = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
     runtime: options.Runtime = None,
-    workers: options.Workers = None,
-    **overrides: Any,
+    **shared: Any,
 ) -> None:
     """Score a model on labelled images."""
     from swinkit._evaluate import evaluate
 
-    shared = {
-        "batch_size": batch_size,
-        "device": device,
-        "precision": precision,
-        "runtime": runtime,
-        "workers": workers,
-        **overrides,
-    }
     report = evaluate(
         model,
         data,
@@ -58,8 +44,7 @@ def evaluate(
         flip=flip,
         out=out,
         overwrite=overwrite,
-        size=size,
-        range=range,
+        runtime=runtime,
         **shared,
     )
     if json:

@@ -14,7 +14,7 @@ def _parse_pixel(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-@options.with_load_overrides
+@options.with_runner_options
 def explain(
     paths: options.Paths,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the pictures.")],
@@ -27,20 +27,13 @@ def explain(
     ] = None,
     json: options.Json = False,
     overwrite: options.Overwrite = False,
-    size: options.Size = None,
-    range: options.Range = None,
-    batch_size: options.BatchSize = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    workers: options.Workers = None,
-    **overrides: Any,
+    **shared: Any,
 ) -> None:
     """Draw heat maps of where a classifier looked."""
     from swinkit._explain import explanations
 
-    shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}
     failed = 0
-    for result in explanations(model, paths, label, pixel, out, overwrite, size=size, range=range, **shared):
+    for result in explanations(model, paths, label, pixel, out, overwrite, **shared):
         failed += result.error is not None
         if json:
             output.print_json(result.to_dict())

@@ -106,12 +106,34 @@ _OVERRIDES = {
 }
 
 
-def with_load_overrides(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command a flag for each override of `swinkit.load`. Its `**overrides` receives those that were set."""
+_RUNNING = {
+    "size": Size,
+    "range": Range,
+    "batch_size": BatchSize,
+    "device": Device,
+    "precision": Precision,
+    "workers": Workers,
+}
+
+Command = Callable[..., None]
+
+
+def with_load_overrides(command: Command) -> Command:
+    """Give a command a flag for each override of `swinkit.load`."""
+    return _with_flags(command, _OVERRIDES)
+
+
+def with_runner_options(command: Command) -> Command:
+    """Give a command those, and the flags that say how a model is run over images."""
+    return _with_flags(command, _RUNNING | _OVERRIDES)
+
+
+def _with_flags(command: Command, shared: dict[str, Any]) -> Command:
+    """The command's `**` parameter receives those that were set."""
     own = {name: p for name, p in inspect.signature(command).parameters.items() if p.kind is not p.VAR_KEYWORD}
     added = {
         name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
-        for name, flag in _OVERRIDES.items()
+        for name, flag in shared.items()
         if name not in own
     }
 

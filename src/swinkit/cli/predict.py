@@ -6,7 +6,7 @@ import typer
 from swinkit.cli import options, output
 
 
-@options.with_load_overrides
+@options.with_runner_options
 def predict(
     paths: options.Paths,
     model: options.Model = options.DEFAULT_MODEL,
@@ -22,14 +22,8 @@ def predict(
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a table.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write pictures, and masks.")] = None,
     overwrite: options.Overwrite = False,
-    size: options.Size = None,
-    range: options.Range = None,
-    batch_size: options.BatchSize = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
     runtime: options.Runtime = None,
-    workers: options.Workers = None,
-    **overrides: Any,
+    **shared: Any,
 ) -> None:
     """Label, segment or find the objects in images, by the model's task."""
     from swinkit._inference import tracked
@@ -37,15 +31,7 @@ def predict(
     from swinkit.tasks.runner import Runner
 
     csv, out = check_destinations(csv, out, overwrite)
-    shared = {
-        "batch_size": batch_size,
-        "device": device,
-        "precision": precision,
-        "runtime": runtime,
-        "workers": workers,
-        **overrides,
-    }
-    runner = Runner(model, size=size, range=range, **shared)
+    runner = Runner(model, runtime=runtime, **shared)
     predictor = predictor_for(
         runner, top_k=top_k, min_score=min_score, resize=resize, tile=tile, scales=scales, flip=flip
     )

@@ -74,7 +74,7 @@ class Exported(Network):
         return [{name: rows[images == image] for name, rows in found.items()} for image in range(count)]
 
 
-def open_model(
+def open_file(
     model: Any,
     *,
     runtime: str | None = None,

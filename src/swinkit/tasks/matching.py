@@ -1,6 +1,7 @@
 """A model's classes, and matching a data set's to them by name."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -26,6 +27,12 @@ def class_names(model: Any) -> tuple[str, ...]:
     if count == 1 and not model.multi_label:
         raise UsageError("A softmax of one output is always 100%. For a sigmoid, set model.multi_label = True.")
     return names_of_head(model.labels, model.config.num_classes, count) or tuple(map(str, range(count)))
+
+
+def distinct(labels: Sequence[str]) -> tuple[str, ...]:
+    """A label that comes twice, as ImageNet's "crane" does, gets its index."""
+    uses = Counter(labels)
+    return tuple(label if uses[label] == 1 else f"{label} ({index})" for index, label in enumerate(labels))
 
 
 def known_rows(classes: Sequence[str], *names: Sequence[str] | None) -> list[int | None]:

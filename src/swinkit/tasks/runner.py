@@ -71,7 +71,7 @@ class Runner:
         for name in overrides.keys() - _OVERRIDES:
             raise UsageError(f"There is no option {name!r} here.{suggest(name, (_OPTIONS | _OVERRIDES) - {name})}")
         if exported.is_onnx(model):  # `device` is the runtime's, which takes its inputs from the CPU
-            self.model = exported.open_model(
+            self.model = exported.open_file(
                 model, runtime=runtime, device=device, size=size, precision=precision, overrides=overrides
             )
         elif runtime is not None:

@@ -17,6 +17,7 @@ from swinkit._train_options import TrainOptions
 from swinkit.data.datasets import VAL_FRACTION
 from swinkit.data.files import at_home
 from swinkit.models.swin import has_bias_tables
+from swinkit.tasks.recipes import rounded
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.processes import Processes
 
@@ -47,15 +48,15 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
     is_partly_frozen = options.freeze and options.tune == "all" and not options.scratch
     if options.lr is None and is_partly_frozen and task.counts["train"] < 500:
         # Features that are good enough to freeze, and few images to better them with: the head does most of the work.
-        options = options.otherwise(lr=_rounded(1.5e-5 * growth), head_lr=_rounded(1.4e-3 * growth))
+        options = options.otherwise(lr=rounded(1.5e-5 * growth), head_lr=rounded(1.4e-3 * growth))
     lr = (2.5e-4 if options.scratch else 5e-4 if options.tune == "biases" else 5e-5) * growth
-    options = options.otherwise(lr=_rounded(lr), weight_decay=0.05)
+    options = options.otherwise(lr=rounded(lr), weight_decay=0.05)
     # A new head needs a higher rate than the backbone, but someone who raises the backbone's has not asked for more.
-    head_lr = {"all": 20, "biases": 2, "head": 60}[options.tune] * min(options.lr, _rounded(lr))
+    head_lr = {"all": 20, "biases": 2, "head": 60}[options.tune] * min(options.lr, rounded(lr))
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     options = options.otherwise(
-        head_lr=options.lr if options.scratch else max(_rounded(head_lr), options.lr),
+        head_lr=options.lr if options.scratch else max(rounded(head_lr), options.lr),
         head_weight_decay=options.weight_decay,
         layer_decay=1.0,
         warmup_epochs=min(options.epochs / 10, 5.0),
@@ -133,7 +134,3 @@ def _located(source: Any) -> Any:
 def _late_epochs(epochs: int) -> tuple[int, int]:
     """As in the usual 12 epochs of COCO, which step after 8 and 11."""
     return math.ceil(epochs * 8 / 12), math.ceil(epochs * 11 / 12)
-
-
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.2g}")

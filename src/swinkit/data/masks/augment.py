@@ -10,6 +10,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
 from swinkit.data.augment import rand_augment
+from swinkit.data.draws import uniform
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.tensors import resized
 
@@ -31,8 +32,8 @@ class Cropping:
     def __call__(self, image: Tensor, mask: Tensor, zoom: float = 1.0) -> tuple[Tensor, Tensor]:
         """From (C, H, W), uint8 or from 0 to 1, and (H, W) classes, which `zoom` brings to the model's resolution."""
         low, high = self.scales
-        zoom *= low * (high / low) ** _uniform()
-        turns = int(4 * _uniform()) if self.kind == "aerial" else 0
+        zoom *= low * (high / low) ** uniform()
+        turns = int(4 * uniform()) if self.kind == "aerial" else 0
         size = self.size[::-1] if turns % 2 else self.size
         sides = [min(max(round(side / zoom), 1), most) for side, most in zip(size, mask.shape, strict=True)]
         rows, columns = self._place(mask, sides)
@@ -45,27 +46,27 @@ class Cropping:
         if self.magnitude:
             image = rand_augment(image, self.magnitude, "tone")
         image, mask = image.rot90(turns, (1, 2)), resize_mask(mask[rows, columns], shape).rot90(turns)
-        if self.kind in ("photo", "aerial") and _uniform() < 0.5:  # with the turns, this gives vertical flips too
+        if self.kind in ("photo", "aerial") and uniform() < 0.5:  # with the turns, this gives vertical flips too
             image, mask = image.flip(2), mask.flip(1)
-        if self.kind == "medical" and _uniform() < 0.5:
-            degrees = 20 * _uniform() - 10
+        if self.kind == "medical" and uniform() < 0.5:
+            degrees = 20 * uniform() - 10
             image = TF.rotate(image, degrees, InterpolationMode.BILINEAR, fill=list(self.fill))
             mask = TF.rotate(mask[None], degrees, InterpolationMode.NEAREST, fill=[IGNORED])[0]
         return self._padded(image, mask)
 
     def _place(self, mask: Tensor, sides: list[int]) -> list[slice]:
         """Anywhere, or with a pixel of one class in its middle half. A crop that overhangs is pushed back in."""
-        point = self._aim(mask) if _uniform() < AIMED else None
+        point = self._aim(mask) if uniform() < AIMED else None
         spans = []
         for axis, (side, most) in enumerate(zip(sides, mask.shape, strict=True)):
-            start = (most - side + 1) * _uniform() if point is None else point[axis] - side * (0.25 + _uniform() / 2)
+            start = (most - side + 1) * uniform() if point is None else point[axis] - side * (0.25 + uniform() / 2)
             first = min(max(int(start), 0), most - side)
             spans.append(slice(first, first + side))
         return spans
 
     def _aim(self, mask: Tensor) -> list[int] | None:
         step = math.ceil(max(mask.shape) / _SEARCHED)
-        top, left = (int(step * _uniform()) for _ in range(2))
+        top, left = (int(step * uniform()) for _ in range(2))
         grid = mask[top::step, left::step]
         chances = self.appeal * (grid[grid != IGNORED].bincount(minlength=len(self.appeal)) > 0)
         if not chances.any():
@@ -87,7 +88,3 @@ def resize_mask(mask: Tensor, size: list[int] | tuple[int, ...]) -> Tensor:
         if old != new:
             mask = mask.index_select(axis, (2 * torch.arange(new) + 1) * old // (2 * new))
     return mask
-
-
-def _uniform() -> float:
-    return torch.rand(()).item()

@@ -3,8 +3,9 @@
 import math
 
 from swinkit._train_options import TrainOptions
-from swinkit.models import Classifier, Swin
+from swinkit.models import Classifier
 from swinkit.models.swin import has_bias_tables
+from swinkit.tasks.recipes import freezable_stages
 
 TINY = 64  # the side up to which images have no margin to crop away
 
@@ -67,8 +68,5 @@ def _batch_size(images: int, side: int, on_cpu: bool) -> int:
 
 def _frozen_stages(options: TrainOptions, model: Classifier, images: int) -> int:
     """Pretrained early layers suit any photo as they are. They are most of the cost, and few images only harm them."""
-    is_photo = options.augment == "photo" and model.config.in_channels == 3 and not model.preprocessing.ranges
-    if not is_photo or options.scratch or options.window or options.tune != "all":
-        return 0
-    stages = len(model.stages) if isinstance(model, Swin) else 4
-    return stages - 1 if images < 500 else stages // 2 if images < 2000 else 0
+    stages = freezable_stages(options, model) if options.augment == "photo" else 0
+    return max(stages - 1, 0) if images < 500 else stages // 2 if images < 2000 else 0

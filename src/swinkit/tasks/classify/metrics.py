@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from swinkit.tasks.matching import distinct
+
 THRESHOLD = 0.5  # the score from which a multi-label model is taken to say yes
 _ROWS = 1024  # at a time, since the scores may be a file larger than memory
 
@@ -17,12 +19,11 @@ def classification_metrics(scores: Any, targets: Any, classes: Sequence[str]) ->
     can have several labels. `per_class` holds the classes that have an image or were predicted.
     """
     scores, targets = np.asarray(scores), np.asarray(targets)
-    repeats = Counter(classes)  # ImageNet has two classes called "crane"
-    names = [name if repeats[name] == 1 else f"{name} ({index})" for index, name in enumerate(classes)]
+    names = distinct(classes)
     return _multi_label(scores, targets, names) if targets.ndim == 2 else _single_label(scores, targets, names)
 
 
-def _single_label(scores: np.ndarray, targets: np.ndarray, names: list[str]) -> dict[str, Any]:
+def _single_label(scores: np.ndarray, targets: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     predicted, ranks = np.empty((2, len(targets)), int)
     for start in range(0, len(targets), _ROWS):
         rows = slice(start, start + _ROWS)
@@ -48,7 +49,7 @@ def _single_label(scores: np.ndarray, targets: np.ndarray, names: list[str]) -> 
     }
 
 
-def _multi_label(scores: np.ndarray, targets: np.ndarray, names: list[str]) -> dict[str, Any]:
+def _multi_label(scores: np.ndarray, targets: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     per_class, all_right = {}, np.ones(len(targets), bool)
     hits = total = 0
     for index, name in enumerate(names):

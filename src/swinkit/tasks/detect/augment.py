@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swinkit.data.augment import rand_augment
+from swinkit.data.draws import below, uniform
 from swinkit.data.objects import Objects
 from swinkit.data.tensors import resized
 from swinkit.models import Preprocessing
@@ -73,17 +74,17 @@ class Augmentation:
 
     def __call__(self, examples: Sequence[Example]) -> list[tuple[Tensor, Target]]:
         """Images from 0 to 1, with their targets. They share one scale, crop share and turn, and so pad little."""
-        scale = math.exp(_uniform(*map(math.log, self.scales)))
-        share = 1.0 if self.crop_scale is None else _uniform(self.crop_scale, min(2 * self.crop_scale, 1))
-        transposed = self.kind == "aerial" and _chance(0.5)
+        scale = math.exp(uniform(*map(math.log, self.scales)))
+        share = 1.0 if self.crop_scale is None else uniform(self.crop_scale, min(2 * self.crop_scale, 1))
+        transposed = self.kind == "aerial" and uniform() < 0.5
         return [
             self._apply(self._view(objects, scale, share, transposed), image, objects) for image, objects in examples
         ]
 
     def _view(self, objects: Objects, scale: float, share: float, transposed: bool) -> View:
         aim = None
-        if len(objects) and _chance(_AIMED_CROPS):  # in a large image, most places hold nothing
-            aim = objects.boxes[int(torch.randint(len(objects), ()))].reshape(2, 2).mean(0)[::-1].tolist()
+        if len(objects) and uniform() < _AIMED_CROPS:  # in a large image, most places hold nothing
+            aim = objects.boxes[below(len(objects))].reshape(2, 2).mean(0)[::-1].tolist()
         parts, size = [], []
         for axis, (side, goal) in enumerate(
             zip(objects.size, fitted(objects.size, self.preprocessing.size), strict=True)
@@ -92,11 +93,11 @@ class Augmentation:
             first, last = 0.0, float(side - length)
             if aim:
                 first, last = (min(max(aim[axis] - part * length, 0), last) for part in (0.9, 0.1))
-            start = round(_uniform(first, last))
+            start = round(uniform(first, last))
             parts.append(slice(start, start + length))
             size.append(max(round(length * goal / side * scale), 1))
         axes = {"photo": (-1,), "aerial": (-1, -2)}.get(self.kind, ())
-        return View(parts[0], parts[1], (size[0], size[1]), transposed, tuple(axis for axis in axes if _chance(0.5)))
+        return View(parts[0], parts[1], (size[0], size[1]), transposed, tuple(axis for axis in axes if uniform() < 0.5))
 
     def _apply(self, view: View, image: Tensor, objects: Objects) -> tuple[Tensor, Target]:
         image = view.image(image, self.preprocessing.interpolation)
@@ -112,11 +113,3 @@ class Augmentation:
             for index, mask in enumerate(target["masks"]):  # singly, since each is as large as the stored image
                 mask.copy_(view.mask(torch.from_numpy(objects.select([index]).masks()[0])))
         return image, target
-
-
-def _uniform(low: float, high: float) -> float:
-    return low + (high - low) * torch.rand(()).item()
-
-
-def _chance(probability: float) -> bool:
-    return torch.rand(()).item() < probability

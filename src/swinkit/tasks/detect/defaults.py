@@ -11,11 +11,12 @@ from swinkit._errors import SwinkitError
 from swinkit._train_options import TrainOptions
 from swinkit.data.objects import Annotations
 from swinkit.data.samples import Samples
-from swinkit.models import Config, Swin
+from swinkit.models import Config
 from swinkit.models.detection import DetectorConfig, light_config, paper_config
 from swinkit.models.detection.config import Head
 from swinkit.models.detection.detector import Detector
 from swinkit.tasks.detect.inference import Size, fitted
+from swinkit.tasks.recipes import freezable_stages, rounded
 
 log = logging.getLogger("swinkit")
 
@@ -119,7 +120,7 @@ def detector_defaults(options: TrainOptions, model: Detector, survey: Survey, on
         size=model.preprocessing.size,
         epochs=min(max(epochs, budget.epochs[0]), budget.epochs[1]),
         batch_size=2 if on_cpu or images < 200 else 4,
-        freeze=_frozen_stages(options, model) if on_cpu else 0,
+        freeze=freezable_stages(options, model) // 2 if on_cpu else 0,  # the time that they would take buys more steps
     )
     # A short run has no time to overfit, and must spend its steps on its fresh heads.
     is_long = options.epochs * images >= 5_000
@@ -127,7 +128,7 @@ def detector_defaults(options: TrainOptions, model: Detector, survey: Survey, on
         affordable = budget.crop_pixels / math.prod(fitted(survey.size, options.size))
         # A crop keeps up to twice this share, and must be able to hold a large object.
         share = max(affordable / 1.5, survey.large**2)
-        options = options.otherwise(crop_scale=min(float(f"{share:.2g}"), _CROP_SCALE))
+        options = options.otherwise(crop_scale=min(rounded(share), _CROP_SCALE))
     if options.tune == "all" and not options.scratch:
         # A high rate is for fresh heads, and only those with norms bear it.
         head_lr = 2e-4 if model.source or not model.config.norm else 5e-4 if is_long else 1e-3
@@ -136,7 +137,7 @@ def detector_defaults(options: TrainOptions, model: Detector, survey: Survey, on
         scales=(1.0, 1.0) if not augments else (0.65, 1.3) if is_long else (0.8, 1.2),
         rand_augment=5.0 if augments else 0.0,
         drop_path=None if is_long else 0.0,
-        warmup_epochs=min(options.epochs / 20, float(f"{2_000 / images:.2g}")),
+        warmup_epochs=min(options.epochs / 20, rounded(2_000 / images)),
     )
 
 
@@ -146,11 +147,3 @@ def _budget(survey: Survey, on_cpu: bool) -> _Budget:
 
 def _crops(options: TrainOptions) -> bool:
     return options.augment in ("photo", "aerial")
-
-
-def _frozen_stages(options: TrainOptions, model: Detector) -> int:
-    """Pretrained early stages suit ordinary images as they are, and the time that they would take buys more steps."""
-    is_ordinary = model.config.in_channels == 3 and not model.preprocessing.ranges
-    if not is_ordinary or options.scratch or options.window or options.tune != "all":
-        return 0
-    return len(model.backbone.stages) // 2 if isinstance(model.backbone, Swin) else 2

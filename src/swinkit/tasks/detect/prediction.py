@@ -20,7 +20,7 @@ from swinkit.tasks.matching import class_names
 from swinkit.tasks.predictor import Predictor
 from swinkit.tasks.runner import Runner
 
-MIN_SCORE = 0.5
+DEFAULT_MIN_SCORE = 0.5
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Detection:
 
 
 class Prediction(Predictor[Detection]):
-    def __init__(self, runner: Runner, *, min_score: float = MIN_SCORE) -> None:
+    def __init__(self, runner: Runner, *, min_score: float = DEFAULT_MIN_SCORE) -> None:
         if not 0 <= min_score <= 1:
             raise UsageError(f"min_score must be from 0 to 1, not {min_score}.")
         self.runner, self.min_score, self.names = runner, min_score, class_names(runner.model)

@@ -11,6 +11,7 @@ from swinkit.data.preprocess import MAX_SIDE
 from swinkit.data.samples import Samples
 from swinkit.models import Config, SwinConfig
 from swinkit.models.upernet import UperNet, UperNetConfig
+from swinkit.tasks.recipes import freezable_stages, rounded
 from swinkit.tasks.segment.examples import crops_in, zooms
 from swinkit.tasks.segment.segmenter import MIN_TILE
 
@@ -60,16 +61,14 @@ def segmenter_defaults(
 ) -> TrainOptions:
     steps = model.preprocessing
     crops = int(crops_in(sizes, steps.size, steps.resize).sum())
-    is_photo = options.augment == "photo" and model.config.in_channels == 3 and not steps.ranges
-    can_freeze = is_photo and not (options.scratch or options.window) and options.tune == "all"
-    stages = len(model.config.backbone.depths) if isinstance(model.config.backbone, SwinConfig) else 4
+    stages = freezable_stages(options, model) if on_cpu and options.augment == "photo" else 0
     options = options.otherwise(
         size=steps.size,
         resize=steps.resize or 0,
         head_width=model.config.width,
         epochs=_epochs(crops, options.scratch, on_cpu),
         batch_size=4 if on_cpu else 8,
-        freeze=stages // 2 if on_cpu and can_freeze else 0,  # a third of the cost, and they suit any photo as they are
+        freeze=stages // 2,  # a third of the cost, and they suit any photo as they are
         scales={"photo": (0.75, 1.5), "none": (1.0, 1.0)}.get(options.augment, (0.8, 1.25)),
         rand_augment=0.0 if options.augment == "none" else 5.0,
         class_weights="none",
@@ -86,7 +85,7 @@ def segmenter_defaults(
         return options
     # Adam moves every weight alike, so a layer with fewer inputs needs a higher rate to change as much.
     rate = 3e-3 * math.sqrt(64 / max(model.config.width, 64)) / (4 if head_is_trained else 1)
-    return options.otherwise(head_lr=float(f"{rate:.2g}"))
+    return options.otherwise(head_lr=rounded(rate))
 
 
 def _epochs(crops: int, scratch: bool, on_cpu: bool) -> int:

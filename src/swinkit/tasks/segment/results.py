@@ -2,7 +2,6 @@
 
 import re
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from PIL import Image
 
 from swinkit.data.geo import Place, write_geotiff
 from swinkit.models.network import Network
+from swinkit.tasks.matching import distinct
 from swinkit.tasks.pictures import Colour, colour_of
 from swinkit.weights.checkpoint import names_of_head
 
@@ -73,14 +73,13 @@ class Classes:
     @classmethod
     def named(cls, labels: Sequence[str], ids: Sequence[str]) -> "Classes":
         """Ids that are numbers or colours, as those of the masks that a model was trained on are, are kept."""
-        indices, uses = range(len(labels)), Counter(labels)
-        names = tuple(label if uses[label] == 1 else f"{label} ({index})" for index, label in enumerate(labels))
+        indices = range(len(labels))
         values, colours = tuple(indices), tuple(map(colour_of, indices))
         if all(re.fullmatch("#[0-9a-fA-F]{6}", each) for each in ids):
             colours = tuple((red, green, blue) for red, green, blue in (bytes.fromhex(each[1:]) for each in ids))
         elif len({int(each) for each in ids if each.isdecimal() and int(each) < 2**16}) == len(ids):
             values = tuple(map(int, ids))
-        return cls(names, values, colours)
+        return cls(distinct(labels), values, colours)
 
     def count(self, mask: np.ndarray) -> dict[str, int]:
         """The pixels of each class that is present, most first."""

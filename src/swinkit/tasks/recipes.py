@@ -1,0 +1,18 @@
+"""What the three tasks' default recipes have in common."""
+
+from swinkit._train_options import TrainOptions
+from swinkit.models import Network, Swin, backbone_of
+
+
+def freezable_stages(options: TrainOptions, model: Network) -> int:
+    """The backbone's stages, or 0 unless its weights are pretrained, unchanged and fit for the images as they are."""
+    is_8_bit_colour = model.config.in_channels == 3 and not model.preprocessing.ranges
+    if not is_8_bit_colour or options.scratch or options.window or options.tune != "all":
+        return 0
+    backbone = backbone_of(model)
+    return len(backbone.stages) if isinstance(backbone, Swin) else 4
+
+
+def rounded(value: float) -> float:
+    """Two digits, so that a default reads well in config.toml."""
+    return float(f"{value:.2g}")
