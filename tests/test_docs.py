@@ -71,6 +71,7 @@ def test_the_program_without_torch_answers_as_predict_does(workspace):
     model = tiny_swin(num_classes=50)
     model.labels = tuple(f"class {index}" for index in range(50))
     swinkit.export(model, "model.onnx", size=32)
+    Image.fromarray(picture(48, 64)).save("fox.jpg")  # swinkit would decode a much larger JPEG at a reduced size
     (program,) = blocks("export.md", "python")
     program += "import sys; assert not {'torch', 'swinkit'} & set(sys.modules); np.save('logits', logits)"
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout

@@ -31,6 +31,7 @@ CHANGE_THE_WEIGHTS = [
     ("accumulate", 2, {"lr": 1e-3}),
     ("optimizer", "muon", {}),
     ("lr", 1e-2, {"head_lr": 1e-2}),
+    ("bias_table_lr", 0.1, {"freeze": 0}),
     ("lr_batch", 64, {"lr": 1e-3}),
     ("weight_decay", 10, {"head_weight_decay": 0}),
     ("schedule", "restarts", {"epochs": 2}),
@@ -46,6 +47,7 @@ CHANGE_THE_WEIGHTS = [
     ("augment", "medical", {"freeze": 0}),
     ("augment", "none", {"freeze": 0}),
     ("crop_scale", 0.2, {}),
+    ("crop_padding", 4, {"crop_scale": 0.7}),
     ("rand_augment", 9, {}),
     ("mixup", 0.8, {}),
     ("cutmix", 1, {}),
@@ -179,6 +181,7 @@ def test_metric_and_patience(fit, monkeypatch, metric, best, epochs):
 def test_workers_read_in_other_processes_and_change_nothing(fit, monkeypatch):
     from swinkit.data.preprocess import ImageLoader
 
+    monkeypatch.setattr("swinkit.tasks.classify.examples._SMALL_FILE", 0)  # or these would be decoded beforehand
     reads = before_call(monkeypatch, ImageLoader, "load", 0, None)
     with_workers = fit(workers=2, epochs=2, rand_augment=9, mixup=1).out
     assert not reads

@@ -125,8 +125,8 @@ def test_it_learns_two_images(head, masks):
     model = tiny_detector(head, masks, backbone, width=16, box_samples=24, max_stride=32, box_convs=1)
     images, targets = zip(scene(*OBJECTS), scene([[10, 30, 44, 60], [50, 4, 72, 40]], [1, 0]), strict=True)
     optimizer = torch.optim.AdamW(model.parameters(), 8e-3, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 80)
-    for _ in range(80):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 120)
+    for _ in range(120):
         optimizer.zero_grad()
         sum(model.losses(images, None, targets).values()).backward()
         optimizer.step()
