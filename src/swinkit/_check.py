@@ -15,7 +15,7 @@ from swinkit import tasks
 from swinkit._files import atomic_path, check_folder
 from swinkit._progress import with_progress
 from swinkit._train_options import checked
-from swinkit.data.datasets import VAL_FRACTION, training_splits
+from swinkit.data.datasets import training_splits
 from swinkit.data.files import at_home
 from swinkit.data.images import Source
 from swinkit.data.preprocess import ImageLoader, adjust, fit_bands
@@ -33,7 +33,7 @@ def check(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     ignore_index: int | str | None = None,
-    val_fraction: float = VAL_FRACTION,
+    val_fraction: float | None = None,
     seed: int = 0,
     range: Sequence[float] | None = None,
     workers: int | None = None,

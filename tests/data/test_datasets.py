@@ -135,6 +135,12 @@ def test_each_class_gives_its_share(sizes, fraction, seed):
         assert abs(held - min(max(fraction * size, 1), size - 1)) <= 0.5 + 1e-9
 
 
+@pytest.mark.parametrize(("images", "classes", "held"), [(12_000, 2, 2400), (25_000, 2, 2500), (40_000, 200, 4800)])
+def test_large_data_holds_out_less_than_a_fifth(images, classes, held):
+    rows = [(f"{index}.jpg", [str(index % classes)], "") for index in range(images)]
+    assert len(training_splits(collected(rows)).splits["val"]) == held
+
+
 def test_the_seed_decides_the_split_and_the_row_order_does_not():
     rows = [(f"{index}.jpg", ["ab"[index % 2]], "") for index in range(60)]
     held = [

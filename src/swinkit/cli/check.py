@@ -14,7 +14,9 @@ def check(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also draw some images with their labels.")] = None,
     overwrite: options.Overwrite = False,
     ignore_index: options.IgnoreIndex = None,
-    val_fraction: Annotated[float, typer.Option(metavar="X", help="The share held out where there is no val.")] = 0.2,
+    val_fraction: Annotated[
+        float | None, typer.Option(metavar="X", help="The share held out where there is no val.")
+    ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses the images that are held out.")] = 0,
     json: options.Json = False,
     range: options.Range = None,

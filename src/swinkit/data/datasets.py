@@ -20,7 +20,6 @@ log = logging.getLogger("swinkit")
 
 D = TypeVar("D", bound=Dataset)
 
-VAL_FRACTION = 0.2
 HELD_OUT = "held_out.json"  # in a run folder
 
 
@@ -35,8 +34,16 @@ def read_dataset(path: str | os.PathLike[str]) -> Dataset:
         raise SwinkitError(f"Could not read {error.filename or path}: {error.strerror}.") from error
 
 
-def training_splits(data: D, *, val_fraction: float = VAL_FRACTION, seed: int = 0) -> D:
+def usual_val_fraction(data: Dataset) -> float:
+    """A fifth, but no more images than a score needs: 2,500 fix it to a point, given enough of each class."""
+    images = len(data.splits.get("train") or data.splits.get("all") or ())
+    return min(float(f"{max(2_500, 25 * len(data.classes)) / max(images, 1):.2g}"), 0.2)
+
+
+def training_splits(data: D, *, val_fraction: float | None = None, seed: int = 0) -> D:
     """The data with a train and a val split. Where it has no val, that is drawn from train, and never from test."""
+    if val_fraction is None:
+        val_fraction = usual_val_fraction(data)
     if not 0 < val_fraction < 1:
         raise UsageError(f"val_fraction must be above 0 and below 1, not {val_fraction}.")
     splits = dict(data.splits)

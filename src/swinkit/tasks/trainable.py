@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from swinkit._train_options import TrainOptions
-from swinkit.data.datasets import save_held_out, training_splits
+from swinkit.data.datasets import save_held_out, training_splits, usual_val_fraction
 from swinkit.data.samples import Dataset
 
 if TYPE_CHECKING:
@@ -83,7 +83,8 @@ class TrainingTask(ABC, Generic[D]):
     def __init__(self, data: D, options: TrainOptions, annotations: bytes = b"") -> None:
         """`annotations` stand for whatever labels the data has beyond its images' classes."""
         self._holds_out = "val" not in data.splits
-        self.data = data = training_splits(data, val_fraction=options.val_fraction, seed=options.seed)
+        self.val_fraction = options.val_fraction or usual_val_fraction(data)
+        self.data = data = training_splits(data, val_fraction=self.val_fraction, seed=options.seed)
         self.counts: dict[Split, int] = {
             split: len(data.splits[split]) for split in get_args(Split) if split in data.splits
         }

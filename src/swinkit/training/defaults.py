@@ -14,7 +14,6 @@ from swinkit import weights
 from swinkit._device import usable_cores
 from swinkit._errors import UsageError, suggest
 from swinkit._train_options import TrainOptions
-from swinkit.data.datasets import VAL_FRACTION
 from swinkit.data.files import at_home
 from swinkit.models.swin import has_bias_tables
 from swinkit.tasks.recipes import rounded
@@ -29,7 +28,7 @@ _MAY_CHANGE = (*_OF_THE_MACHINE, "batch_size", "accumulate", "epochs", "patience
 
 def before_data(options: TrainOptions) -> TrainOptions:
     """What must be decided to read the data and build the model."""
-    options = options.otherwise(model="swin_t", seed=0, val_fraction=VAL_FRACTION, augment="photo", tune="all")
+    options = options.otherwise(model="swin_t", seed=0, augment="photo", tune="all")
     if weights.is_untrained(options.model):
         return replace(options, scratch=True)
     return options.otherwise(scratch=False)
@@ -66,6 +65,7 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
         clip=5.0,
         drop_path=0.0 if options.tune == "head" or (options.scratch and options.epochs < 20) else 0.1,
         ema=0.0,
+        val_fraction=task.val_fraction,
         patience=0,
         device=device.type,
         precision="bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32",

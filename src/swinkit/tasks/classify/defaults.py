@@ -43,13 +43,14 @@ def _small_from_scratch(options: TrainOptions, model: Classifier, images: int) -
         options = options.otherwise(
             optimizer="muon",
             lr=5e-3,
+            weight_decay=0.2,
             bias_table_lr=0.05 if has_bias_tables(model) else None,
             schedule="linear",
             batch_size=min(64, _batch_size(images, TINY, True)),
         )
     if options.augment in ("photo", "aerial") and options.crop_scale is None:
-        is_short = options.epochs is not None and options.epochs < 5  # too short to learn the images by heart
-        options = options.otherwise(crop_padding=0 if is_short else min(model.preprocessing.size) // 8)
+        is_short = options.epochs is not None and options.epochs < 5  # too short to repay large shifts
+        options = options.otherwise(crop_padding=min(model.preprocessing.size) // (16 if is_short else 8))
     return options
 
 
