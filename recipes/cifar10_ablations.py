@@ -17,7 +17,6 @@ RUNS = {  # the seed, and what differs in the model
     "no-shift": (0, {"shift": False}),
     "no-positions": (0, {"position": "none"}),
     "absolute-positions": (0, {"position": "absolute"}),
-    "plain-patches": (0, {"patch_pool": False}),
 }
 
 
