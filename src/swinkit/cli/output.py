@@ -37,6 +37,8 @@ def count(number: int, noun: str) -> str:
 
 
 def large(number: int) -> str:
+    if number < 1e5:
+        return f"{number:,}"
     return f"{number / 1e9:.1f} G" if number >= 1e9 else f"{number / 1e6:.1f} M"
 
 

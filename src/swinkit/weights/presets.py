@@ -103,7 +103,7 @@ PRESETS = {
     "vit_cifar": _small(ViTConfig(patch_size=4, width=192, depth=6, heads=4, dropout=0.1)),
     "swin_cifar": _small(
         SwinConfig(
-            patch_size=2, width=48, depths=(2, 2, 2), heads=(3, 6, 12), window=(4, 4, 4), mlp_ratio=2.0, patch_pool=True
+            patch_size=2, width=64, depths=(2, 2, 2), heads=(4, 8, 16), window=(4, 4, 4), mlp_ratio=2.0, patch_pool=True
         )
     ),
     "upernet_swin_t": _upernet(_T, 7, "tiny"),
