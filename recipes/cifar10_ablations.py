@@ -4,6 +4,7 @@ Each run takes minutes on one core, and a stopped one goes on where it was. docs
 """
 
 import argparse
+import csv
 from pathlib import Path
 
 import torch
@@ -20,18 +21,32 @@ RUNS = {  # the seed, and what differs in the model
 }
 
 
+def list_images(data: Path, table: Path, per_class: int) -> None:
+    """The first training images of each class, and all the test images."""
+    table.parent.mkdir(parents=True, exist_ok=True)
+    with table.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["path", "label", "split"])
+        for split, most in (("train", per_class), ("test", None)):
+            for folder in sorted((data / split).resolve().glob("*/")):
+                writer.writerows([image, folder.name, split] for image in sorted(folder.iterdir())[:most])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--per-class", type=int, default=2500)
     arguments = parser.parse_args()
+    table = arguments.out / "images.csv"
+    list_images(arguments.data, table, arguments.per_class)
     for name, (seed, fields) in RUNS.items():
         torch.manual_seed(seed)
         model = swinkit.create("swin_cifar", **SMALL, **fields)
         out = arguments.out / name
-        swinkit.train(arguments.data, out, model=model, scratch=True, epochs=arguments.epochs, seed=seed, resume=True)
-    print(f"Now run: swinkit compare {arguments.out}/*")
+        swinkit.train(table, out, model=model, scratch=True, epochs=arguments.epochs, seed=seed, resume=True)
+    print(f"Now run: swinkit compare {arguments.out}/*/")
 
 
 if __name__ == "__main__":
