@@ -37,6 +37,9 @@ def test_one_file_takes_any_batch_and_size(name, tmp_path):
     assert b".py" not in path.read_bytes()  # torch notes source paths on each node
     assert [entry.name for entry in tmp_path.iterdir()] == ["model.onnx"]
     assert report["bytes"] == path.stat().st_size and len({row["batch"] for row in report["checks"]}) == 3
+    if version := getattr(model.config, "version", None):  # V1's masked pairs weigh 0, and not a slow subnormal
+        lowest = min(onnx.numpy_helper.to_array(tensor).min() for tensor in file.graph.initializer if not tensor.dims)
+        assert lowest == {1: -1e4, 2: -100}[version]
     for runtime in RUNTIMES:
         run = run_file(path, runtime)
         for batch, *size in SHAPES:

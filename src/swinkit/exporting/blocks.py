@@ -12,9 +12,12 @@ from onnx_ir import Value
 
 from swinkit.exporting.nodes import Nodes
 from swinkit.exporting.windows import layout, relative_bias
-from swinkit.ops.contract import Block, Linear, Norm, Window
+from swinkit.ops.contract import MASK, Block, Linear, Norm, Window
 
 _TINY = float(np.finfo(np.float32).tiny)
+# exp(MASK) is a subnormal number, and products with those cost ONNX Runtime a fifth of its time on Intel processors.
+# V2's logits reach 100 either way, so that masked pairs count, and it keeps MASK.
+_HARD_MASK = -1e4
 
 
 class Blocks:
@@ -38,7 +41,10 @@ class Blocks:
         ]
         self.count = op.Mul(*self.sides) if len(self.sides) == 2 else self.sides[0]
         windows = dict.fromkeys(block.window for block in self.blocks if block.window)
-        self.layouts = {window: layout(op, self.sides[0], self.sides[1], self.heads, window) for window in windows}
+        masked = _HARD_MASK if self.blocks[0].scale is None else MASK
+        self.layouts = {
+            window: layout(op, self.sides[0], self.sides[1], self.heads, window, masked) for window in windows
+        }
         x = op.view(x, -1, self.width)
         for block in self.blocks:
             for branch, norm in ((self._attention, block.norm1), (self._mlp, block.norm2)):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from onnx_ir import Value
 
 from swinkit.exporting.nodes import Nodes
-from swinkit.ops.contract import MASK, Window
+from swinkit.ops.contract import Window
 
 
 class Layout(NamedTuple):
@@ -25,8 +25,8 @@ class _Axis(NamedTuple):
     unrolled: Value  # for each real cell, its place
 
 
-def layout(op: Nodes, height: Value, width: Value, heads: int, window: Window) -> Layout:
-    """`height` and `width` hold one number each."""
+def layout(op: Nodes, height: Value, width: Value, heads: int, window: Window, masked: float) -> Layout:
+    """`height` and `width` hold one number each. `masked` is what the mask adds."""
     size, count = window.size, op.Mul(height, width)
     down, across = _axis(op, height, window), _axis(op, width, window)
     windows = op.Mul(down.windows, across.windows)
@@ -50,7 +50,7 @@ def layout(op: Nodes, height: Value, width: Value, heads: int, window: Window) -
     mask = None
     if window.shift:
         region = partition(op.Add(op.view(op.Mul(down.wrapped, 2), -1, 1), across.wrapped))
-        mask = op.Where(op.Equal(op.Unsqueeze(region, [3]), op.Unsqueeze(region, [2])), 0.0, MASK)
+        mask = op.Where(op.Equal(op.Unsqueeze(region, [3]), op.Unsqueeze(region, [2])), 0.0, masked)
     return Layout(op.view(into, -1), op.view(back, -1), mask, windows)
 
 
