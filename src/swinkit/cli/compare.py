@@ -1,3 +1,4 @@
+import os
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,11 +25,13 @@ def compare(
         return
     splits = ["val", "test"] if any(run["test"] is not None for run in report["runs"]) else ["val"]
     header = ["run", "epochs", *(f"{split} {report['metric']}" for split in splits), "parameters", "mult-adds", "time"]
-    output.print_table(header, [_cells(run, splits) for run in report["runs"]])
+    shared = os.path.commonprefix([Path(run["run"]).parent.parts for run in report["runs"]])  # left out, for room
+    output.print_table(header, [_cells(run, splits, len(shared)) for run in report["runs"]])
     output.print_lines(f"Wrote {report['plot']}." if report["plot"] else "Add --out curves.png to plot the curves.")
 
 
-def _cells(run: dict[str, Any], splits: list[str]) -> list[Any]:
+def _cells(run: dict[str, Any], splits: list[str], skipped: int) -> list[Any]:
     scores = ("n/a" if run[split] is None else f"{run[split]:.4f}" for split in splits)
     costs = (output.large(run[name]) for name in ("parameters", "multiply_adds"))
-    return [run["run"], run["epochs"], *scores, *costs, timedelta(seconds=round(run["seconds"]))]
+    name = Path(*Path(run["run"]).parts[skipped:])
+    return [name, run["epochs"], *scores, *costs, timedelta(seconds=round(run["seconds"]))]
