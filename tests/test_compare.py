@@ -58,7 +58,7 @@ def test_the_plot_has_every_runs_points_and_name(runs):
 
 def test_the_command_prints_a_table_and_never_overwrites(runs, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(runs[0].out.parent)
-    line = ["compare", *(run.out.name for run in runs), "--out", str(tmp_path / "curves.png")]
+    line = ["compare", *(str(run.out) for run in runs), "--out", str(tmp_path / "curves.png")]
     for flags, status in (([], 0), ([], 2), (["--overwrite"], 0)):
         with pytest.raises(SystemExit) as stop:
             main(line + flags)

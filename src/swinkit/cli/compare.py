@@ -25,7 +25,8 @@ def compare(
         return
     splits = ["val", "test"] if any(run["test"] is not None for run in report["runs"]) else ["val"]
     header = ["run", "epochs", *(f"{split} {report['metric']}" for split in splits), "parameters", "mult-adds", "time"]
-    shared = os.path.commonprefix([Path(run["run"]).parent.parts for run in report["runs"]])  # left out, for room
+    # The folders that all runs share are left out, for room.
+    shared = os.path.commonprefix([Path(run["run"]).parent.parts for run in report["runs"]])  # noqa: RUF071 (of parts)
     output.print_table(header, [_cells(run, splits, len(shared)) for run in report["runs"]])
     output.print_lines(f"Wrote {report['plot']}." if report["plot"] else "Add --out curves.png to plot the curves.")
 
