@@ -8,9 +8,7 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
 endif()
 
 option(SWINKIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-set(OPTIMISATION -O2)
 if(SWINKIT_SANITIZE)
-  set(OPTIMISATION -O1)  # the checks make -O2 take minutes to compile
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
@@ -19,7 +17,7 @@ function(add_kernel name)
   add_library(${name} MODULE csrc/kernel.cpp)
   set_target_properties(${name} PROPERTIES PREFIX "kernel_" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
   target_compile_features(${name} PRIVATE cxx_std_20)
-  target_compile_options(${name} PRIVATE ${OPTIMISATION} -ffp-contract=fast -fno-math-errno -fno-exceptions -Wall ${ARGN})
+  target_compile_options(${name} PRIVATE -O2 -ffp-contract=fast -fno-math-errno -fno-exceptions -Wall ${ARGN})
   # GCC would otherwise put the chains that csrc/simd.h interleaves back in sequence.
   target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   install(TARGETS ${name} DESTINATION swinkit/ops/cpu)
