@@ -11,7 +11,7 @@ settings.load_profile("seeded")
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # also where a test imports ONNX Runtime itself
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin while they wait, so two sets of them crawl
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads busy-wait, which would starve the other workers
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 

@@ -6,7 +6,7 @@ from swinkit.models import SwinConfig, ViTConfig, build
 
 
 def randomise(model):
-    """Fresh weights hide faults: biases are zero, norms are one, and V2's blocks are the identity."""
+    """Random values everywhere. Fresh weights hide bugs: biases are zero, norms one, and V2's blocks the identity."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1 or "table" in name or "logit_scale" in name:

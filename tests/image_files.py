@@ -7,7 +7,7 @@ from PIL import Image
 
 
 def picture(height=40, width=56, seed=0):
-    """Smooth colour with fine noise, (H, W, 3) uint8, unlike itself under every flip and turn."""
+    """Smooth colour with fine noise, (H, W, 3) uint8, which every flip and rotation changes."""
     rng = np.random.default_rng(seed)
     coarse = Image.fromarray(rng.integers(30, 226, (4, 5, 3), np.uint8)).resize((width, height), Image.BILINEAR)
     return (np.asarray(coarse) + rng.integers(-20, 21, (height, width, 3))).astype(np.uint8)

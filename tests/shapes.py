@@ -84,7 +84,7 @@ def objects_of(size, boxes, labels=None, *, masks=None, crowd=(), difficult=()):
 
 
 def save_backbone(folder):
-    """A classifier that stands for a pretrained one."""
+    """Save a small classifier for tests to use as their pretrained backbone."""
     torch.manual_seed(1)
     config = SwinConfig(
         width=8, depths=(1, 1, 1), heads=(1, 1, 2), window=(4, 4, 4), image_size=(64, 64), num_classes=3

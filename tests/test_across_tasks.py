@@ -39,7 +39,7 @@ def root(tmp_path_factory):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_check_reads_the_task_from_the_layout_and_draws(root, task, tmp_path):
+def test_check_infers_the_task_from_the_layout_and_writes_pictures(root, task, tmp_path):
     assert swinkit.check(root / "data" / task, out=tmp_path / "seen")["task"] == task
     assert len(list((tmp_path / "seen").rglob("*.*"))) >= 2
     with pytest.raises(swinkit.SwinkitError, match="already exists"):
@@ -54,7 +54,7 @@ def test_data_with_masks_and_boxes_needs_a_task(tmp_path):
 
 
 @pytest.mark.parametrize(("task", "key"), [("classify", "top1"), ("segment", "miou"), ("detect", "box_ap")])
-def test_eval_prints_what_its_json_holds(root, task, key, capsys):
+def test_eval_prints_the_same_scores_as_text_and_as_json(root, task, key, capsys):
     outputs = []
     for flags in (["--json"], []):
         with pytest.raises(SystemExit) as stop:

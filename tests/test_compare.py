@@ -37,7 +37,7 @@ def test_another_metric_is_read_at_the_same_best_epoch(runs):
     assert (row["val"], row["test"]) == (runs[1].metrics["loss"], runs[1].test_metrics["loss"])
 
 
-def test_a_test_score_of_other_weights_is_not_shown(runs, tmp_path):
+def test_a_test_score_from_an_earlier_best_epoch_is_not_shown(runs, tmp_path):
     run = shutil.copytree(runs[0].out, tmp_path / "run")
     better = runs[0].history[0] | {"epoch": 2, "val_top1": 1.0, "val_loss": 0.0}
     with (run / "metrics.jsonl").open("a") as file:
@@ -72,7 +72,7 @@ def test_the_command_prints_a_table_and_never_overwrites(runs, tmp_path, capsys,
     assert Image.open(tmp_path / "curves.png").width > 1000
 
 
-def test_other_data_gets_a_warning(runs, tmp_path, caplog):
+def test_runs_on_different_data_get_a_warning(runs, tmp_path, caplog):
     run = shutil.copytree(runs[0].out, tmp_path / "run")
     with caplog.at_level(logging.WARNING, "swinkit"):
         swinkit.compare([run, runs[1].out])
@@ -94,7 +94,7 @@ def test_other_data_gets_a_warning(runs, tmp_path, caplog):
         ("report.html", None, {"out": "curves.txt"}, "ends in one of .png"),
     ],
 )
-def test_what_cannot_be_compared_is_named(runs, tmp_path, file, content, options, message):
+def test_an_incomplete_run_or_a_wrong_option_is_refused(runs, tmp_path, file, content, options, message):
     run = shutil.copytree(runs[0].out, tmp_path / "run")
     (run / file).unlink() if content is None else (run / file).write_text(content)
     with pytest.raises(swinkit.SwinkitError, match=message):

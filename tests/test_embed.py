@@ -7,7 +7,7 @@ import swinkit
 from swinkit._errors import SwinkitError, UsageError
 
 
-def test_the_vector_is_what_the_head_sees():
+def test_the_vector_is_the_input_of_the_head():
     model, seen = tiny_swin(), []
     model.head.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0].cpu()))
     list(swinkit.predict(model, picture()))

@@ -36,7 +36,7 @@ def test_agrees_with_predict_and_skips_unreadable_files(model, tmp_path):
     assert report["per_class"]["dog"]["auroc"] == pytest.approx(roc_auc_score(truth == "dog", score_of("dog", results)))
 
 
-def test_val_then_test_then_what_there_is(model, tmp_path):
+def test_the_default_split_is_val_then_test_then_train(model, tmp_path):
     write_images(tmp_path, images("train/", 3) + images("valid/", 2) + images("test/", 1))
     assert [swinkit.evaluate(model, tmp_path, split=split)["images"] for split in ("Train", "test", "all")] == [
         6,
@@ -69,7 +69,7 @@ def test_unsplit_data_is_scored_on_what_the_run_held_out(model, tmp_path):
     assert swinkit.evaluate(run, write_images(tmp_path, images("other/", 10)) / "other")["images"] == 20
 
 
-def test_multi_label(model, tmp_path):
+def test_multi_label_data_needs_a_multi_label_model_and_gets_average_precision(model, tmp_path):
     labels = ["cat;dog", "dog", "", "cat", "ant;cat", "dog"]
     write_images(tmp_path, [f"{index}.png" for index in range(6)])
     table = tmp_path / "data.csv"
@@ -81,7 +81,7 @@ def test_multi_label(model, tmp_path):
     assert swinkit.evaluate(model, table)["per_class"]["cat"]["ap"] == pytest.approx(expected)
 
 
-def test_only_the_chosen_split_s_classes_must_be_known(model, tmp_path):
+def test_the_model_must_know_only_the_classes_of_the_chosen_split(model, tmp_path):
     write_images(tmp_path, ["train/cats/a.png", "val/cat/a.png"])
     assert swinkit.evaluate(model, tmp_path)["images"] == 1
     with pytest.raises(SwinkitError, match="Did you mean 'cat'"):

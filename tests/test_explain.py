@@ -38,7 +38,7 @@ def run(model, tmp_path, monkeypatch, capsys):
 
 
 def maps_of(model, **options):
-    """Every map of one photo, in one array. One class of five always has some heat."""
+    """Every map of one photo, in one array. All five classes are explained, so at least one map is not blank."""
     photo, extra = picture(), {"pixel": (30, 20)} if hasattr(model, "stages") else {}
     results = [next(swinkit.explain(model, photo, label=index, **extra, **options)) for index in range(5)]
     others = [found.map for found in results[0].attention] or [results[0].rollout]
@@ -47,7 +47,7 @@ def maps_of(model, **options):
 
 @pytest.mark.parametrize("multi_label", [False, True])
 @pytest.mark.parametrize("make", [tiny_swin, lambda: tiny_vit(distilled=True)])
-def test_it_explains_predicts_answer_whatever_the_batch(make, multi_label):
+def test_the_explained_class_is_the_predicted_one_at_any_batch_size(make, multi_label):
     model, photos = make(), [picture(40 + seed, 90 - 20 * seed, seed) for seed in range(3)]
     model.multi_label = multi_label
     together, alone = (swinkit.explain(model, photos, batch_size=size) for size in (3, 1))
@@ -73,10 +73,10 @@ def test_the_callers_model_and_gradient_mode_are_left_alone(make):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
     with torch.inference_mode():
-        born_there = make()
-        born_there.load_state_dict(before)
-        np.testing.assert_allclose(maps_of(born_there), expected, atol=1e-4)
-    for variant in (born_there, model.eval().requires_grad_(False), torch.nn.DataParallel(model)):
+        made_in_inference_mode = make()
+        made_in_inference_mode.load_state_dict(before)
+        np.testing.assert_allclose(maps_of(made_in_inference_mode), expected, atol=1e-4)
+    for variant in (made_in_inference_mode, model.eval().requires_grad_(False), torch.nn.DataParallel(model)):
         extra = {"pixel": (30, 20)} if make is tiny_swin else {}
         maps = [next(swinkit.explain(variant, picture(), label=index, **extra)).heat_map for index in range(5)]
         np.testing.assert_allclose(maps, expected[:5], atol=1e-4)
@@ -84,7 +84,7 @@ def test_the_callers_model_and_gradient_mode_are_left_alone(make):
 
 
 @pytest.mark.parametrize("make", [tiny_swin, tiny_vit])
-def test_adapted_and_compiled_models_give_the_maps_of_their_plain_form(make):
+def test_lora_and_compiled_models_give_the_same_maps_as_plain_ones(make):
     peft = pytest.importorskip("peft")
     model = make()
     np.testing.assert_allclose(maps_of(torch.compile(model, backend="eager")), maps_of(model), atol=1e-4)
@@ -133,7 +133,7 @@ def test_models_that_cannot_be_explained_are_refused():
             swinkit.explain(model, picture(), **options)
 
 
-def test_results_stream_and_a_failure_spares_the_rest(model):
+def test_results_stream_and_one_failure_does_not_stop_the_rest(model):
     photos = iter([picture(), picture(10, 10), "missing.jpg", picture(seed=1), picture()])
     results = swinkit.explain(model, photos, pixel=(30, 20), batch_size=4)
     first, small, missing, fourth = (next(results) for _ in range(4))
@@ -168,7 +168,7 @@ def test_the_command_writes_pictures_and_json(run):
     assert lines == [result.to_dict() for result in swinkit.explain("model", "photos", **options)]
 
 
-def test_the_command_shows_text_and_wrong_usage(run):
+def test_the_command_prints_text_and_refuses_wrong_usage(run):
     status, out, _ = run("photos/a.png --model model --out out --label 4")
     assert status == 0 and out.endswith("%  $dog\\n\n  out/a.png.png\n")
     for flags in ("", "--out new --pixel 3", "--out new --label bird", "--out photos/a.png"):
@@ -177,7 +177,7 @@ def test_the_command_shows_text_and_wrong_usage(run):
 
 
 @pytest.mark.parametrize("name", ["swin_t", "vit_b16"])
-def test_pretrained_heat_follows_the_label(real_data, name):
+def test_a_pretrained_model_highlights_the_object_of_the_given_label(real_data, name):
     data = real_data("imagenet-500")
     try:
         model = swinkit.load(name)

@@ -27,7 +27,7 @@ def no_downloads(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: pytest.fail("asked the Hub"))
 
 
-def test_the_papers_counts():
+def test_classifier_counts_match_the_papers():
     report = swinkit.info()
     found = {p["name"]: (round(p["parameters"] / 1e6), round(p["multiply_adds"] / 1e9, 1)) for p in report["presets"]}
     papers = {
@@ -53,7 +53,7 @@ def test_the_papers_counts():
         lambda: tiny_vit(distilled=True, image_size=(64, 96)),
     ],
 )
-def test_multiply_adds_are_those_that_torch_counts(make):
+def test_classifier_multiply_adds_match_the_torch_flop_counter(make):
     model = make()
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model(torch.zeros(1, model.config.in_channels, 64, 96))
@@ -71,8 +71,8 @@ def test_multiply_adds_are_those_that_torch_counts(make):
         ("atss_swin_t", (800, 1280), 36, 215),
     ],
 )
-def test_the_papers_counts_for_dense_tasks(name, size, millions, billions):
-    """Their multiply-adds are a little more, since ours leave out padded tokens, norms and upsampling."""
+def test_segmenter_and_detector_counts_match_the_papers(name, size, millions, billions):
+    """The papers count slightly more multiply-adds, since `info` leaves out padded tokens, norms and upsampling."""
     report = swinkit.info(name, size=size)
     assert report["parameters"] == sum(parameter.numel() for parameter in skeleton(PRESETS[name].config).parameters())
     assert round(report["parameters"] / 1e6) == millions
@@ -80,7 +80,7 @@ def test_the_papers_counts_for_dense_tasks(name, size, millions, billions):
 
 
 def detector(sizes, **choices):
-    """A head runs on one spare row, so these 199 proposals are the 200 that `info` counts."""
+    """An R-CNN head adds one dummy row to its input, so 199 proposals cost the 200 that `info` counts."""
     return lambda backbone: replace(sizes(backbone, 3, **choices), width=8, fc_width=16, proposals=199, anchor_scale=1)
 
 
@@ -99,7 +99,7 @@ def detector(sizes, **choices):
     ],
 )
 @torch.no_grad()
-def test_a_dense_heads_counts_are_torchs(backbone, design):
+def test_dense_head_multiply_adds_match_the_torch_flop_counter(backbone, design):
     model, x = build(design(backbone().config)).eval(), torch.randn(1, 3, 91, 130)
     with FlopCounterMode(display=False) as whole, sdpa_kernel(SDPBackend.MATH):
         model(x, **({"min_score": 0, "max_detections": 99, "paste": False} if model.task == "detect" else {}))
@@ -107,7 +107,7 @@ def test_a_dense_heads_counts_are_torchs(backbone, design):
         model.backbone.features(x)
     flops = Counter(whole.get_flop_counts()["Global"]) - Counter(first.get_flop_counts()["Global"])
     report = swinkit.info(model, size=(91, 130))
-    # Other products only pool.
+    # The head's remaining matrix products implement pooling, which `info` does not count.
     assert 2 * report["head"]["multiply_adds"] == flops[torch.ops.aten.convolution] + flops[torch.ops.aten.addmm]
     assert report["multiply_adds"] == report["head"]["multiply_adds"] + sum(
         s["multiply_adds"] for s in report["stages"]
@@ -124,7 +124,7 @@ def test_info_imports_neither_torchvision_nor_the_compiler():
 
 
 @pytest.mark.parametrize("make", [tiny_swin, tiny_vit])
-def test_shapes_and_parameters_are_the_models(tmp_path, make):
+def test_shapes_and_parameter_counts_match_the_model(tmp_path, make):
     model = make()
     swinkit.save(model, tmp_path)
     shapes = [tuple(found.shape[1:]) for found in model.features(torch.zeros(1, 3, 37, 5))]
@@ -132,7 +132,7 @@ def test_shapes_and_parameters_are_the_models(tmp_path, make):
     assert swinkit.info(tmp_path)["parameters"] == sum(parameter.numel() for parameter in model.parameters())
 
 
-def test_the_command(capsys):
+def test_the_command_prints_text_and_json(capsys):
     def run(*flags):
         with pytest.raises(SystemExit) as stopped:
             main(["info", "--device", "cpu", *flags])

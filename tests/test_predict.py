@@ -30,7 +30,7 @@ def scores(results):
 
 @pytest.mark.parametrize("make", [tiny_swin, tiny_vit])
 @pytest.mark.parametrize(("batch_size", "workers"), [(1, 0), (2, 3), (None, None)])
-def test_equals_the_model_on_torchvision_s_input(tmp_path, make, batch_size, workers):
+def test_scores_match_the_model_with_torchvision_preprocessing(tmp_path, make, batch_size, workers):
     model, names = make(), ["a.png", "b.jpg", "c.PNG", "sub/a.png", "sub/deep/e.png"]
     write_images(tmp_path, [*names, ".hidden/a.png"])
     steps = model.preprocessing
@@ -74,7 +74,7 @@ def test_it_streams_and_copes_with_a_reused_buffer(model):
     np.testing.assert_allclose(scores(first), expected, atol=1e-5)
 
 
-def test_bad_inputs_are_named_and_the_rest_done(model, tmp_path, caplog):
+def test_bad_inputs_are_reported_and_the_rest_are_predicted(model, tmp_path, caplog):
     write_images(tmp_path, ["a.png", "c.png"])
     (tmp_path / "b.png").touch()
     (tmp_path / "void").mkdir()
@@ -84,7 +84,7 @@ def test_bad_inputs_are_named_and_the_rest_done(model, tmp_path, caplog):
     np.testing.assert_allclose(scores(results[2:3]), scores(swinkit.predict(model, tmp_path / "c.png")), atol=1e-5)
 
 
-def test_the_caller_s_model_is_left_as_it_was():
+def test_the_callers_model_is_not_modified():
     model = tiny_swin(drop_path=0.5, dropout=0.5)
     expected = scores(swinkit.predict(model, picture()))
     model.double().train().head.eval()
@@ -118,7 +118,7 @@ def test_a_non_finite_output_is_an_error(model):
     assert "not finite" in next(swinkit.predict(model, picture())).error
 
 
-def test_the_table_is_written_without_iterating_and_holds_no_formula(model, tmp_path, monkeypatch):
+def test_the_csv_is_written_without_iterating_and_escapes_spreadsheet_formulas(model, tmp_path, monkeypatch):
     monkeypatch.chdir(write_images(tmp_path, ["@a,.png", os.fsdecode(b"\xff.png")]))
     results = swinkit.predict(model, ["@a,.png", "gone.png", os.fsdecode(b"\xff.png")], csv="t.csv")
     with (tmp_path / "t.csv").open(encoding="utf-8-sig") as file:
@@ -152,7 +152,7 @@ def test_wrong_options_fail_at_the_call(model, options):
         swinkit.predict(model, picture(), **options)
 
 
-def test_wrong_arguments(model):
+def test_a_headless_model_swapped_arguments_and_a_non_image_are_refused(model):
     with pytest.raises(UsageError, match="no head"):
         swinkit.predict(tiny_swin(num_classes=0), picture())
     with pytest.raises(UsageError, match="first argument"):
@@ -180,7 +180,7 @@ def test_a_wrapped_model_in_training_mode(wrap):
 
 
 @pytest.mark.parametrize("count", [2, 9])
-def test_a_head_of_the_caller_s_own(model, count):
+def test_a_replaced_head_sets_the_number_of_classes(model, count):
     model.head = torch.nn.Sequential(torch.nn.Linear(32, 7), torch.nn.ReLU(), torch.nn.Linear(7, count))
     result = next(swinkit.predict(model, picture(), top_k=9))
     assert sorted(label.label for label in result.labels) == [str(index) for index in range(count)]
@@ -195,7 +195,7 @@ def test_a_head_of_the_caller_s_own(model, count):
         ("labels", dict(enumerate("abcde")), "not a dict"),
     ],
 )
-def test_a_head_or_labels_that_would_mislead(model, name, value, message):
+def test_an_unusable_head_or_mismatched_labels_are_refused(model, name, value, message):
     setattr(model, name, value)
     with pytest.raises(UsageError, match=message):
         swinkit.predict(model, picture())
@@ -212,7 +212,7 @@ def test_a_tilde_is_the_home_folder(model, tmp_path, monkeypatch):
     assert not (tmp_path / "~").exists()
 
 
-def test_results_never_land_on_or_among_the_inputs(model, tmp_path):
+def test_outputs_may_not_overwrite_the_inputs_or_their_folder(model, tmp_path):
     pets = write_images(tmp_path / "pets", ["a.png"])
     with pytest.raises(UsageError, match="an image"):  # before the model is looked for
         swinkit.predict("no-such-model", pets, csv=pets / "a.png", overwrite=True)

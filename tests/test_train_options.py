@@ -39,7 +39,7 @@ def test_a_wrong_config_is_refused_by_name(tmp_path, text, message):
         read_config(tmp_path / "a.toml")
 
 
-def test_a_config_as_people_save_it(tmp_path):
+def test_a_config_may_have_a_bom_crlf_and_any_letter_case(tmp_path):
     text = "\ufeff# mine\r\n\r\nBatch-Size = 8.0\r\nsize = 96\r\nlr = 1\r\n"
     text += 'optimizer = "AdamW"\r\n[class_weights]\r\n"a b" = 2\r\n'
     (tmp_path / "a.toml").write_bytes(text.encode())
@@ -54,7 +54,7 @@ def test_a_config_as_people_save_it(tmp_path):
 
 
 @given(st.text(), st.floats(1e-30, 1e30))
-def test_what_is_written_is_read_back(tmp_path_factory, name, rate):
+def test_options_survive_a_round_trip_through_toml(tmp_path_factory, name, rate):
     options = TrainOptions.parse({"model": name, "lr": rate, "window": [7, 4], "class_weights": {name: rate}})
     path = tmp_path_factory.getbasetemp() / "written.toml"
     path.write_text(options.to_toml(), encoding="utf-8")

@@ -18,7 +18,7 @@ from swinkit.tasks.classify.training import Training
 from swinkit.training import report
 
 CLASSES = ("blue", "green", "red")
-# Every kind of randomness and of state is on.
+# Options that turn on every source of randomness and every kind of state that a resumed run must restore.
 EVERYTHING = {"epochs": 2, "batch_size": 4, "accumulate": 2, "optimizer": "muon", "ema": 0.9, "drop_path": 0.3}
 EVERYTHING |= {"rand_augment": 9, "mixup": 0.8, "cutmix": 1, "erasing": 0.5, "schedule": "plateau", "plateau_epochs": 1}
 
@@ -41,7 +41,7 @@ def write_folders(root, **splits):
 
 
 def save_model(folder, model=None, labels=None):
-    """A model that stands for a pretrained one."""
+    """Save a small model for tests to use as their pretrained one."""
     if model is None:
         torch.manual_seed(1)
         model = build(
@@ -76,7 +76,7 @@ def assert_same_run(run, expected):
 
 
 def before_call(monkeypatch, owner, name, number, action):
-    """Run `action` just before the numberth call of a function. The result counts the calls."""
+    """Run `action` just before call `number` of a function (0: never). The returned list gains an item per call."""
     original, calls = getattr(owner, name), []
 
     def counted(*args, **kwargs):
@@ -99,7 +99,7 @@ def start_process(target, *args):
 
 
 def train_until_signal(data, out, options, where, number, signal_number):
-    """Train, and send a signal before the numberth loss, evaluated batch or rename.
+    """Train, and send a signal before call `number` of `where`: "loss", "predict" or "rename".
 
     SIGKILL goes to this process alone and orphans its workers. The others go to all of them, as from a terminal.
     """

@@ -33,7 +33,7 @@ def run(capsys):
     return run
 
 
-def test_predict_json_is_one_line_an_image(run, tmp_path):
+def test_predict_json_prints_one_line_per_image(run, tmp_path):
     (tmp_path / "data/dog/c.png").touch()
     status, out, err = run("predict data --model model --json --top-k 2 --size 24x40 --range 10 200 --mean 0.2")
     results = swinkit.predict("model", "data", top_k=2, size=(24, 40), range=(10, 200), mean=0.2)
@@ -45,14 +45,14 @@ def test_predict_json_is_one_line_an_image(run, tmp_path):
     assert lines != [r.to_dict() for r in swinkit.predict("model", "data", top_k=2, size=(24, 40), range=(10, 200))]
 
 
-def test_predict_shows_users_text_as_text(run, tmp_path):
+def test_predict_escapes_markup_and_control_characters_in_names(run, tmp_path):
     status, out, _ = run("predict data --model model --csv t.csv --out pictures")
     assert status == 0 and "[red]\\x1b[2J\\udcff.png" in out and "%  [bold]eel" in out
     assert len((tmp_path / "t.csv").read_text().splitlines()) == 5
     assert len(list((tmp_path / "pictures").rglob("*.png"))) == 4
 
 
-def test_embed(run):
+def test_embed_writes_an_archive_and_overwrites_only_when_asked(run):
     assert run("embed data gone.png --model model --out e.npz")[0] == 1
     assert np.load("e.npz")["vectors"].shape == (4, 32)
     assert run("embed data/dog --model model --out e.npz")[0] == 2
@@ -88,7 +88,7 @@ def test_reports_as_json_and_as_text(run, tmp_path, command):
         ("check data/dog/a.png", 1, "Give a folder"),
     ],
 )
-def test_mistakes(run, line, status, message):
+def test_a_mistake_gives_a_message_and_an_exit_status(run, line, status, message):
     found, out, err = run(line)
     assert (found, out) == (status, "") and message in err
 
@@ -101,7 +101,7 @@ def test_help_does_not_import_torch():
 
 
 @pytest.mark.parametrize("how", ["closed pipe", "Ctrl-C"])
-def test_stopping_early_is_quiet_and_leaves_no_half_table(tmp_path, how):
+def test_stopping_early_prints_no_error_and_leaves_no_partial_csv(tmp_path, how):
     command = [sys.executable, "-m", "swinkit", "predict", *["data"] * 5000, "--model", "model", "--csv", "t.csv"]
     with subprocess.Popen(
         command,

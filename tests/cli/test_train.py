@@ -23,7 +23,7 @@ def test_help_shows_every_option_in_its_panel(capsys, monkeypatch):
         assert f"--{field.name.replace('_', '-')} " in panel
 
 
-def test_flags_override_the_config_and_mistakes_have_their_status(tmp_path, capsys):
+def test_flags_override_the_config_and_mistakes_set_the_exit_status(tmp_path, capsys):
     data, run = write_folders(tmp_path / "data", all=(5, 5)), tmp_path / "[red]run"
     (tmp_path / "a.toml").write_text("epochs = 9\nscratch = true\nmixup = 0.3")
     flags = "--epochs 1 --no-scratch --size 16x24 --window 2,4 --range 0 200 --class-weights blue=2 --device cpu"

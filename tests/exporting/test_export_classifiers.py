@@ -1,4 +1,4 @@
-"""Files are run here by the runtimes' own APIs, at shapes that export neither traces nor checks."""
+"""Classifiers as ONNX files, run through the runtimes' own APIs at shapes that export neither traces nor checks."""
 
 import json
 
@@ -37,7 +37,7 @@ def test_one_file_takes_any_batch_and_size(name, tmp_path):
     assert b".py" not in path.read_bytes()  # torch notes source paths on each node
     assert [entry.name for entry in tmp_path.iterdir()] == ["model.onnx"]
     assert report["bytes"] == path.stat().st_size and len({row["batch"] for row in report["checks"]}) == 3
-    if version := getattr(model.config, "version", None):  # V1's masked pairs weigh 0, and not a slow subnormal
+    if version := getattr(model.config, "version", None):  # V1's mask must give weights of 0, not slow subnormals
         lowest = min(onnx.numpy_helper.to_array(tensor).min() for tensor in file.graph.initializer if not tensor.dims)
         assert lowest == {1: -1e4, 2: -100}[version]
     for runtime in RUNTIMES:
@@ -61,7 +61,7 @@ def labelled(tmp_path_factory):
     return root
 
 
-def test_a_fixed_file_is_leaner_and_says_its_shape(labelled):
+def test_a_fixed_shape_export_declares_its_shape_and_has_fewer_nodes(labelled):
     free, fixed = (onnx.load(labelled / name) for name in ("free.onnx", "fixed.onnx"))
     assert [axis.dim_value for axis in fixed.graph.input[0].type.tensor_type.shape.dim] == [2, 3, 40, 36]
     assert len(fixed.graph.node) < len(free.graph.node) * 0.7
@@ -80,7 +80,7 @@ def test_the_metadata_is_the_saved_models_config(labelled):
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize(("file", "size"), [("free.onnx", None), ("fixed.onnx", (40, 36))])
-def test_predict_and_evaluate_answer_as_the_source_does(labelled, runtime, file, size):
+def test_predict_and_evaluate_match_the_source_model(labelled, runtime, file, size):
     data = labelled / "data"  # seven images, so the fixed batch of two has a remainder
     expected = list(swinkit.predict(labelled / "model", data, size=size))
     actual = list(swinkit.predict(labelled / file, data, runtime=runtime))
@@ -105,12 +105,12 @@ def test_predict_and_evaluate_answer_as_the_source_does(labelled, runtime, file,
         ("absent.onnx", {}, "absent.onnx: there is no such file"),
     ],
 )
-def test_an_option_that_a_file_cannot_follow_is_refused(labelled, file, options, message):
+def test_an_option_that_an_onnx_file_cannot_support_is_refused(labelled, file, options, message):
     with pytest.raises(swinkit.SwinkitError, match=message):
         list(swinkit.predict(labelled / file, labelled / "data", **options))
 
 
-def test_a_damaged_or_foreign_file_is_named(labelled, tmp_path):
+def test_a_damaged_file_or_one_without_our_metadata_is_refused(labelled, tmp_path):
     whole, bare = (labelled / "free.onnx").read_bytes(), onnx.load(labelled / "free.onnx")
     del bare.metadata_props[:]
     contents = {"it is empty": b"", "damaged": whole[: len(whole) // 2], "lacks the labels": bare.SerializeToString()}
@@ -132,7 +132,7 @@ def test_a_damaged_or_foreign_file_is_named(labelled, tmp_path):
         ("model", "new.onnx", {"int8": True, "calibrate": "no such folder"}, "is not a folder"),
     ],
 )
-def test_a_wrong_request_changes_no_file(labelled, model, out, options, message):
+def test_a_refused_export_changes_no_file(labelled, model, out, options, message):
     before = {path: path.stat().st_mtime_ns for path in labelled.iterdir()}
     with pytest.raises(swinkit.SwinkitError, match=message):
         swinkit.export(labelled / model, labelled / out, **options)
@@ -140,7 +140,7 @@ def test_a_wrong_request_changes_no_file(labelled, model, out, options, message)
 
 
 def test_a_graph_that_is_wrong_only_at_other_sizes_is_caught_and_the_old_file_kept(tmp_path, monkeypatch):
-    """Without the small-map rule, a file is still right at the model's own size."""
+    """A graph that also shifts maps no larger than a window is right at the model's own size, and wrong below it."""
     trace = graph.trace
 
     def always_shifted(model, *args, **options):

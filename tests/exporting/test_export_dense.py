@@ -16,7 +16,7 @@ from swinkit.models.upernet import UperNet, UperNetConfig
 
 
 @pytest.mark.parametrize("backbone", [tiny_swin, tiny_vit])
-def test_a_segmenter_takes_any_size_and_scores_as_its_source(backbone, tmp_path):
+def test_a_segmenter_takes_any_size_and_matches_the_source_model(backbone, tmp_path):
     config = UperNetConfig(backbone=as_backbone(backbone().config), num_classes=3, width=12, auxiliary_width=8)
     model, path = randomise(UperNet(config)).eval(), tmp_path / "model.onnx"
     model.labels, model.preprocessing = NAMES, Preprocessing(size=(32, 32), resize=None)
@@ -34,7 +34,7 @@ def test_a_segmenter_takes_any_size_and_scores_as_its_source(backbone, tmp_path)
 
 
 @pytest.mark.parametrize(("head", "masks"), [("atss", False), ("rcnn", True)])
-def test_a_detector_finds_what_its_source_does(head, masks, tmp_path):
+def test_a_detector_matches_the_source_model(head, masks, tmp_path):
     model, path = tiny_detector(head, masks, num_classes=3).eval(), tmp_path / "model.onnx"
     with torch.no_grad():  # fresh scores are all alike, so rounding would decide their order
         for name, parameter in model.named_parameters():

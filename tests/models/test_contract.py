@@ -45,7 +45,7 @@ def test_any_size_and_channels_in_any_precision(make, height, width, channels):
     assert shapes == [(2, c, -(-height // stride), -(-width // stride)) for c, stride in pairs]
 
 
-def test_gradients_equal_those_of_the_modules(make):
+def test_gradients_match_the_unfused_float64_model(make):
     model, x = make(), torch.randn(3, 3, 45, 38)
     for ours, exact in zip(gradients(model, x), gradients(copy.deepcopy(model).double(), x.double()), strict=True):
         assert (ours - exact).abs().max() <= 1e-4 * exact.abs().max() + 1e-6
@@ -77,11 +77,11 @@ def test_half_precision_and_autocast(make, dtype):
         torch.testing.assert_close(result.float(), expected, atol=0.12, rtol=0)
 
 
-def test_another_device(make):
+def test_it_runs_on_the_meta_device(make):
     assert make().to("meta")(torch.empty(2, 3, 50, 37, device="meta")).shape == (2, 5)
 
 
-def test_compiles_whole_with_gradients(make):
+def test_compiles_as_one_graph_with_gradients(make):
     torch.compiler.reset()
     model = make()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -114,7 +114,7 @@ def test_copies_and_pickles(make):
         assert torch.equal(twin(x), expected)
 
 
-def test_checkpointing_changes_nothing_but_what_is_kept(make):
+def test_checkpointing_keeps_fewer_activations_and_gives_the_same_gradients(make):
     model, x = make(drop_path=0.4).train(), torch.randn(4, 3, 32, 32)
     results, kept = [], []
     for model.checkpointing in (False, True):
@@ -128,7 +128,7 @@ def test_checkpointing_changes_nothing_but_what_is_kept(make):
 
 
 @pytest.mark.parametrize("field", ["dropout", "drop_path"])
-def test_noise_only_while_training(make, field):
+def test_dropout_and_drop_path_act_only_in_training(make, field):
     model, x = make(**{field: 0.5}), torch.randn(8, 3, 32, 32)
     assert torch.equal(model(x), model(x))
     model.train()
@@ -136,7 +136,7 @@ def test_noise_only_while_training(make, field):
 
 
 @pytest.mark.parametrize("x", [torch.zeros(3, 32, 32), torch.zeros(1, 3, 32, 32, dtype=torch.uint8)])
-def test_input_of_the_wrong_kind_is_named(make, x):
+def test_an_unbatched_or_integer_input_is_refused(make, x):
     with pytest.raises(UsageError, match="float tensor"):
         make()(x)
 
@@ -161,25 +161,27 @@ def test_a_bad_config_names_the_field(kind, fields):
 
 
 @pytest.mark.parametrize("shift", [False, True])
-def test_only_the_shift_lets_windows_talk(shift):
+def test_information_crosses_windows_only_with_the_shift(shift):
     model, x = tiny_swin(shift=shift), torch.randn(1, 3, 32, 32, requires_grad=True)
-    (slope,) = torch.autograd.grad(model.features(x)[0][0, :, 3, 3].square().sum(), x)
-    assert slope[..., :16, :16].all()
-    assert slope[..., 16:, 16:].any() == shift
+    (gradient,) = torch.autograd.grad(model.features(x)[0][0, :, 3, 3].square().sum(), x)
+    assert gradient[..., :16, :16].all()
+    assert gradient[..., 16:, 16:].any() == shift
 
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
-    ("position", "sees_order", "sees_place"),
+    ("position", "order_matters", "place_matters"),
     [("none", False, False), ("relative", True, False), ("absolute", True, True), ("both", True, True)],
 )
-def test_what_each_kind_of_position_can_see(version, position, sees_order, sees_place):
+def test_each_position_encoding_is_sensitive_to_patch_order_or_window_place(
+    version, position, order_matters, place_matters
+):
     model = tiny_swin(version=version, position=position, shift=False, depths=(1,), heads=(2,), window=(4,))
     x = torch.randn(1, 3, 32, 32)
     swapped = x.clone()
     swapped[..., :4, :4], swapped[..., 4:8, :4] = x[..., 4:8, :4], x[..., :4, :4]  # two patches of one window
-    assert torch.allclose(model(swapped), model(x), atol=1e-6) != sees_order
-    assert torch.allclose(model(x.roll(16, -1)), model(x), atol=1e-6) != sees_place  # two whole windows
+    assert torch.allclose(model(swapped), model(x), atol=1e-6) != order_matters
+    assert torch.allclose(model(x.roll(16, -1)), model(x), atol=1e-6) != place_matters  # two whole windows
 
 
 def test_a_fresh_v2_starts_as_the_identity_and_can_learn():

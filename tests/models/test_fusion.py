@@ -1,4 +1,4 @@
-"""The fast path is invisible: whatever is done to a model, it gives what its modules would."""
+"""Whatever a user does to a model, the fused path gives the same result as calling each module."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +23,7 @@ def model(request):
 
 
 @pytest.fixture
-def by_modules(monkeypatch):
+def unfused(monkeypatch):
     """Calls a function with the fused steps and the kernels off."""
 
     def call(function, *arguments):
@@ -64,13 +64,13 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_takes_effect_at_once(model, by_modules, change):
+def test_a_change_to_the_model_takes_effect_on_the_next_call(model, unfused, change):
     with torch.no_grad():
         before = model(X)
     CHANGES[change](model)
     with torch.no_grad():
         after = model(X)
-        torch.testing.assert_close(after, by_modules(model, X), atol=2e-5, rtol=0)
+        torch.testing.assert_close(after, unfused(model, X), atol=2e-5, rtol=0)
     assert (after - before).abs().max() > 2e-4
 
 
@@ -117,7 +117,7 @@ def test_lora_merged_or_not(options):
 
 
 @pytest.mark.parametrize("trained", ["bias", "stages.1", "norm", "qkv.weight", "patch_embed"])
-def test_frozen_parameters_and_drop_path(by_modules, trained):
+def test_frozen_parameters_and_drop_path(unfused, trained):
     model = tiny_swin(drop_path=0.5).train()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trained in name)
@@ -126,11 +126,11 @@ def test_frozen_parameters_and_drop_path(by_modules, trained):
         torch.manual_seed(3)
         return torch.autograd.grad(model(X).square().sum(), [p for p in model.parameters() if p.requires_grad])
 
-    torch.testing.assert_close(gradients(), by_modules(gradients), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(gradients(), unfused(gradients), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("make", [tiny_swin, lambda: tiny_swin(version=2), tiny_vit], ids=["v1", "v2", "vit"])
-def test_a_gradient_penalty(by_modules, make):
+def test_a_gradient_penalty(unfused, make):
     model = make()
 
     def penalty_gradients():
@@ -140,11 +140,11 @@ def test_a_gradient_penalty(by_modules, make):
         slopes = torch.autograd.grad(loss, [x, *model.parameters()], create_graph=True)
         return torch.autograd.grad(sum(slope.square().sum() for slope in slopes), model.parameters())
 
-    for ours, expected in zip(penalty_gradients(), by_modules(penalty_gradients), strict=True):
+    for ours, expected in zip(penalty_gradients(), unfused(penalty_gradients), strict=True):
         assert (ours - expected).abs().max() <= 1e-3 * expected.abs().max()
 
 
-def test_backward_twice_and_after_an_edit(model):
+def test_backward_can_run_twice_and_detects_an_in_place_edit(model):
     loss, weight = model(X).square().sum(), block(model).mlp.fc1.weight
     first, second = (torch.autograd.grad(loss, weight, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
@@ -153,7 +153,7 @@ def test_backward_twice_and_after_an_edit(model):
         loss.backward()
 
 
-def test_function_transforms(model):
+def test_vmap_and_grad_match_autograd(model):
     each = torch.func.vmap(torch.func.grad(lambda x: model(x[None]).sum()))(X)
     x = X.clone().requires_grad_()
     torch.testing.assert_close(each, torch.autograd.grad(model(x).sum(), x)[0], atol=1e-5, rtol=1e-4)
@@ -165,13 +165,13 @@ def test_a_jit_trace_records_the_arithmetic(model):
 
 
 @pytest.mark.parametrize("make", [tiny_swin, tiny_vit])
-def test_an_operation_counter_sees_every_layer(make, by_modules):
+def test_an_operation_counter_sees_every_layer(make, unfused):
     def count():
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             make()(X)
         return counter.get_total_flops()
 
-    assert count() == by_modules(count)
+    assert count() == unfused(count)
 
 
 def test_several_threads_at_once(model):

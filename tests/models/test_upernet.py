@@ -30,20 +30,20 @@ def tiny(backbone="swin", **fields):
     return UperNet(UperNetConfig(backbone=as_backbone(BACKBONES[backbone]), **fields))
 
 
-def plainly(maps, weight):
+def upsample_then_convolve(maps, weight):
     joined = torch.cat([F.interpolate(x, maps[0].shape[2:], mode="bilinear") for x in maps], 1)
     return F.conv2d(joined, weight, padding=1)
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_mixing_before_upsampling_is_exact_with_its_gradients(seed):
+def test_convolving_before_upsampling_gives_the_same_output_and_gradients(seed):
     draw, batch = random.Random(seed), seed % 3 + 1
     torch.manual_seed(seed)
     shapes = [(batch, draw.randint(1, 5), draw.randint(1, most), draw.randint(1, most)) for most in (40, 20, 7, 2)]
     maps = [torch.randn(shape, requires_grad=True) for shape in shapes]
     weight = torch.randn(3, sum(shape[1] for shape in shapes), 3, 3, requires_grad=True)
     outcomes = []
-    for function in (convolve_upsampled, plainly):
+    for function in (convolve_upsampled, upsample_then_convolve):
         out = function(maps, weight)
         first = torch.autograd.grad(out.square().sum(), [*maps, weight], create_graph=True)
         outcomes.append([out, *first, *torch.autograd.grad(first[1].square().sum(), [maps[2], weight])])
@@ -52,7 +52,7 @@ def test_mixing_before_upsampling_is_exact_with_its_gradients(seed):
 
 
 @pytest.mark.parametrize("bins", [1, 2, 3, 6])
-def test_pooling_equals_torchs(bins):
+def test_pooling_matches_torch(bins):
     for height in range(1, 20):
         x = torch.randn(2, 3, height, 21 - height)
         torch.testing.assert_close(average_pool(x, bins), F.adaptive_avg_pool2d(x, bins))
@@ -88,7 +88,7 @@ def test_it_learns_at_batch_size_one(backbone, norm):
     assert (model.eval()(x).argmax(1) == target).float().mean() > 0.95
 
 
-def test_the_auxiliary_head_is_optional_and_only_trains():
+def test_the_auxiliary_head_is_optional_and_used_only_in_training():
     model, x = tiny().eval(), torch.randn(1, 3, 64, 48)
     main, auxiliary = model.training_logits(x)
     assert auxiliary.shape == (1, 4, 4, 3)
@@ -98,7 +98,9 @@ def test_the_auxiliary_head_is_optional_and_only_trains():
 
 def test_a_hooked_or_replaced_convolution_is_called(monkeypatch):
     model, x, calls = tiny().eval(), torch.randn(1, 3, 40, 40), []
-    monkeypatch.setattr(upernet, "convolve_upsampled", lambda *given: calls.append("read") or plainly(*given))
+    monkeypatch.setattr(
+        upernet, "convolve_upsampled", lambda *given: calls.append("read") or upsample_then_convolve(*given)
+    )
     model(x)
     assert calls == (["read"] * 2 if ops.steps_for(x) else [])
     calls.clear()
@@ -123,7 +125,7 @@ def test_the_papers_size():
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6) == 60
 
 
-def test_a_vits_coarsest_map_is_its_own_max_pooled():
+def test_the_coarsest_vit_level_is_the_max_pooled_backbone_map():
     x = torch.randn(1, 16, 5, 4) - 3
     maps = Pyramid(BACKBONES["vit"])([x], (80, 64))
     assert maps[2].equal(x)
@@ -133,6 +135,6 @@ def test_a_vits_coarsest_map_is_its_own_max_pooled():
 @pytest.mark.parametrize(
     "fields", [{"width": 0}, {"pool_sizes": (0,)}, {"auxiliary_width": -1}, {"norm": "layer"}, {"dropout": 1}]
 )
-def test_a_senseless_config_is_refused(fields):
+def test_an_invalid_config_is_refused(fields):
     with pytest.raises(UsageError, match=next(iter(fields))):
         tiny(**fields)

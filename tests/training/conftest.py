@@ -29,7 +29,7 @@ def pretrained(tmp_path_factory):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    """Drawing takes longer than these runs do."""
+    """Skip report.html, which takes longer to draw than these runs take to train."""
     monkeypatch.setattr(report, "render", lambda *args: "")
 
 

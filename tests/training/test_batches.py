@@ -37,7 +37,9 @@ def items(batches):
 
 @settings(max_examples=40)
 @given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 3), st.integers(1, 3))
-def test_a_step_holds_the_same_images_however_it_is_shared(images, batch_size, accumulate, count):
+def test_a_step_has_the_same_images_however_it_is_split_into_batches_and_processes(
+    images, batch_size, accumulate, count
+):
     group = ranks(images, batch_size, accumulate, count)
     shared = [list(batches.training(1, 0)) for batches in group]
     [alone] = ranks(images, batch_size * accumulate * count, 1, 1)

@@ -1,4 +1,4 @@
-"""Each option does something, and the right thing."""
+"""Every training option has an effect, and the documented one."""
 
 import json
 from dataclasses import fields
@@ -17,7 +17,7 @@ from swinkit.tasks.classify.training import Training
 from swinkit.training.run_folder import RunFolder
 
 TEACHER = {"teacher": True}
-# The option, its value, and what else the two runs share.
+# The option, its value, and the options that the runs with and without it have in common.
 CHANGE_THE_WEIGHTS = [
     ("scratch", True, {"lr": 1e-3, "head_lr": 1e-3, "freeze": 0, "drop_path": 0}),
     ("size", 24, {}),
@@ -65,8 +65,8 @@ CHANGE_THE_WEIGHTS = [
     ("precision", "bf16", {}),
     ("precision", "fp16", {"epochs": 3}),
 ]
-TESTED_BY_NAME = {"task", "model", "tune", "freeze", "val_fraction", "metric", "patience", "device", "workers"}
-TESTED_BY_NAME |= {"checkpointing", "save_minutes", "tensorboard"}
+TESTED_SEPARATELY = {"task", "model", "tune", "freeze", "val_fraction", "metric", "patience", "device", "workers"}
+TESTED_SEPARATELY |= {"checkpointing", "save_minutes", "tensorboard"}
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +74,9 @@ def teacher(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("teacher"), tiny_vit(num_classes=3), CLASSES)
 
 
-def test_no_option_is_left_out():
+def test_every_classification_option_is_covered_by_this_file():
     ours = {field.name for field in fields(TrainOptions) if "classify" in (field.metadata["only"] or ("classify",))}
-    assert {name for name, *_ in CHANGE_THE_WEIGHTS} | TESTED_BY_NAME == ours
+    assert {name for name, *_ in CHANGE_THE_WEIGHTS} | TESTED_SEPARATELY == ours
 
 
 @pytest.mark.parametrize("option", [{"head": "atss"}, {"head_width": 32}, {"ignore_index": 0}, {"scales": (1, 2)}])
@@ -94,40 +94,40 @@ def test_the_same_options_give_the_same_weights(fit):
 
 
 @pytest.mark.parametrize(("name", "value", "shared"), CHANGE_THE_WEIGHTS, ids=str)
-def test_changes_the_weights(fit, teacher, name, value, shared):
+def test_an_option_changes_the_trained_weights(fit, teacher, name, value, shared):
     runs = [shared, shared | {name: value}]
     before, after = (fit(**options | ({"teacher": teacher} if "teacher" in options else {})).out for options in runs)
     assert not same(weights_of(before), weights_of(after))
 
 
-def moved(run, pretrained):
+def changed_and_all_names(run, pretrained):
     before, after = load_file(pretrained / "model.safetensors"), weights_of(run)
     return {name for name in after if not torch.equal(before[name], after[name])}, set(after)
 
 
-def test_tune(fit, pretrained):
-    changed, names = moved(fit(tune="head").out, pretrained)
+def test_tune_trains_only_the_head_or_the_biases(fit, pretrained):
+    changed, names = changed_and_all_names(fit(tune="head").out, pretrained)
     assert changed == {"head.weight", "head.bias"}
-    changed, names = moved(fit(tune="biases").out, pretrained)
+    changed, names = changed_and_all_names(fit(tune="biases").out, pretrained)
     assert changed == {name for name in names if name.endswith(".bias")} | {"head.weight"}
 
 
 @pytest.mark.parametrize("stages", [0, 1, 2])
-def test_freeze(fit, pretrained, stages):
-    changed, names = moved(fit(freeze=stages).out, pretrained)
+def test_frozen_stages_keep_their_weights(fit, pretrained, stages):
+    changed, names = changed_and_all_names(fit(freeze=stages).out, pretrained)
     frozen = ("patch_embed", "stages.0", "stages.1")[: stages and stages + 1]
     assert changed == {name for name in names if not name.startswith(frozen)}
 
 
 def test_freeze_counts_quarters_of_a_vit(fit, tmp_path):
     source = save_model(tmp_path / "vit", tiny_vit(depth=4))
-    changed, names = moved(fit(model=source, freeze=3).out, source)
+    changed, names = changed_and_all_names(fit(model=source, freeze=3).out, source)
     assert changed == {name for name in names if name.startswith(("blocks.3", "norm", "head"))}
     with pytest.raises(UsageError, match="has 4 stages"):
         fit(model=source, freeze=5)
 
 
-def test_model_may_be_an_object_which_is_left_as_it_was(fit):
+def test_a_model_object_can_be_trained_and_is_not_modified(fit):
     model = tiny_swin(version=2, output_norms=(0, 1))
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     trained = swinkit.load(fit(model=model, optimizer="muon", freeze=0).out)
@@ -135,13 +135,13 @@ def test_model_may_be_an_object_which_is_left_as_it_was(fit):
     assert same(model.state_dict(), before)
 
 
-def test_the_config_of_a_model_object_does_not_fall_back_on_the_default(fit, data, tmp_path):
+def test_a_run_started_from_a_model_object_cannot_be_repeated_from_its_config(fit, data, tmp_path):
     config = fit(model=tiny_swin()).out / "config.toml"
     with pytest.raises(UsageError, match="a model passed in Python"):
         swinkit.train(data, tmp_path / "again", config=config)
 
 
-def test_task_and_device(fit):
+def test_the_task_is_inferred_and_an_unknown_task_or_device_is_refused(fit):
     assert read_config(fit(device=None).out / "config.toml").task == "classify"
     with pytest.raises(UsageError, match="task must be one of classify"):
         fit(task="paint")
@@ -149,7 +149,7 @@ def test_task_and_device(fit):
         fit(device="cuda:99")
 
 
-def test_val_fraction_holds_out_what_eval_then_finds(fit, tmp_path):
+def test_eval_scores_the_images_that_val_fraction_held_out(fit, tmp_path):
     data = write_folders(tmp_path / "unsplit", all=(10, 10, 10))
     result = fit(data, val_fraction=0.4, seed=3)
     assert (result.history[0]["images"], result.metrics["images"]) == (18, 12)
@@ -160,14 +160,14 @@ def test_val_fraction_holds_out_what_eval_then_finds(fit, tmp_path):
 
 
 @pytest.mark.parametrize(("metric", "best", "epochs"), [("top1", 2, 4), ("loss", 1, 3), ("macro_f1", 5, 5)])
-def test_metric_and_patience(fit, monkeypatch, metric, best, epochs):
-    course = {"top1": [0.1, 0.9, 0.5, 0.5, 1], "loss": [1, 2, 3, 0, 0], "macro_f1": [0.1, 0.1, 0.2, 0.2, 0.3]}
+def test_the_metric_picks_the_best_epoch_and_patience_stops_early(fit, monkeypatch, metric, best, epochs):
+    scripted_scores = {"top1": [0.1, 0.9, 0.5, 0.5, 1], "loss": [1, 2, 3, 0, 0], "macro_f1": [0.1, 0.1, 0.2, 0.2, 0.3]}
     score, seen = Training.score, []
 
     def scripted(self, split, predictions):
         evaluation = score(self, split, predictions)
         seen.append(evaluation.metrics["loss"])
-        evaluation.metrics.update({name: values[len(seen) - 1] for name, values in course.items()})
+        evaluation.metrics.update({name: values[len(seen) - 1] for name, values in scripted_scores.items()})
         return evaluation
 
     monkeypatch.setattr(Training, "score", scripted)
@@ -178,7 +178,7 @@ def test_metric_and_patience(fit, monkeypatch, metric, best, epochs):
     assert fit(out=result.out, epochs=5, resume=True).metrics["loss"] == seen[best - 1]
 
 
-def test_workers_read_in_other_processes_and_change_nothing(fit, monkeypatch):
+def test_workers_read_in_other_processes_and_give_the_same_weights(fit, monkeypatch):
     from swinkit.data.preprocess import ImageLoader
 
     monkeypatch.setattr("swinkit.tasks.classify.examples._SMALL_FILE", 0)  # or these would be decoded beforehand
@@ -189,7 +189,7 @@ def test_workers_read_in_other_processes_and_change_nothing(fit, monkeypatch):
     assert len(reads) == 2 * 21
 
 
-def test_checkpointing_recomputes_blocks_and_changes_nothing(fit, monkeypatch):
+def test_checkpointing_recomputes_blocks_and_gives_the_same_weights(fit, monkeypatch):
     calls = before_call(monkeypatch, Block, "forward", 0, None)
     plain, count = fit(freeze=0, drop_path=0.5).out, len(calls)
     recomputed = fit(freeze=0, drop_path=0.5, checkpointing=True).out
@@ -198,13 +198,13 @@ def test_checkpointing_recomputes_blocks_and_changes_nothing(fit, monkeypatch):
 
 
 @pytest.mark.parametrize(("minutes", "saves"), [(0, 3), (60, 1)])
-def test_save_minutes(fit, monkeypatch, minutes, saves):
+def test_save_minutes_sets_how_often_the_state_is_saved(fit, monkeypatch, minutes, saves):
     commits = before_call(monkeypatch, RunFolder, "commit", 0, None)
     fit(save_minutes=minutes)
     assert len(commits) == saves
 
 
-def test_tensorboard(fit):
+def test_tensorboard_logs_each_step_and_epoch(fit):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     result = fit(tensorboard=True, epochs=2)
     events = reader.EventAccumulator(str(result.out / "tensorboard")).Reload()

@@ -40,7 +40,7 @@ def test_matches_a_plain_pytorch_loop(fit, data, tmp_path):
     torch.testing.assert_close(swinkit.load(result.out / "last")(images), model(images), atol=1e-3, rtol=1e-3)
 
 
-def test_learns_and_its_figures_are_those_of_eval(fit, tmp_path):
+def test_it_learns_and_reports_the_same_scores_as_eval(fit, tmp_path):
     data = write_folders(tmp_path / "data", train=(10, 7, 4), val=(3, 2), test=(2, 2, 5))
     result = fit(data, scratch=True, epochs=6, lr=5e-3)
     assert result.metrics["top1"] == 1
@@ -49,14 +49,14 @@ def test_learns_and_its_figures_are_those_of_eval(fit, tmp_path):
     assert result.test_metrics["top1"] == swinkit.evaluate(result.out, data, split="test")["top1"]
 
 
-def test_the_test_split_has_no_say(fit, tmp_path):
+def test_the_test_split_does_not_affect_the_best_weights(fit, tmp_path):
     plain = fit(write_folders(tmp_path / "plain", train=(8, 8)), epochs=2)
     tested = fit(write_folders(tmp_path / "tested", train=(8, 8), test=(5, 5)), epochs=2)
     assert same(weights_of(plain.out, "best"), weights_of(tested.out, "best"))
     assert (plain.metrics, plain.test_metrics) == (tested.metrics, {})
 
 
-def test_several_labels(fit, tmp_path):
+def test_it_learns_multi_label_data(fit, tmp_path):
     rng, rows = np.random.default_rng(0), ["path,labels"]
     for index in range(42):
         colours = [name for bit, name in enumerate(CLASSES) if (index % 7 + 1) >> bit & 1]
@@ -85,13 +85,13 @@ def test_many_bands_are_scaled_and_learnt(fit, tmp_path, augment):
     assert result.metrics["top1"] == 1
 
 
-def test_medical_models_see_the_whole_image_afterwards_too(fit, tmp_path):
+def test_medical_augmentation_saves_a_model_with_no_centre_crop(fit, tmp_path):
     model = swinkit.create("swin_t", width=8, depths=(1,), heads=(1,), size=80)
     assert swinkit.load(fit(model=model).out).preprocessing.resize == 91
     assert swinkit.load(fit(model=model, augment="medical").out).preprocessing.resize is None
 
 
-def test_a_head_that_knows_the_classes_is_kept_by_name(fit, tmp_path):
+def test_pretrained_head_rows_are_reused_by_class_name(fit, tmp_path):
     source = save_model(tmp_path / "named", labels=("Red", "blue", "green"))
     head = weights_of(fit(model=source, lr=1e-9, head_lr=1e-9).out)["head.weight"]
     torch.testing.assert_close(head, load_file(source / "model.safetensors")["head.weight"][[1, 2, 0]])
@@ -131,7 +131,7 @@ def test_a_run_that_stays_not_finite_stops_and_says_why(fit, monkeypatch, epochs
         fit(epochs=epochs)
 
 
-def test_a_rate_that_is_far_too_high_is_named(fit):
+def test_a_diverging_run_suggests_a_lower_learning_rate(fit):
     with pytest.raises(SwinkitError, match=r"not finite.*lower --lr 1e\+30"):
         fit(lr=1e30, epochs=5)
 
@@ -166,26 +166,26 @@ def test_the_resolved_config_repeats_the_run(fit, data, tmp_path):
     assert read_config(third / "config.toml").seed == 8
 
 
-def test_the_loss_stands_in_for_a_metric_that_validation_does_not_define(fit, tmp_path, caplog):
+def test_the_loss_picks_the_best_epoch_when_the_metric_is_undefined(fit, tmp_path, caplog):
     data = write_folders(tmp_path / "data", train=(8, 8), val=(3,))
     result = fit(data, metric="AUROC", patience=1, epochs=3, lr=1e-3, head_lr=1e-2)
     assert (result.metrics["auroc"], len(result.history), result.best_epoch) == (None, 3, 3)
     assert caplog.text.count("does not define auroc") == 1
 
 
-def test_with_only_the_head_learning_the_rate_given_is_the_heads(fit):
+def test_lr_sets_the_head_rate_when_only_the_head_is_tuned(fit):
     first, second = (fit(tune="head", **{name: 1e-2}).out for name in ("lr", "head_lr"))
     assert same(weights_of(first), weights_of(second))
 
 
-def test_a_warm_up_as_long_as_the_run_is_named(fit, caplog):
+def test_a_warm_up_longer_than_the_run_gets_a_warning(fit, caplog):
     fit(warmup_epochs=0.9)
     assert "never reaches" not in caplog.text
     fit(warmup_epochs=20)
     assert "never reaches" in caplog.text
 
 
-def test_a_models_own_range_is_not_replaced_in_silence(fit, caplog):
+def test_replacing_the_value_range_of_a_model_gets_a_warning(fit, caplog):
     windowed = fit(range=(50, 200)).out
     fit(model=windowed, range=(50, 200))
     assert "was trained on" not in caplog.text
@@ -200,6 +200,6 @@ def test_the_callers_gradient_mode_changes_nothing(fit, mode):
     assert same(weights_of(inside), weights_of(fit().out))
 
 
-def test_a_notice_about_the_images_comes_once(fit, caplog):
+def test_a_warning_about_bit_depth_is_logged_once(fit, caplog):
     fit(range=(0, 4000))
     assert caplog.text.count("it has 8 bits") == 1

@@ -39,13 +39,13 @@ def test_layer_decay_and_scaling_to_the_batch():
     assert [rates[f"{layer}.weight"] for layer in layers] == [1 / 16, 1 / 8, 1 / 4, 1 / 2, 1 / 2, 1, 2, 14]
 
 
-def test_what_lies_around_a_backbone_is_its_head():
+def test_parameters_outside_the_backbone_get_the_head_rate():
     model = torch.nn.ModuleDict({"backbone": tiny_swin(num_classes=0), "decoder": torch.nn.Conv2d(32, 3, 1)})
     assert {name for name, (lr, *_) in settings(model).items() if lr == 7} == {"decoder.weight", "decoder.bias"}
 
 
 @pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
-def test_muon_follows_torchs(shape):
+def test_muon_matches_torch(shape):
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
     optimizers = [
         Muon([{"params": [ours], "lr": 0.1, "weight_decay": 0.3}]),

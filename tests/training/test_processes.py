@@ -13,7 +13,7 @@ from training_helpers import assert_same_run, history_of, loopback, start_proces
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 RECIPE = {"epochs": 2, "augment": "none", "drop_path": 0, "lr": 1e-3, "freeze": 0, "clip": 0, "device": "cpu"}
-# No sum of these is a third of another, which would leave the new head's bias a gradient of rounding alone.
+# Irregular weights, so that no gradient of the new head's bias cancels to rounding noise, which Adam would amplify.
 RECIPE |= {"class_weights": "green=1.37,red=2.91"}
 
 
@@ -28,15 +28,15 @@ def assert_match(two, one, images):
     for ours, theirs in zip(history_of(two), history_of(one), strict=True):
         assert (ours["images"], ours["val_images"]) == (images, 6)
         assert ours == pytest.approx(theirs, rel=1e-5)
-    # The moments show a gradient of the wrong scale, which Adam hides from the weights.
+    # Compare Adam's moments too: a wrongly scaled gradient shows in them, but not in the weights.
     ours, theirs = load_file(two / "state.safetensors"), load_file(one / "state.safetensors")
     for name in theirs:
-        if "qkv.bias" not in name:  # the key's bias has no gradient but rounding, which Adam blows up
+        if "qkv.bias" not in name:  # the key bias's gradient is only rounding noise, which Adam amplifies
             torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=1e-3 * theirs[name].abs().max(), msg=name)
 
 
 def run_two(data, outs, options, signal_at=0):
-    """Exit statuses. The second process gets SIGTERM before its `signal_at`th batch."""
+    """Train in two processes and return their exit statuses. The second gets SIGTERM before batch `signal_at`."""
     address = loopback()
     processes = [
         start_process(train_as_rank, rank, address, data, out, options, "loss", rank * signal_at, signal.SIGTERM)
@@ -68,7 +68,7 @@ def test_a_process_may_have_no_images_in_a_batch(fit, pretrained, tmp_path):
 
 
 def test_a_signal_to_one_process_stops_both_and_they_resume(data, pretrained, tmp_path):
-    """The second process is given a folder that it never finds, as on a machine with its own disk."""
+    """The second process gets a run folder that never exists, as on a machine with no shared disk."""
     options = {"model": pretrained, "epochs": 2, "batch_size": 4, "mixup": 1, "device": "cpu", "resume": True}
     whole, cut, elsewhere = tmp_path / "whole", tmp_path / "cut", tmp_path / "elsewhere"
     assert run_two(data, [whole, elsewhere], options) == [0, 0]

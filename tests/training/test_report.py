@@ -52,12 +52,12 @@ def check(page):
     assert "<b>.png" in text
 
 
-def test_the_page_is_whole_and_names_stay_text(run):
+def test_the_report_is_self_contained_and_escapes_names(run):
     check(Page((run / "report.html").read_text(encoding="utf-8")))
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_a_browser_reads_it_the_same_way(run, tmp_path):
+def test_a_browser_shows_the_same_content(run, tmp_path):
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync dump-dom" + " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}"]
@@ -81,7 +81,7 @@ def test_many_classes_get_a_picture_and_their_worst_pairs():
     assert [picture.caption[-1] for picture in found["Most confident mistakes"].pictures] == ["1002", "1001", "1000"]
 
 
-def test_several_labels():
+def test_a_multi_label_report_has_a_confusion_row_for_each_label():
     found = drawn(np.array([[0.9, 0.8], [0.1, 0.6], [0.7, 0.2]]), np.array([[1, 0], [1, 1], [1, 0]], bool))
     assert found["Confusion matrix of each label"].rows == [("c0", 2, 1, 0, 0), ("c1", 1, 0, 1, 1)]
     assert [picture.caption for picture in found["Most confident mistakes"].pictures] == [

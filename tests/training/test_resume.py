@@ -56,7 +56,7 @@ def steps_saved(run):
 
 
 @posix
-def test_sigkill_before_each_write(data, options, whole, tmp_path, monkeypatch, no_report):
+def test_a_run_killed_before_any_of_its_writes_resumes_exactly(data, options, whole, tmp_path, monkeypatch, no_report):
     """A file changes only by a rename, so these are all the states in which a kill can leave the folder."""
     renames = [before_call(monkeypatch, os, name, 0, None) for name in ("replace", "rename")]
     swinkit.train(data, tmp_path / "counted", **options)
@@ -78,8 +78,8 @@ def test_sigkill_before_each_write(data, options, whole, tmp_path, monkeypatch, 
 
 
 @posix
-def test_sigkill_again_and_again_with_workers(data, options, whole, tmp_path):
-    """Each resumes at once, while the workers of the last are still alive."""
+def test_a_run_with_workers_resumes_exactly_after_repeated_kills(data, options, whole, tmp_path):
+    """Each attempt resumes while the orphaned workers of the previous one are still alive."""
     options = options | {"workers": 2, "resume": True}
     for where, number, steps in ("loss", 4, 1), ("predict", 2, 2), ("loss", 6, 4):
         assert stopped(data, tmp_path, options, where, number, signal.SIGKILL) == -signal.SIGKILL
@@ -131,7 +131,7 @@ def test_a_full_disk_leaves_the_last_good_state(data, options, whole, tmp_path, 
 
 
 @posix
-def test_a_state_that_the_disk_cuts_short_is_not_kept(fit, tmp_path):
+def test_a_truncated_write_does_not_replace_the_saved_state(fit, tmp_path):
     import resource
 
     run = fit(freeze=0).out
@@ -145,7 +145,7 @@ def test_a_state_that_the_disk_cuts_short_is_not_kept(fit, tmp_path):
     assert (run / "state.safetensors").read_bytes() == before
 
 
-def test_a_run_is_not_overwritten_unasked(fit, tmp_path):
+def test_a_run_is_replaced_only_with_overwrite(fit, tmp_path):
     run = fit(epochs=2).out
     before = weights_of(run)
     (run / "notes.txt").write_text("mine")
@@ -161,7 +161,7 @@ def test_a_run_is_not_overwritten_unasked(fit, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["config.toml", "best/photo.png", "Last/photo.png", "model.safetensors"])
-def test_another_folder_is_left_alone(fit, tmp_path, name):
+def test_a_users_file_with_the_name_of_a_run_file_is_never_replaced(fit, tmp_path, name):
     mine = tmp_path / name
     mine.parent.mkdir(exist_ok=True)
     mine.write_text("mine")
@@ -174,7 +174,7 @@ def test_another_folder_is_left_alone(fit, tmp_path, name):
 
 
 @pytest.mark.parametrize("how", ["resume", "overwrite"])
-def test_a_run_may_start_beside_a_jobs_log(fit, tmp_path, how):
+def test_resume_or_overwrite_allows_a_folder_with_unrelated_files(fit, tmp_path, how):
     (tmp_path / "job.log").write_text("mine")
     with pytest.raises(UsageError, match="not empty and holds no run"):
         fit(out=tmp_path)
@@ -182,7 +182,7 @@ def test_a_run_may_start_beside_a_jobs_log(fit, tmp_path, how):
     assert (tmp_path / "job.log").read_text() == "mine"
 
 
-def test_what_may_change_on_resuming(fit, data, tmp_path):
+def test_resuming_refuses_a_changed_seed_total_batch_or_data_set(fit, data, tmp_path):
     run = fit().out
     with pytest.raises(UsageError, match="started with seed 0"):
         fit(out=run, resume=True, seed=1)
@@ -197,7 +197,7 @@ def test_what_may_change_on_resuming(fit, data, tmp_path):
         swinkit.train(moved, run, resume=True)
 
 
-def test_a_damaged_run_is_named_and_keeps_its_weights(fit):
+def test_a_damaged_run_is_reported_and_keeps_its_weights(fit):
     run = fit().out
     state, before = run / "state.safetensors", weights_of(run, "best")
     state.write_bytes(state.read_bytes()[:-10])
@@ -213,7 +213,7 @@ def test_a_damaged_run_is_named_and_keeps_its_weights(fit):
 
 
 def test_a_run_of_format_1_resumes(tmp_path, no_report):
-    """The folder was written by the first release, and stopped in its second epoch. It must never be made again."""
+    """The folder was written by the first release, and stopped in its second epoch. Never regenerate it."""
     run = shutil.copytree(Path(__file__).with_name("run_format_1"), tmp_path / "run")
     first = history_of(run)
     result = swinkit.train(write_folders(tmp_path / "data", all=(10, 7, 4)), run, resume=True)

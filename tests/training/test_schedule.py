@@ -34,7 +34,7 @@ def test_restarts_fall_on_epochs_whatever_the_warm_up():
 
 
 @pytest.mark.parametrize("wait", [1, 2, 3])
-def test_plateau(wait):
+def test_plateau_matches_torch(wait):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, wait - 1, threshold=0, min_lr=FLOOR)
     history = []
@@ -45,13 +45,13 @@ def test_plateau(wait):
     assert optimizer.param_groups[0]["lr"] < 1
 
 
-def test_the_loss_breaks_ties_and_stands_in_for_an_undefined_metric():
+def test_the_loss_breaks_ties_and_replaces_an_undefined_metric():
     scores = [(0.5, 0.1), (0.9, 0.7), (0.9, 0.3), (0.9, 0.3)]
     history = [{"epoch": n, "val_top1": a, "val_loss": b, "val_auroc": None} for n, (a, b) in enumerate(scores, 1)]
     assert [best_epoch(history, metric) for metric in ("top1", "loss", "auroc")] == [3, 1, 1]
 
 
-def test_linear_falls_as_torchs_polynomial_does():
+def test_linear_matches_torch_polynomial_decay():
     options = TrainOptions(schedule="linear", epochs=4, warmup_epochs=0)
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
     peer = torch.optim.lr_scheduler.PolynomialLR(optimizer, total_iters=20)
@@ -67,5 +67,5 @@ def test_steps_cut_the_rate_tenfold_after_each_named_epoch():
 
 
 @pytest.mark.parametrize("figure", [None, 0.0])
-def test_with_nothing_to_choose_by_the_last_epoch_is_best(figure):
+def test_the_last_epoch_is_best_when_all_scores_are_equal_or_undefined(figure):
     assert best_epoch([{"epoch": epoch, "val_box_ap": figure} for epoch in (1, 2, 3)], "box_ap") == 3

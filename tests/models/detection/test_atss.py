@@ -25,7 +25,7 @@ def test_an_anchor_that_two_objects_take_goes_to_the_higher_iou():
     assert assign(grid(30, [10], 1), boxes).tolist() == [-1, -1, -1, 0, 1, -1, -1, -1, -1]
 
 
-def test_an_object_that_holds_no_centre_takes_its_nearest_anchor():
+def test_an_object_that_contains_no_anchor_centre_takes_the_nearest_anchor():
     matches = assign(grid(64, [8, 16], 8), torch.tensor([[21.0, 29, 23, 31]]))
     assert (matches == 0).nonzero().flatten().tolist() == [3 * 8 + 2]
 

@@ -35,7 +35,7 @@ def test_suppression_is_greedy_within_each_image_and_group(count, limit, exporti
 
 @pytest.mark.parametrize("exporting", [False, True])
 @pytest.mark.parametrize("min_score", [0, 0.6])
-def test_a_box_is_voted_by_those_like_it_whatever_the_least_score(min_score, exporting, monkeypatch):
+def test_box_voting_averages_overlapping_boxes_whatever_min_score_is(min_score, exporting, monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_exporting", lambda: exporting)
     rows = [  # right edge, score, label, image
         (100, 0.8, 0, 0),
@@ -44,7 +44,7 @@ def test_a_box_is_voted_by_those_like_it_whatever_the_least_score(min_score, exp
         (90, 0.04, 0, 0),  # too unsure to vote
         (90, 0.7, 1, 0),
         (80, 0.65, 0, 1),
-        (70, 0.01, 1, 1),  # nothing votes on it
+        (70, 0.01, 1, 1),  # no other box overlaps it with the same label
     ]
     right, *rest = (torch.tensor(column) for column in zip(*rows, strict=True))
     boxes = torch.tensor([0.0, 0, 0, 10]) + right[:, None] * torch.tensor([0, 0, 1, 0])

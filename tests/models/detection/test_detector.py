@@ -77,7 +77,7 @@ def test_autocast_keeps_boxes_in_float32(head, masks):
 
 @each_kind
 @torch.no_grad()
-def test_outputs(head, masks):
+def test_outputs_are_sorted_clipped_and_independent_of_the_batch(head, masks):
     model, x = tiny_detector(head, masks).eval(), torch.randn(2, 3, 64, 80)
     for found, (height, width) in zip(model(x, [(64, 50), (33, 80)], min_score=0), [(64, 50), (33, 80)], strict=True):
         assert list(found) == ["boxes", "scores", "labels", "masks"][: 3 + masks]
@@ -97,14 +97,14 @@ def test_outputs(head, masks):
 
 @pytest.mark.parametrize("head", ["rcnn", "atss"])
 @torch.no_grad()
-def test_a_crowd_is_not_cut_at_the_configs_proposals(head):
+def test_max_detections_may_exceed_the_configured_proposal_count(head):
     model = tiny_detector(head).eval()
     assert len(model(torch.randn(1, 3, 256, 320), min_score=0, max_detections=150)[0]["boxes"]) == 150
 
 
 @each_kind
 @torch.no_grad()
-def test_an_overflow_does_not_pass_for_an_empty_image(head, masks):
+def test_an_overflow_gives_nan_scores_instead_of_no_detections(head, masks):
     x = torch.randn(2, 3, 40, 40)
     x[1, 0, 0, 0] = torch.inf
     good, bad = tiny_detector(head, masks).eval()(x)
@@ -140,7 +140,7 @@ def test_it_learns_two_images(head, masks):
 
 
 def run_example(index, monkeypatch, *changes, width=8):
-    """A block of the docs, on a small Swin in place of Swin-T."""
+    """Run a code block of docs/detectors.md on a small Swin in place of Swin-T, and return its variables."""
     small, create = {"width": 8, "depths": (1,) * 4, "heads": (1,) * 4}, swinkit.create
     monkeypatch.setattr(swinkit, "create", lambda name, **fields: create(name, head_width=width, **small, **fields))
     monkeypatch.setattr(swinkit, "load", lambda name, **fields: create(name, **small, **fields))
@@ -151,14 +151,14 @@ def run_example(index, monkeypatch, *changes, width=8):
     return names
 
 
-def test_the_documented_calls(monkeypatch):
+def test_the_example_in_the_docs_runs(monkeypatch):
     names = run_example(0, monkeypatch)
     assert names["found"][1]["masks"].shape[1:] == (150, 100)
     assert names["model"].backbone.patch_embed.proj.weight.grad.any()
 
 
 @pytest.mark.parametrize("peer", ["MaskRCNN", "FasterRCNN", "RetinaNet", "FCOS"])
-def test_the_documented_use_in_torchvision(peer, monkeypatch):
+def test_the_torchvision_example_in_the_docs_runs(peer, monkeypatch):
     preset = "mask_rcnn" if "RCNN" in peer else "atss"
     changes = (
         ("MaskRCNN", peer),
@@ -174,7 +174,7 @@ def test_the_documented_use_in_torchvision(peer, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["coco_1x", "coco_3x"])
-def test_the_recipes_suit_a_detector(name):
+def test_the_coco_recipes_are_valid_and_use_the_size_of_their_preset(name):
     options = read_config(ROOT / f"recipes/{name}.toml").otherwise(task="detect")
     options.check_task()
     with torch.device("meta"):

@@ -30,6 +30,6 @@ def test_a_cropped_mask_pastes_back_where_it_was():
     assert (paste_masks(small, target["boxes"], (64, 80)) != target["masks"]).sum() <= 2
 
 
-def test_nothing_and_a_box_with_no_area_paste_as_nothing():
+def test_pasting_no_boxes_or_zero_area_boxes_gives_empty_masks():
     assert paste_masks(torch.ones(0, 28, 28), torch.ones(0, 4), (5, 6)).shape == (0, 5, 6)
     assert not paste_masks(torch.ones(2, 28, 28), torch.tensor([[0.0] * 4, [1.5] * 4]), (5, 6)).any()

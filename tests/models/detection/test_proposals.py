@@ -38,7 +38,7 @@ def test_losses(rpn):
     assert losses["proposal"].item() == pytest.approx((0.1 + math.log(1.2)) / 2)
 
 
-def test_proposals_are_torchvisions(rpn):
+def test_proposals_match_torchvision(rpn):
     levels = [0.3 * torch.randn(2, 8, side, side) for side in (16, 8, 4, 2, 1)]
     scored, sizes = randomise(rpn)(levels), [(64, 50), (41, 64)]
     boxes, images = rpn.propose(scored, torch.tensor(sizes).float(), 40)

@@ -90,7 +90,7 @@ def test_each_stage_trains_on_the_boxes_of_the_one_before(fixed_cascade, monkeyp
 
 
 @pytest.mark.parametrize(("box_loss", "error"), [("l1", 10 * 0.5 + 5 * LN2), ("giou", 10 * 0.5)])
-def test_a_stages_losses(box_loss, error):
+def test_the_losses_of_one_stage(box_loss, error):
     boxes = torch.tensor([[0.0, 0, 10, 10], [50, 50, 60, 60]])
     wanted = torch.tensor([[0.0, 0, 20, 10], [50, 50, 60, 60]])
     regions = Regions(boxes, torch.tensor([0, 0]), torch.tensor([0, -1]), torch.tensor([1, 2]), wanted)
@@ -102,7 +102,7 @@ def test_a_stages_losses(box_loss, error):
     assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(expected)
 
 
-def test_sampling_keeps_to_its_counts_and_to_each_images_objects():
+def test_sampling_respects_its_counts_and_keeps_images_apart():
     stage = paper_head("rcnn", box_samples=16).stages[0]
     targets = [{"boxes": random_boxes(count), "labels": torch.randint(2, (count,))} for count in (9, 0, 2)]
     regions, _ = stage.sample([random_boxes(50) + 200 for _ in targets], targets)
@@ -134,7 +134,7 @@ def test_masks_train_on_regions_before_or_after_their_refinement(refined, left, 
     assert losses["mask"].item() == pytest.approx(2 * LN2)
 
 
-def test_an_object_with_a_blank_mask_teaches_no_mask():
+def test_an_object_with_a_blank_mask_gives_no_mask_gradient():
     model, (image, target) = tiny_detector(masks=True), scene([[5, 5, 30, 40], [45, 10, 75, 50]], [0, 1])
     target["masks"][0] = 0
     model.losses([image], None, [target])["mask"].backward()
@@ -142,7 +142,7 @@ def test_an_object_with_a_blank_mask_teaches_no_mask():
 
 
 @torch.no_grad()
-def test_detections_and_masks_are_torchvisions(monkeypatch):
+def test_detections_and_masks_match_torchvision(monkeypatch):
     head, levels = randomise(paper_head("rcnn", masks=True)), [torch.randn_like(level) for level in blank_levels()]
     proposals, (stage,), (mask_head,) = random_boxes(60, 120, 130), head.stages, head.mask_heads
     monkeypatch.setattr(head.rpn, "propose", lambda *_: (proposals, torch.zeros(60, dtype=torch.int64)))

@@ -25,7 +25,7 @@ def loss_of(logits, multi_label=False, weights=None, taught=None, **options):
     )
 
 
-def test_class_weights_are_scikit_learns():
+def test_balanced_class_weights_match_scikit_learn():
     expected = pytest.importorskip("sklearn.utils").compute_class_weight(
         "balanced", classes=np.arange(3), y=LABELS.numpy()
     )
@@ -51,7 +51,7 @@ def test_several_labels_with_smoothing():
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
-def test_a_mixed_target_costs_the_mix_of_its_weighted_losses(multi_label):
+def test_the_loss_of_a_mixed_target_is_the_mix_of_the_losses(multi_label):
     loss = Loss(TrainOptions(label_smoothing=0.1), multi_label, torch.tensor([0.2, 30, 2]), None)
     logits, others = torch.randn(6, 3), TARGETS.roll(1, 0)
     mixed, first, second = (loss(lambda x: x, logits, t) for t in (TARGETS.lerp(others, 0.3), TARGETS, others))
@@ -70,7 +70,7 @@ def test_soft_distillation():
 @pytest.mark.parametrize(
     ("distill", "optimum"), [("soft", lambda taught: taught), ("hard", lambda taught: taught * 1e4)]
 )
-def test_with_several_labels_the_teacher_is_the_optimum(distill, optimum):
+def test_multi_label_distillation_is_minimal_at_the_teacher_output(distill, optimum):
     taught = torch.randn(6, 3)
     for logits, is_optimum in (optimum(taught), True), (-taught, False):
         logits = logits.clone().requires_grad_()

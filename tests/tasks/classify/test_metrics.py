@@ -48,7 +48,7 @@ def test_multi_label_equals_scikit_learn():
     assert column(report, "precision") == pytest.approx(peer.precision_score(targets, guesses, average=None))
 
 
-def test_what_the_data_does_not_define_is_none():
+def test_undefined_metrics_are_none():
     report = classification_metrics([[0.8, 0.1, 0.1], [0.1, 0.8, 0.1]], [0, 0], ["crane", "crane", "unseen"])
     assert list(report["per_class"]) == ["crane (0)", "crane (1)"]
     assert (column(report, "recall"), report["auroc"], report["balanced_accuracy"]) == ([0.5, None], None, 0.5)

@@ -28,7 +28,7 @@ def fit(tmp_path, monkeypatch):
     return lambda **options: swinkit.train(data, tmp_path / f"run{next(numbers)}", **{"workers": 0} | options)
 
 
-def test_vit_cifar_is_the_tutorials_model_in_torchs_own_layers():
+def test_vit_cifar_matches_torch_transformer_encoder_layers():
     model, x = swinkit.create("vit_cifar").eval(), torch.randn(2, 3, 32, 32)
     tokens = torch.cat([model.cls_token.expand(2, 1, 192), model.patch_embed.proj(x).flatten(2).mT], 1)
     tokens = tokens + model.pos_embed
@@ -57,19 +57,19 @@ def test_a_pooled_patch_is_the_maximum_of_the_filters_around_its_first_pixel():
         torch.testing.assert_close(tokens[row, column], around.amax((1, 2)))
 
 
-def test_no_peer_is_given_a_model_that_it_would_compute_differently(tmp_path):
+def test_patch_pooling_cannot_be_converted_to_other_libraries(tmp_path):
     for peer in ("official", "timm", "torchvision", "transformers"):
         with pytest.raises(swinkit.SwinkitError, match="cannot express patch_pool=True"):
             swinkit.convert(tiny_swin(patch_pool=True), tmp_path / "out", to=peer)
 
 
 @pytest.mark.parametrize(("init", "spreads"), [("fixed", (0.02, 0.02)), ("fan_in", (0.7 / 8, 0.7 / 16))])
-def test_fresh_weights_have_the_spread_that_init_names(init, spreads):
+def test_init_sets_the_standard_deviation_of_fresh_weights(init, spreads):
     mlp = swinkit.create("swin_t", width=64, depths=(1,), heads=2, init=init).stages[0].blocks[0].mlp
     assert (mlp.fc1.weight.std().item(), mlp.fc2.weight.std().item()) == pytest.approx(spreads, rel=0.03)
 
 
-def test_a_padded_crop_is_each_of_the_usual_ones_about_equally_often():
+def test_padded_crops_cover_every_offset_and_flip_about_equally():
     image = torch.rand(3, 8, 8)
     crops = F.pad(image, (2,) * 4).unfold(1, 8, 1).unfold(2, 8, 1).flatten(1, 2).transpose(0, 1)
     crops = torch.cat([crops, crops.flip(3)])
@@ -80,7 +80,7 @@ def test_a_padded_crop_is_each_of_the_usual_ones_about_equally_often():
     assert len(seen) == 50 and 20 < min(seen.values()) <= max(seen.values()) < 65
 
 
-def test_small_images_are_decoded_once_and_train_as_if_they_were_not(fit, monkeypatch):
+def test_small_images_are_cached_and_the_cache_does_not_change_the_weights(fit, monkeypatch):
     load, reads = ImageLoader.load, Counter()
     monkeypatch.setattr(ImageLoader, "load", lambda self, path, *rest: reads.update([path]) or load(self, path, *rest))
     options = {"model": tiny_swin(), "scratch": True, "epochs": 3, "crop_padding": 2, "erasing": 0.5}
@@ -93,7 +93,7 @@ def test_small_images_are_decoded_once_and_train_as_if_they_were_not(fit, monkey
 
 
 @pytest.mark.parametrize(("model", "table_rate"), [("swin_cifar", 0.05), ("vit_cifar", None)])
-def test_a_preset_with_no_weights_starts_fresh_and_is_saved_whole(fit, model, table_rate):
+def test_a_preset_with_no_weights_trains_from_scratch_and_keeps_its_config(fit, model, table_rate):
     with pytest.raises(swinkit.SwinkitError, match=f"no published weights.*--model {model}"):
         swinkit.load(model)
     run = fit(model=model, epochs=1)
@@ -102,7 +102,7 @@ def test_a_preset_with_no_weights_starts_fresh_and_is_saved_whole(fit, model, ta
     assert swinkit.load(run.out).config == swinkit.create(model, num_classes=2).config
 
 
-def test_the_bias_tables_alone_move_at_their_own_rate(fit):
+def test_bias_table_lr_applies_only_to_the_bias_tables(fit):
     """Adam's first step moves each weight that has a gradient by the rate."""
     model = tiny_swin(num_classes=2)
     model.labels = ("blue", "green")
@@ -120,12 +120,12 @@ def test_the_bias_tables_alone_move_at_their_own_rate(fit):
         ({"model": "vit_cifar", "crop_padding": 4, "augment": "medical"}, "crop_padding does nothing"),
     ],
 )
-def test_an_option_that_cannot_act_is_refused(fit, options, message):
+def test_an_inapplicable_option_is_refused(fit, options, message):
     with pytest.raises(swinkit.SwinkitError, match=message):
         fit(**options)
 
 
-def test_the_tutorials_recipe_gets_none_of_our_extras(fit):
+def test_the_tutorial_recipe_turns_off_every_default_regulariser(fit):
     options = read_config(fit(config=RECIPES / "cifar10_tutorial.toml", epochs=1).out / "config.toml")
     assert (options.optimizer, options.lr, options.head_lr, options.weight_decay) == ("adamw", 1e-3, 1e-3, 1e-4)
     assert (options.batch_size, options.schedule, options.crop_padding, options.crop_scale) == (64, "cosine", 4, None)

@@ -45,7 +45,7 @@ def test_boxes_and_masks_stay_on_their_objects(kind, crop_scale):
     assert checked >= 50
 
 
-def test_a_view_worked_out_by_hand():
+def test_a_view_crops_scales_transposes_and_flips_boxes():
     view = View(slice(10, 50), slice(20, 100), (20, 40), transposed=True, flips=(-1,))
     boxes, visible = view.boxes(torch.tensor([[30.0, 20, 50, 30], [0, 0, 40, 20], [0, 0, 10, 5]]))
     # Cropped: (10, 10, 30, 20). Halved: (5, 5, 15, 10). Transposed: (5, 5, 10, 15), in a width of 20.
@@ -54,7 +54,7 @@ def test_a_view_worked_out_by_hand():
 
 
 @pytest.mark.parametrize(("kind", "count"), [("photo", 2), ("aerial", 8), ("medical", 1), ("none", 1)])
-def test_how_many_ways_round_each_kind_shows(kind, count):
+def test_each_kind_has_its_number_of_orientations(kind, count):
     one = example(0)
     assert len({str(augmentation(kind)([one])[0][1]["boxes"].round()) for _ in range(80)}) == count
 
@@ -82,7 +82,7 @@ def test_most_crops_of_a_large_image_hold_its_one_small_object():
     assert 60 < hits < 90
 
 
-def test_tone_changes_the_image_alone_in_any_number_of_bands():
+def test_colour_augmentation_changes_a_five_band_image_and_not_its_targets():
     one = torch.rand(5, 48, 80), objects_of((48, 80), [[1, 2, 30, 40]])
     [(plain, _)] = augmentation("none")([one])
     changed = [augmentation("none", magnitude=9)([one])[0] for _ in range(10)]

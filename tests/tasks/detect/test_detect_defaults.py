@@ -84,7 +84,7 @@ def test_heads_suit_the_data_and_the_device():
     on_cpu=st.booleans(),
     augment=st.sampled_from(["photo", "aerial", "medical", "none"]),
 )
-def test_any_data_gets_options_that_a_user_could_give(short, elongation, small, images, on_cpu, augment):
+def test_the_defaults_are_valid_options_for_any_data(short, elongation, small, images, on_cpu, augment):
     data = survey((short, round(short * elongation)), small, small, images)
     options = recipe(data, on_cpu, augment=augment)
     assert TrainOptions.parse(options.given()) == options
@@ -92,7 +92,7 @@ def test_any_data_gets_options_that_a_user_could_give(short, elongation, small, 
     assert options.warmup_epochs < options.epochs
 
 
-def test_what_is_given_stays():
+def test_explicit_options_override_the_defaults():
     given = {"scales": (0.5, 2.0), "crop_scale": 0.9, "epochs": 2, "freeze": 1, "drop_path": 0.3, "head_lr": 0.01}
     assert given.items() <= recipe(survey(), **given).given().items()
     assert recipe(survey(), lr=3e-5).head_lr > 3e-5

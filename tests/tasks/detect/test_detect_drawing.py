@@ -34,7 +34,7 @@ def test_tags_stay_inside_and_do_not_hide_each_other():
     assert np.array_equal(alone[:100, :], both[:100, :])
 
 
-def test_a_tiny_picture_with_nothing_or_with_specks():
+def test_tiny_pictures_with_no_boxes_or_zero_area_boxes_can_be_drawn():
     empty = rle.encode(np.zeros((1, 900), np.uint8))
     assert draw_objects(Image.new("L", (20, 10)), np.zeros((0, 4)), [], []).size == (400, 200)
     assert draw_objects(Image.new("L", (900, 1)), [[5, 0, 5, 0]], [99], ["a"], [empty], longest=300).size == (300, 1)

@@ -54,7 +54,7 @@ def data(tmp_path):
     return write_coco(tmp_path / "data", sizes=SIZES, train=2, val=9)
 
 
-def test_fitting():
+def test_an_image_is_scaled_to_fit_the_model_size():
     assert fitted((480, 640), (800, 1333)) == (800, 1067)
     assert fitted((640, 480), (800, 1333)) == fitted((640, 480), (1333, 800)) == (1067, 800)
     assert fitted((100, 1000), (800, 1333)) == (133, 1333)
@@ -81,7 +81,7 @@ def test_only_images_of_one_size_run_together_and_the_order_is_kept():
     assert sorted(model.shapes) == [(1, 3, 270, 180), (2, 3, 180, 240)]
 
 
-def test_a_model_of_one_size_gets_images_that_fit_it():
+def test_a_fixed_size_model_gets_images_that_fit_its_size():
     model = ColourFinder()
     model.fixed_size = (180, 300)
     list(detect_all(Runner(model), [Input(np.zeros((150, 100, 3), np.uint8))]))
@@ -105,7 +105,7 @@ def test_the_results_file_gives_pycocotools_the_same_figures(data, tmp_path, cap
         assert report["per_class"]["blue"][f"{kind}_ap"] == pytest.approx(blue.mean())
 
 
-def test_a_results_file_is_refused_before_any_work(data, tmp_path):
+def test_a_bad_results_path_is_refused_before_the_model_runs(data, tmp_path):
     model, file = ColourFinder(), tmp_path / "results.json"
     file.write_text("mine")
     for options, message in [
@@ -146,7 +146,7 @@ def test_classes_match_by_name(data, tmp_path):
 
 
 @pytest.mark.parametrize("annotated", ["upright", "as stored"])
-def test_a_rotated_photo_is_scored_the_way_round_that_it_was_annotated(data, annotated):
+def test_a_rotated_photo_is_scored_in_the_orientation_of_its_annotations(data, annotated):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     for path in (data / "val").iterdir():

@@ -23,7 +23,7 @@ def found(boxes, scores=None, labels=None, masks=None):
     return Found(SIZE, np.array(boxes, np.float32).reshape(-1, 4), scores, labels, masks)
 
 
-def test_a_case_worked_out_by_hand(capsys):
+def test_scores_match_a_worked_example(capsys):
     truth = [objects_of(SIZE, [A, B], [0, 1]), objects_of(SIZE, [B], [0]), objects_of(SIZE, [])]
     loose = [100, 100, 200, 172]  # an IoU of 0.72, which passes five of the ten thresholds
     results = [found([A, loose], [0.9, 0.8], [0, 1]), found([B], [0.55]), found([ELSEWHERE], [0.7])]
@@ -52,7 +52,7 @@ def test_no_detections_score_zero():
     assert scores.matches[0].found_at.tolist() == [-1]
 
 
-def test_no_objects_define_no_score():
+def test_the_score_is_undefined_without_objects():
     assert score([objects_of(SIZE, [])], [found([A])], "a").figures["box_ap"] is None
 
 

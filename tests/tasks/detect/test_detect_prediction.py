@@ -52,14 +52,14 @@ def test_boxes_and_masks_are_in_the_upright_images_pixels(photo):
 
 
 @pytest.mark.parametrize(("min_score", "count"), [(0, 2), (0.25, 2), (None, 1), (0.8, 0)])
-def test_min_score(min_score, count, photo):
+def test_min_score_filters_the_boxes(min_score, count, photo):
     (result,) = swinkit.predict(Corners(), photo, min_score=min_score)
     assert len(result.boxes) == count
     assert len(Prediction(Runner(Corners())).lines(result)) == max(count, 1)
 
 
 @pytest.mark.parametrize("min_score", [-0.1, 50, float("nan")])
-def test_a_score_is_a_fraction(min_score, photo):
+def test_min_score_outside_0_to_1_is_refused(min_score, photo):
     with pytest.raises(ValueError, match="min_score must be from 0 to 1"):
         swinkit.predict(Corners(), photo, min_score=min_score)
 

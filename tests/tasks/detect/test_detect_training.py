@@ -74,12 +74,12 @@ def plain_boxes(fit, boxes):
     return fit(boxes).out
 
 
-def start_of(data, **options):
+def initial_model(data, **options):
     options = before_data(TrainOptions.parse({"device": "cpu"} | options))
     return Training(str(data), options).new_model(options)
 
 
-def test_it_learns_and_every_verb_agrees(fit, tmp_path, monkeypatch):
+def test_it_learns_and_eval_predict_and_the_report_agree(fit, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "render", RENDER)
     data = write_coco(tmp_path / "data", names=("red", "blue"), train=20, val=6)
     for split in "train", "val":
@@ -105,7 +105,7 @@ def test_it_learns_and_every_verb_agrees(fit, tmp_path, monkeypatch):
     [{"scales": (1, 1)}, {"crop_scale": 0.3}, {"rand_augment": 0}, {"augment": "aerial"}, {"head_lr": 1e-5}],
     ids=str,
 )
-def test_each_option_changes_what_is_learnt(fit, boxes, plain_boxes, option):
+def test_each_option_changes_the_trained_weights(fit, boxes, plain_boxes, option):
     assert not same(weights_of(fit(boxes, **option).out), weights_of(plain_boxes))
 
 
@@ -114,7 +114,7 @@ def test_the_written_options_repeat_the_run(boxes, plain_boxes, tmp_path):
 
 
 @pytest.mark.parametrize(("head", "masks"), [("cascade", True), ("atss", False)])
-def test_other_heads(fit, head, masks, caplog):
+def test_cascade_and_atss_heads_can_be_trained(fit, head, masks, caplog):
     result = fit(head=head, head_width=12, size=(48, 80), metric="box_ap50")
     model = swinkit.load(result.out)
     assert (model.config.head, model.config.width, model.config.masks) == (head, 12, masks)
@@ -135,21 +135,21 @@ def test_a_vit_backbone(fit, boxes):
 
 def test_the_backbone_is_pretrained_unless_from_scratch(data, tiny):
     key, pretrained = "stages.1.blocks.0.attn.qkv.weight", swinkit.load(tiny["model"]).state_dict()
-    assert torch.equal(start_of(data, **tiny).backbone.state_dict()[key], pretrained[key])
-    assert not torch.equal(start_of(data, **tiny, scratch=True).backbone.state_dict()[key], pretrained[key])
+    assert torch.equal(initial_model(data, **tiny).backbone.state_dict()[key], pretrained[key])
+    assert not torch.equal(initial_model(data, **tiny, scratch=True).backbone.state_dict()[key], pretrained[key])
 
 
-def test_a_run_goes_on_from_all_of_a_detector_and_more_gently(fit, data, plain):
-    assert same(start_of(data, model=plain).state_dict(), weights_of(plain, "best"))
+def test_fine_tuning_a_detector_keeps_all_its_weights_and_lowers_the_head_rate(fit, data, plain):
+    assert same(initial_model(data, model=plain).state_dict(), weights_of(plain, "best"))
     again = read_config(fit(model=plain, size=None, head_width=None).out / "config.toml")
     assert (again.size, again.head_width) == ((64, 64), 8)
     assert again.head_lr < read_config(plain / "config.toml").head_lr
 
 
-def test_class_rows_follow_their_names(tmp_path):
+def test_pretrained_head_rows_are_reused_by_class_name(tmp_path):
     old = swinkit.create("mask_rcnn_swin_t", num_classes=3, head_width=8, fc_width=8, width=24, depths=(1, 1), size=64)
     old.labels = ("Green", "other", "red")
-    new = start_of(write_coco(tmp_path / "data", train=2, val=1), model=old)
+    new = initial_model(write_coco(tmp_path / "data", train=2, val=1), model=old)
     before, after = old.state_dict(), new.state_dict()
     red, green, blue = map(new.labels.index, ("red", "green", "blue"))
     for key, rows in [("stages.0.classes", 1), ("stages.0.boxes", 4), ("mask_heads.0.logits", 1)]:
@@ -158,13 +158,13 @@ def test_class_rows_follow_their_names(tmp_path):
         assert not any(torch.equal(ours[blue], part) for part in theirs)
     assert torch.equal(after["head.stages.0.classes.weight"][3], before["head.stages.0.classes.weight"][3])
 
-    fewer = start_of(write_coco(tmp_path / "red", names=["red"], train=2, val=1), model=old)
+    fewer = initial_model(write_coco(tmp_path / "red", names=["red"], train=2, val=1), model=old)
     assert torch.equal(fewer.head.stages[0].classes.weight, old.head.stages[0].classes.weight[2:])
 
 
 def test_masks_can_be_added_to_a_detector_or_left_out(data, boxes, plain, plain_boxes):
     for source, target in (plain_boxes, data), (plain, boxes):
-        old, new = swinkit.load(source), start_of(target, model=source)
+        old, new = swinkit.load(source), initial_model(target, model=source)
         assert new.config.masks != old.config.masks
         x = torch.randn(1, 3, 48, 64)
         (before,), (after,) = old(x, min_score=0), new.eval()(x, min_score=0)
@@ -172,7 +172,7 @@ def test_masks_can_be_added_to_a_detector_or_left_out(data, boxes, plain, plain_
 
 
 def test_another_head_keeps_the_backbone_and_the_pyramid(boxes, plain_boxes, caplog):
-    old, new = swinkit.load(plain_boxes), start_of(boxes, model=plain_boxes, head="atss")
+    old, new = swinkit.load(plain_boxes), initial_model(boxes, model=plain_boxes, head="atss")
     assert new.config.head == "atss" and "starts fresh" in caplog.text
     assert same(new.backbone.state_dict(), old.backbone.state_dict())
     assert same(new.neck.fpn.state_dict(), old.neck.fpn.state_dict())
@@ -189,7 +189,7 @@ def test_resuming_repeats_a_run_bit_for_bit(fit, tmp_path, monkeypatch):
     assert len(losses) == 1
 
 
-def test_a_moved_box_is_other_data(tmp_path):
+def test_moving_a_box_changes_the_data_fingerprint(tmp_path):
     data, options = write_coco(tmp_path / "data", train=2, val=1), before_data(TrainOptions())
     before = Training(str(data), options).fingerprint
     edit_coco(data, "train", lambda content: content["annotations"][0].update(bbox=[1, 1, 9, 9]))
@@ -197,7 +197,7 @@ def test_a_moved_box_is_other_data(tmp_path):
 
 
 def awkward(root):
-    """Its training images have, in turn: no object, only a crowd, boxes with no masks, a broken file, and no fault."""
+    """Five training images: empty, only a crowd, boxes with no masks, an unreadable file, and an ordinary one."""
 
     def change(content):
         objects = content["annotations"]
@@ -209,14 +209,14 @@ def awkward(root):
     return root
 
 
-def test_awkward_images(fit, tmp_path, monkeypatch):
+def test_empty_crowd_maskless_and_unreadable_images_do_not_break_training(fit, tmp_path, monkeypatch):
     counts, loss = [], Training.loss
     monkeypatch.setattr(Training, "loss", lambda *args: counts.append(len(args[2][2][0]["boxes"])) or loss(*args))
     line = fit(awkward(tmp_path / "data"), batch_size=1, augment="none").history[0]
     assert (line["images"], line["skipped_steps"], sorted(counts)) == (4, 0, [0, 0, 2, 2])
 
 
-def test_data_with_nothing_to_learn(fit, tmp_path):
+def test_training_data_with_no_objects_is_refused(fit, tmp_path):
     data = write_coco(tmp_path / "data", train=2, val=1)
     edit_coco(data, "train", lambda content: content.update(annotations=[]))
     with pytest.raises(SwinkitError, match="no objects to learn from"):

@@ -71,7 +71,7 @@ def test_heat_is_centred_on_a_planted_spot(kind, shape, size, resize, spot):
 
 
 @pytest.mark.parametrize("orientation", TO_STORED)
-def test_a_turned_jpeg_that_is_decoded_small_lines_up_in_array_and_picture(tmp_path, orientation):
+def test_the_heat_map_and_picture_line_up_with_a_rotated_downscaled_jpeg(tmp_path, orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     red_spot(603, 901, 520, 260, radius=32).transpose(TO_STORED[orientation]).save(tmp_path / "a.jpg", exif=exif)

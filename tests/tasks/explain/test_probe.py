@@ -87,7 +87,7 @@ def test_rollout_matches_the_product_of_transformers_attention_matrices(tmp_path
 @pytest.mark.parametrize("multi_label", [False, True])
 @pytest.mark.parametrize("version", [1, 2])
 @torch.no_grad()
-def test_a_swins_heat_is_each_tokens_share_of_the_logit(version, multi_label):
+def test_swin_heat_is_the_contribution_of_each_token_to_the_logit(version, multi_label):
     model, x = tiny_swin(version=version), torch.randn(3, 3, 37, 50)
     model.multi_label = multi_label
     weight = model.head.weight - (0 if multi_label else model.head.weight.mean(0))
@@ -100,8 +100,8 @@ def test_a_swins_heat_is_each_tokens_share_of_the_logit(version, multi_label):
 
 @pytest.mark.parametrize("distilled", [False, True])
 @torch.no_grad()
-def test_a_vits_heat_is_what_the_logit_loses_with_each_patchs_value(distilled):
-    """By finite differences in float64, with the final norm's divisor held."""
+def test_vit_heat_is_the_sensitivity_of_the_logit_to_each_value_vector(distilled):
+    """By finite differences in float64, with the final norm's standard deviation held constant."""
     model, x = tiny_vit(distilled=distilled).double(), torch.randn(1, 3, 20, 30, dtype=torch.float64)
     probe, divisor, scale = Probe(model, attention=False), [], torch.ones(model.prefix + 3 * 4, 72, dtype=torch.float64)
 

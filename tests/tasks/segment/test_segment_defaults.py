@@ -19,7 +19,7 @@ from swinkit.training.defaults import before_data
 SWIN = as_backbone(SwinConfig())
 
 
-def decided(images, shape, on_cpu=True, name="a.jpg", backbone=SWIN, classes=5, **options):
+def resolve_defaults(images, shape, on_cpu=True, name="a.jpg", backbone=SWIN, classes=5, **options):
     options, sizes = before_data(TrainOptions(**options)), np.tile(shape, (images, 1))
     with torch.device("meta"):
         model = UperNet(new_head(backbone, classes, images, options.head_width, on_cpu))
@@ -48,13 +48,13 @@ def decided(images, shape, on_cpu=True, name="a.jpg", backbone=SWIN, classes=5, 
     ],
 )
 def test_defaults_follow_the_data_and_the_device(data, options, expected):
-    options, _ = decided(*data, **options)
+    options, _ = resolve_defaults(*data, **options)
     assert {name: getattr(options, name) for name in expected} == expected
 
 
-def test_the_ade20k_recipe_is_the_papers():
+def test_the_ade20k_recipe_gives_the_model_size_and_step_count_of_the_paper():
     recipe = read_config(Path(__file__).parents[3] / "recipes/ade20k_upernet_swin_t.toml")
-    options, model = decided(20_210, (512, 683), False, classes=150, **recipe.given())
+    options, model = resolve_defaults(20_210, (512, 683), False, classes=150, **recipe.given())
     assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(60e6, rel=0.01)
     assert options.epochs * 20_210 / options.lr_batch == pytest.approx(160_000, rel=0.01)
 
@@ -71,7 +71,7 @@ def test_images_with_a_rare_class_get_more_of_the_crops(tmp_path):
     assert len(crops) == 10 * 12 and crops.crops[0] > 3 * crops.crops[1:].max() and crops.crops.min() >= 6
 
 
-def test_large_images_are_decoded_once_an_epoch_and_few_are_held(tmp_path, monkeypatch):
+def test_large_images_are_decoded_once_an_epoch_and_few_are_cached(tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "HELD_BYTES", 1)
     crops, loads, load = crops_of(write_masks(tmp_path, *[blocks([0, 1])] * 10)), [], examples.load_pair
     monkeypatch.setattr(examples, "load_pair", lambda *args: loads.append(args[3]) or load(*args))

@@ -78,7 +78,7 @@ def test_masks_overlays_and_the_table(tmp_path):
     assert rows[-1]["error"] == cut.error
 
 
-def test_without_a_folder_there_is_only_the_array():
+def test_without_out_the_mask_is_returned_as_a_compact_array():
     image, truth = scene(size=(400, 400))
     result = predicted(Brightest(), image)
     assert result.to_dict()["mask"] is None
@@ -113,7 +113,7 @@ def test_a_mask_has_the_colours_that_the_model_was_trained_on(tmp_path):
         assert np.array_equal(mask.convert("RGB"), 255 * np.eye(3)[truth])
 
 
-def test_classes_of_one_name_stay_apart():
+def test_classes_with_the_same_name_get_separate_areas():
     assert predicted(Brightest(labels=("a", "b", "a")), scene()[0]).areas.keys() == {"a (0)", "b", "a (2)"}
 
 
@@ -125,12 +125,12 @@ def test_deep_and_many_band_files(tmp_path, bands, dtype):
         assert np.array_equal(mask, truth)
 
 
-def test_a_shrunk_photo_gets_a_mask_of_its_own_size():
+def test_a_resized_photo_gets_a_mask_of_its_original_size():
     image, truth = (each.repeat(8, 0).repeat(8, 1) for each in scene())
     assert (predicted(Brightest(), image, resize=140).array == truth).mean() > 0.99
 
 
-def test_broken_weights_fail_the_image_and_one_class_is_refused():
+def test_nan_weights_give_an_error_and_a_one_class_model_is_refused():
     model = Brightest()
     model.conv.weight.data[0] = torch.nan
     assert "not finite" in predicted(model, scene()[0]).error
@@ -225,21 +225,21 @@ class TestMaps:
             assert mask.gcps[1] == "EPSG:4326"
 
     @pytest.mark.parametrize(("name", "beside"), [("a.tif", "a.tfw"), ("a.png", "a.PGW"), ("a.jpeg", "a.jgw")])
-    def test_a_world_file_counts(self, tmp_path, name, beside):
+    def test_a_world_file_gives_the_mask_its_coordinates(self, tmp_path, name, beside):
         Image.fromarray(scene()[0]).save(tmp_path / name)
         (tmp_path / beside).write_text("2\n0\n0\n-2\n101\n499\n")
         with self.rasterio.open(predicted(Brightest(), tmp_path / name, out=self.out).mask) as mask:
             assert mask.transform[:6] == (2, 0, 100, 0, -2, 500)
 
     @pytest.mark.parametrize("name", ["a.tif", "a.jpg"])
-    def test_a_turned_map_is_refused(self, tmp_path, name):
+    def test_a_georeferenced_image_with_exif_rotation_is_refused(self, tmp_path, name):
         exif = Image.Exif()
         exif[274] = 3
         Image.fromarray(scene()[0]).save(tmp_path / name, exif=exif)
         (tmp_path / "a.wld").write_text("2\n0\n0\n-2\n101\n499\n")
         assert "turned" in predicted(Brightest(), tmp_path / name).error
 
-    def test_coordinates_are_never_dropped_for_want_of_rasterio(self, monkeypatch):
+    def test_a_geotiff_is_refused_when_rasterio_is_missing(self, monkeypatch):
         self.write(scene()[0], **self.where)
         monkeypatch.setitem(sys.modules, "rasterio", None)
         assert "swinkit[geo]" in predicted(Brightest(), self.path, out=self.out).error

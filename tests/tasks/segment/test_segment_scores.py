@@ -12,7 +12,7 @@ from swinkit.tasks.segment.metrics import Confusion, segmentation_metrics
 
 
 @given(st.integers(0, 999), st.integers(2, 300), st.sampled_from([1, 5, 1500]))
-def test_metrics_equal_scikit_learns(seed, classes, rows):
+def test_metrics_match_scikit_learn(seed, classes, rows):
     rng = np.random.default_rng(seed)
     truths = [rng.integers(-1, classes, (rows, 2), np.int16), rng.integers(0, classes, (3, 9), np.int16)]
     guesses = [np.where(rng.random(t.shape) < 0.5, t.clip(0), rng.integers(0, classes, t.shape)) for t in truths]
@@ -35,7 +35,7 @@ def test_a_class_that_is_absent_or_only_predicted():
 
 
 @pytest.mark.parametrize(("weights", "smoothing"), [([1, 1, 1, 1], 0), ([1, 1, 1, 1], 0.2), ([0.5, 2, 1, 3], 0)])
-def test_cross_entropy_is_torchs(weights, smoothing):
+def test_cross_entropy_matches_torch(weights, smoothing):
     heads, masks = [torch.randn(2, 4, side, side) for side in (4, 2)], torch.randint(-1, 4, (2, 15, 16))
     weights, options = torch.tensor(weights).float(), {"ignore_index": -1, "label_smoothing": smoothing}
     main, auxiliary = (
@@ -54,7 +54,7 @@ def test_dice_is_over_the_labelled_pixels_and_the_classes_present():
     torch.testing.assert_close(with_dice - without, 2 * (1 - sum(dice) / 3))
 
 
-def test_a_batch_with_no_label_costs_nothing():
+def test_an_unlabelled_batch_has_zero_loss_and_gradient():
     logits = torch.randn(1, 3, 4, 4, requires_grad=True)
     loss = Loss(torch.ones(3), 0.1, 1)([logits, logits], torch.full((1, 8, 8), -1))
     loss.backward()

@@ -56,7 +56,7 @@ def fit(data, pretrained, tmp_path, monkeypatch):
 
 
 def test_it_learns_and_eval_agrees(run, data):
-    scores = swinkit.evaluate(run.out, run.out.parent / "data")  # the run knows what to ignore
+    scores = swinkit.evaluate(run.out, run.out.parent / "data")  # ignore_index is read from the run
     assert (scores["split"], scores["images"], scores["miou"]) == ("val", 3, pytest.approx(run.metrics["miou"]))
     model = swinkit.load(run.out)
     assert (model.labels, model.label_ids) == (NAMES, ("0", "1", "2"))
@@ -97,7 +97,7 @@ def test_each_option_changes_the_weights(fit):
         assert not same(plain, weights_of(fit(**change).out)), change
 
 
-def test_resizing_travels_with_the_model(fit, data):
+def test_the_resize_option_is_saved_with_the_model(fit, data):
     result = fit(resize=48, size=(32, 16))
     steps = swinkit.load(result.out).preprocessing
     assert (steps.size, steps.resize, result.history[0]["images"]) == ((32, 16), 48, 6 * 6)
@@ -106,7 +106,7 @@ def test_resizing_travels_with_the_model(fit, data):
         fit(resize=5)
 
 
-def test_one_crop_at_a_time_and_some_with_no_label(fit, tmp_path):
+def test_unlabelled_crops_at_batch_size_one_keep_the_loss_finite(fit, tmp_path):
     root = write_scenes(tmp_path / "data", train=2, val=1)
     save(root / "masks/train/0.png", blocks([9]))
     (line,) = fit(root, batch_size=1).history
@@ -135,7 +135,7 @@ def test_many_bands(fit, tmp_path):
     assert swinkit.load(out).preprocessing.ranges[5] == (99, 3099) and read_config(out / "config.toml").freeze == 0
 
 
-def test_a_segmenters_head_and_known_classes_are_kept(fit, run, tmp_path):
+def test_fine_tuning_a_segmenter_keeps_its_head_and_known_classes(fit, run, tmp_path):
     root = write_scenes(tmp_path / "data", names=("Blue", "new", "ground"))
     old = weights_of(run.out, "best")
     new = weights_of(fit(root, model=run.out, head_width=None, lr=1e-12, head_lr=1e-12).out)
@@ -158,7 +158,7 @@ def test_eval_matches_classes_by_name_or_else_by_value(run, data, tmp_path, valu
     assert swinkit.evaluate(run.out, write_scenes(tmp_path, values, names)) == swinkit.evaluate(run.out, data)
 
 
-def test_eval_refuses_what_the_model_does_not_know(run, data, tmp_path):
+def test_eval_refuses_unknown_class_names_and_mask_values(run, data, tmp_path):
     with pytest.raises(SwinkitError, match="no class called 'red'"):
         swinkit.evaluate(run.out, write_scenes(tmp_path / "names", names=("red", "green", "blue")))
     with pytest.raises(SwinkitError, match="value 5, which is none of the 3 classes of the model"):
@@ -179,7 +179,7 @@ def test_eval_scores_what_predict_gives_with_the_same_options(run, data, options
 
 
 @pytest.mark.parametrize(("values", "listed"), [([0, 1, 3], False), ([0, 1, 3], True), ([255, 0, 2], False)])
-def test_ade20k_counts_from_one(tmp_path, values, listed):
+def test_ade20k_mask_values_start_at_one(tmp_path, values, listed):
     model = swinkit.create("upernet_swin_t", width=6, depths=(1, 1), heads=1, head_width=4, auxiliary_width=0, size=32)
     model.labels = ("wall", "building", "sky", *(f"thing {index}" for index in range(147)))
     model.preprocessing = swinkit.models.Preprocessing(size=(32, 32), resize=None)
@@ -200,7 +200,7 @@ def test_predicted_masks_can_be_trained_on(run, data, tmp_path):
     assert swinkit.evaluate(run.out, tmp_path, split="all")["miou"] == 1
 
 
-def test_check_and_eval_name_what_is_left_out(run, data, tmp_path):
+def test_check_and_eval_report_an_image_with_no_mask(run, data, tmp_path):
     root = shutil.copytree(data, tmp_path / "data")
     (root / "masks/val/0.png").unlink()
     missing = [{"path": str(root / "images/val/0.png"), "error": "it has no mask"}]

@@ -45,7 +45,7 @@ def normalised(model, image):
 
 
 def starts(length, tile):
-    """As few evenly spread tiles as overlap by a quarter."""
+    """The offsets of the fewest evenly spaced tiles that overlap by at least a quarter."""
     count = next(n for n in range(1, 999) if tile + (n - 1) * (tile * 3 // 4) >= length)
     return [(length - tile) * i // max(count - 1, 1) for i in range(count)]
 
@@ -104,7 +104,7 @@ def test_blended_tiles_equal_brute_force(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("backbone", [SWIN, VIT, replace(VIT, patch_size=14)])
-def test_one_tile_gives_the_models_own_answer(backbone):
+def test_a_single_tile_matches_the_model_output(backbone):
     torch.manual_seed(0)
     model, image = upernet(backbone), torch.randint(256, (3, 45, 61), dtype=torch.uint8)
     assert_best(Segmenter(model, tile=0)(image), model(normalised(model, image / 255))[0])
@@ -125,7 +125,7 @@ def test_one_tile_gives_the_models_own_answer(backbone):
         (32, {"scales": (0.5, 2)}, (60, 90), {(16, 24), (64, 96)}),
     ],
 )
-def test_what_the_model_is_shown(resize, options, size, seen):
+def test_tile_resize_and_scales_set_the_input_sizes(resize, options, size, seen):
     model = Plain(resize=resize)
     assert Segmenter(model, **options)(torch.rand(3, *size)).shape == size
     assert {shape[2:] for shape in model.seen} == seen
@@ -141,7 +141,7 @@ def test_a_vit_and_a_file_of_fixed_size_are_always_tiled():
         Segmenter(fixed, tile=64)
 
 
-def test_the_scores_held_do_not_grow_with_the_image_and_few_tiles_run_twice(monkeypatch):
+def test_memory_for_scores_is_bounded_and_few_tiles_run_twice(monkeypatch):
     monkeypatch.setattr(segmenter, "HELD_SCORES", 32 * 300 * 5)
     monkeypatch.setitem(segmenter.BLOCK_SCORES, "cpu", 16 * 16 * 5)
     held, read = [], tiles.Band.read
@@ -168,6 +168,6 @@ def test_an_image_that_gets_no_mask_says_why():
 
 
 @pytest.mark.parametrize("options", [{"tile": 3}, {"tile": 64.5}, {"resize": -1}, {"scales": [0]}, {"scales": [512]}])
-def test_a_senseless_option_is_refused(options):
+def test_an_invalid_option_is_refused(options):
     with pytest.raises(UsageError, match=next(iter(options))[:5]):
         Segmenter(Plain(), **options)
