@@ -7,12 +7,13 @@ import pytest
 import tifffile
 import torch
 from image_files import picture
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
-from swinkit.data import images
-from swinkit.data.images import UnreadableImage, read_image
+from swinkit.data.images import UnreadableImage, open_image, read_image, read_size
+from swinkit.data.readers import open_file
+from swinkit.data.readers.base import Window
 
-RGB = picture()
+RGB, SMALL = picture(), picture(20, 30)
 DEEP = np.random.default_rng(0).integers(0, 65536, (20, 30, 6), np.uint16)
 
 
@@ -199,10 +200,10 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path):
         read_image(tmp_path / "a.png")
 
 
-@pytest.mark.parametrize(("limit", "reason"), [("MAX_PIXELS", "30 x 20 pixels"), ("MAX_BYTES", "GiB")])
+@pytest.mark.parametrize(("limit", "reason"), [("base.MAX_PIXELS", "30 x 20 pixels"), ("tiff.MAX_BYTES", "GiB")])
 def test_tiff_limits(tmp_path, monkeypatch, limit, reason):
     tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(DEEP, 2, 0), planarconfig="separate")
-    monkeypatch.setattr(images, limit, 599)
+    monkeypatch.setattr(f"swinkit.data.readers.{limit}", 599)
     with pytest.raises(UnreadableImage, match=reason):
         read_image(tmp_path / "a.tif")
 
@@ -211,3 +212,90 @@ def test_a_200_megapixel_photo_is_decoded_small(tmp_path):
     Image.new("L", (16_320, 12_240), 90).save(tmp_path / "a.jpg")
     image = read_image(tmp_path / "a.jpg", short_side=384)
     assert image.size == (2040, 1530) and image.getextrema() == (90, 90)
+
+
+# The contract that every reader keeps. A new reader adds its kinds of file to WRITERS.
+WINDOW, SLICES = Window(3, 5, 9, 12), np.s_[3:12, 5:17]
+
+
+def by_pillow(mode, kind):
+    return lambda path, turn: Image.fromarray(SMALL).convert(mode).save(path, kind, exif=exif(turn))
+
+
+def by_tifffile(values, **options):
+    return lambda path, turn: tifffile.imwrite(path, values, extratags=[(274, "H", 1, turn)], **options)
+
+
+def png16(bands, chunks=b""):
+    def write(path, turn):
+        png = imagecodecs.png_encode(DEEP[..., :bands].copy())
+        path.write_bytes(png[:33] + chunk(b"eXIf", exif(turn).tobytes()[6:]) + chunks + png[33:])
+
+    return write
+
+
+WRITERS = {
+    **{f"{mode} JPEG": by_pillow(mode, "JPEG") for mode in ("L", "RGB", "CMYK")},
+    **{f"{mode} PNG": by_pillow(mode, "PNG") for mode in ("1", "P", "LA", "RGBA")},
+    **{f"{mode} TIFF": by_pillow(mode, "TIFF") for mode in ("1", "P", "CMYK", "RGBA")},
+    **{f"16-bit PNG of {bands}": png16(bands) for bands in (1, 2, 3, 4)},
+    "16-bit PNG with a clear value": png16(1, chunk(b"tRNS", bytes(2))),
+    "interleaved TIFF": by_tifffile(DEEP, photometric="minisblack", planarconfig="contig"),
+    "planar TIFF": by_tifffile(np.moveaxis(DEEP, 2, 0), photometric="minisblack", planarconfig="separate"),
+}
+
+
+def check_contract(reader):
+    whole = np.atleast_3d(reader.read())
+    assert whole.shape == (*reader.size, reader.bands)
+    assert (reader.metadata.alpha is not None) == (reader.bands in (2, 4))
+    assert np.array_equal(np.atleast_3d(reader.read(WINDOW)), whole[SLICES])
+    raw = reader.read_raw().values
+    assert raw.shape[:2] == reader.size
+    assert np.array_equal(reader.read_raw(WINDOW).values, raw[SLICES])
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize("kind", WRITERS)
+def test_size_bands_and_windows_agree_with_the_pixels(tmp_path, kind, orientation):
+    WRITERS[kind](tmp_path / "a", orientation)
+    with open_file(tmp_path / "a") as reader:
+        assert (reader.orientation, reader.size) == (orientation, (20, 30) if orientation == 1 else (30, 20))
+        check_contract(reader)
+
+
+@pytest.mark.parametrize("image", [SMALL, torch.from_numpy(SMALL).permute(2, 0, 1), Image.fromarray(SMALL)], ids=type)
+def test_images_in_memory_keep_the_contract(image):
+    with open_image(image) as reader:
+        check_contract(reader)
+
+
+@pytest.mark.parametrize("kind", ["RGB JPEG", "P PNG", "16-bit PNG of 3", "P TIFF", "planar TIFF"])
+def test_the_size_is_read_without_decoding(tmp_path, monkeypatch, kind):
+    WRITERS[kind](tmp_path / "a", 6)
+    monkeypatch.delattr(ImageFile.ImageFile, "load")
+    monkeypatch.delattr(Image.Image, "load")
+    monkeypatch.delattr(tifffile.TiffFile, "asarray")
+    assert read_size(str(tmp_path / "a")) == (30, 20)
+
+
+def test_a_png_whose_orientation_follows_its_pixels(tmp_path):
+    png = imagecodecs.png_encode(SMALL)
+    (tmp_path / "a").write_bytes(png[:-12] + chunk(b"eXIf", exif(3).tobytes()[6:]) + png[-12:])
+    assert np.array_equal(read_image(tmp_path / "a"), SMALL[::-1, ::-1])
+
+
+@pytest.mark.parametrize("window", [Window(-1, 0, 5, 5), Window(0, 26, 5, 5), Window(0, 0, 0, 5)])
+def test_a_window_outside_the_image_is_refused(window):
+    with pytest.raises(UnreadableImage, match="inside its 30 x 20 pixels"), open_image(SMALL) as reader:
+        reader.read(window)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_raw_pixels_are_palette_indices(tmp_path, kind):
+    image = Image.fromarray(SMALL).quantize(4)
+    image.save(tmp_path / "a", kind)
+    with open_file(tmp_path / "a") as reader:
+        values, palette = reader.read_raw()
+    assert np.array_equal(values[..., 0], image)
+    assert np.array_equal(palette[values[..., 0]], image.convert("RGB"))

@@ -6,11 +6,10 @@ import os
 import re
 from collections.abc import Iterator
 
-# HEIC is listed, though it cannot be decoded, so that a phone's photos are named instead of passed over in silence.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".tif", ".tiff", ".webp", ".gif", ".bmp", ".avif"),
-    *(".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif"),
-)
+from swinkit.data.readers import READERS
+
+# HEIC has no reader. It is listed so that a phone's photos are reported as unreadable, not skipped in silence.
+IMAGE_SUFFIXES = (*(suffix for reader in READERS for suffix in reader.suffixes), ".heic", ".heif")
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 

@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tifffile
 
-from swinkit.data.images import UnreadableImage
+from swinkit.data.images import UnreadableImage, open_image
+from swinkit.data.readers.orientation import Steps, steps_for
 
-# ModelPixelScale, ModelTiepoint, ModelTransformation, GeoKeyDirectory, GDAL_NODATA and RPCCoefficient.
-_TAGS = (33550, 33922, 34264, 34735, 42113, 50844)
 _ROWS = 512  # read at a time
 
 
@@ -26,14 +24,10 @@ class Place:
 
 def read_place(path: str, size: tuple[int, int], channels: int) -> Place | None:
     """The place of an image that was decoded at `size` for a model of so many channels. A plain picture has none."""
-    try:
-        with tifffile.TiffFile(path) as tiff:
-            tags = tiff.pages.first.tags
-            tagged, orientation = any(code in tags for code in _TAGS), tags.valueof("Orientation", 1)
-    except tifffile.TiffFileError:
-        tagged, orientation = False, 1
-    if not (tagged or _has_sidecar(Path(path))):
-        return None
+    with open_image(path) as reader:
+        if not (reader.metadata.georeferenced or _has_sidecar(Path(path))):
+            return None
+        orientation = reader.orientation
     try:
         import rasterio
     except ImportError:
@@ -42,7 +36,7 @@ def read_place(path: str, size: tuple[int, int], channels: int) -> Place | None:
     try:
         with _gdal(), rasterio.open(Path(path).absolute()) as dataset:
             place = Place(_profile(dataset), _missing(dataset, channels))
-            turned = orientation != 1 or dataset.tags().get("EXIF_Orientation", "1") != "1" or dataset.shape != size
+            turned = steps_for(orientation) != Steps() or dataset.shape != size
             if not place.profile and dataset.nodata is None:
                 return None
     except (rasterio.errors.RasterioError, ValueError) as error:

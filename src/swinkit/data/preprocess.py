@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
@@ -14,24 +14,14 @@ from PIL import Image
 from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.data.images import (
-    Pixels,
-    Source,
-    UnreadableImage,
-    Warn,
-    bands_of,
-    extent_of,
-    full_size_of,
-    name_of,
-    read_image,
-    white_of,
-)
+from swinkit.data.images import Source, UnreadableImage, Warn, bands_of, name_of, read_image
+from swinkit.data.readers.base import Pixels, white_level
+from swinkit.data.readers.pillow import extent_of, full_size_of
 from swinkit.models import Preprocessing
 
 log = logging.getLogger("swinkit")
 
 Ranges = tuple[tuple[float, float], ...]
-Decode = Callable[..., Pixels]  # takes what read_image takes
 MAX_SIDE = 16_384  # of a model's input
 JPEG_MARGIN = 4  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this many times larger than needed
 _LUMA = (0.299, 0.587, 0.114)  # Pillow's weights
@@ -91,16 +81,14 @@ class ImageLoader:
         seen = left * across, top * down, (left + steps.size[1]) * across, (top + steps.size[0]) * down
         return Framed(torch.from_numpy(x), (height, width), seen)
 
-    def load(self, source: Source, short_side: int | None = None, decode: Decode = read_image) -> Tensor:
+    def load(self, source: Source, short_side: int | None = None) -> Tensor:
         """The whole image, (C, H, W): uint8 if it is plain 8-bit, else float32 from 0 to 1.
 
         An image whose short side is longer than `short_side` is shrunk to that.
         """
-        return self.load_with_size(source, short_side, decode)[0]
+        return self.load_with_size(source, short_side)[0]
 
-    def load_with_size(
-        self, source: Source, short_side: int | None = None, decode: Decode = read_image
-    ) -> tuple[Tensor, tuple[int, int]]:
+    def load_with_size(self, source: Source, short_side: int | None = None) -> tuple[Tensor, tuple[int, int]]:
         """As `load`, with the upright image's height and width before it was shrunk."""
         sizes = []
 
@@ -108,7 +96,7 @@ class ImageLoader:
             sizes.append(full_size_of(plane))
             return _shrink(plane, short_side, self.preprocessing)
 
-        return torch.from_numpy(self._stack(map(shrink, self.planes(source, short_side, decode)))), sizes[0]
+        return torch.from_numpy(self._stack(map(shrink, self.planes(source, short_side)))), sizes[0]
 
     def thumbnail(self, source: Source, long_side: int) -> Image.Image:
         """An RGB picture to show, no larger than `long_side`. Of many bands it shows the first three."""
@@ -119,13 +107,11 @@ class ImageLoader:
         picture.thumbnail((long_side, long_side))
         return picture
 
-    def planes(
-        self, source: Source, short_side: int | None = None, decode: Decode = read_image
-    ) -> Iterator[Image.Image]:
+    def planes(self, source: Source, short_side: int | None = None) -> Iterator[Image.Image]:
         """What Pillow can resize: a plain 8-bit image whole, or else each band in turn, scaled to floats."""
         name, ranges = name_of(source), self.preprocessing.ranges
         warn = partial(self._warn, name)
-        pixels = decode(source, channels=self.channels, short_side=short_side, warn=warn)
+        pixels = read_image(source, channels=self.channels, short_side=short_side, warn=warn)
         if (count := bands_of(pixels)) != self.channels and {count, self.channels} != {1, 3}:
             raise UnreadableImage(name, f"it has {count} band{'s' * (count > 1)}, and the model takes {self.channels}")
         if isinstance(pixels, Image.Image) and ranges is None:
@@ -180,7 +166,7 @@ def _full_range(name: str, bands: np.ndarray, warn: Warn) -> tuple[float, float]
     values = bands[_known(bands)] if bands.dtype.kind == "f" else bands
     if not values.size:
         raise UnreadableImage(name, "all of its values are missing")
-    low, high, white = values.min(), values.max(), white_of(bands.dtype)
+    low, high, white = values.min(), values.max(), white_level(bands.dtype)
     found = f"{bands.dtype.name} values from {low:g} to {high:g}"
     if (low < -0.1 or high > 1.1) if bands.dtype.kind == "f" else bands.itemsize > 2:
         raise UnreadableImage(name, f"it holds {found}; say which are black and white with --range LO HI")

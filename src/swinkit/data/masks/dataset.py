@@ -11,12 +11,12 @@ import numpy as np
 
 from swinkit._errors import SwinkitError
 from swinkit._progress import with_progress
-from swinkit.data.images import Source, UnreadableImage, name_of
+from swinkit.data.images import Source, UnreadableImage, name_of, read_orientation, read_size
 from swinkit.data.masks.class_lists import ClassList, find_class_list
 from swinkit.data.masks.coding import IGNORED, Census, Coding, work_out
-from swinkit.data.masks.decoding import histogram, read_stored, turned
+from swinkit.data.masks.decoding import histogram, read_stored
 from swinkit.data.masks.layouts import Pair, list_pairs
-from swinkit.data.objects.frames import orientation_of, upright_size
+from swinkit.data.readers.orientation import Steps, make_upright, steps_for
 from swinkit.data.samples import SPLITS, Dataset, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
 
@@ -39,7 +39,7 @@ class MaskDataset(Dataset):
     def mask(self, row: int) -> np.ndarray:
         """(H, W) int16: each pixel's class, or IGNORED. Raises UnreadableImage."""
         values, palette, _ = read_stored(self.masks[row])
-        values = turned(values, self.turns[row])
+        values = make_upright(values, self.turns[row])
         stored = histogram(values)[0]
         codes = palette[stored] if self.coding.by_colour and palette is not None else stored
         if values.shape != tuple(self.sizes[row]) or not self.coding.table.keys() >= set(codes.tolist()):
@@ -108,10 +108,10 @@ def _scan(pairs: list[Pair]) -> tuple[list[_Entry], list[tuple[str, UnreadableIm
             if read.error:
                 raise read.error
             assert read.value
-            (census, shape), size = read.value, upright_size(pair.image)
+            (census, shape), size = read.value, read_size(pair.image)
             # To learn a PNG's orientation takes all of its decoding, and few have one.
-            orientation = 1 if shape == size and pair.image.lower().endswith(".png") else orientation_of(pair.image)
-            if shape != size and (shape[::-1] != size or orientation not in (5, 6, 7, 8)):
+            orientation = 1 if shape == size and pair.image.lower().endswith(".png") else read_orientation(pair.image)
+            if shape != size and (shape[::-1] != size or not steps_for(orientation).transpose):
                 reason = f"it is {shape[1]} x {shape[0]} pixels, and its image, {pair.image}, is {size[1]} x {size[0]}"
                 raise UnreadableImage(census.path, reason)
             entries.append(_Entry(pair, census, size, orientation, shape != size))
@@ -153,8 +153,9 @@ def _areas(census: Census, coding: Coding) -> Counter[int]:
 
 def _turns(entries: list[_Entry]) -> np.ndarray:
     """Some tools label a photo as it is stored. Its shape tells, and where it cannot, the other photos' shapes do."""
-    rotated = [entry for entry in entries if entry.orientation in range(2, 9)]
-    clear = {entry.pair: entry.is_sideways for entry in rotated if entry.orientation > 4 and len(set(entry.size)) > 1}
+    rotated = [entry for entry in entries if steps_for(entry.orientation) != Steps()]
+    transposed = [entry for entry in rotated if steps_for(entry.orientation).transpose]
+    clear = {entry.pair: entry.is_sideways for entry in transposed if entry.size[0] != entry.size[1]}
     as_stored = set(clear.values()) == {True}
     if sideways := [pair.mask for pair, is_sideways in clear.items() if is_sideways]:
         log.info(f"Masks such as {sideways[0]} were drawn before their photos' EXIF rotation, and are turned to match.")

@@ -9,8 +9,8 @@ from swinkit.data.files import at_home
 from swinkit.data.objects.annotations import Annotations, ObjectDataset, Objects
 from swinkit.data.objects.builder import Builder
 from swinkit.data.objects.coco import read_coco
-from swinkit.data.objects.frames import load_example
 from swinkit.data.objects.layout import COCO, VOC, YOLO, formats_in, root_of
+from swinkit.data.objects.loading import load_example
 from swinkit.data.objects.voc import read_voc
 from swinkit.data.objects.yolo import read_yolo
 

@@ -14,11 +14,12 @@ import numpy as np
 
 from swinkit._errors import SwinkitError
 from swinkit.data.files import natural_order
-from swinkit.data.images import MAX_PIXELS, UnreadableImage
+from swinkit.data.images import UnreadableImage, read_size
 from swinkit.data.objects import rle
 from swinkit.data.objects.annotations import Annotations, ObjectDataset
 from swinkit.data.objects.finder import Finder
-from swinkit.data.objects.frames import Size, ignored_rotation, upright_size
+from swinkit.data.objects.loading import ignored_rotation
+from swinkit.data.readers.base import MAX_PIXELS, Size
 from swinkit.data.samples import SPLITS, Samples, class_key
 
 log = logging.getLogger("swinkit")
@@ -120,7 +121,7 @@ class Builder:
         """Its row. An image that cannot be used is kept, so that whoever loads it reports it with the rest."""
         path = str(self.root / name)
         try:
-            upright = upright_size(path)
+            upright = read_size(path)
             size = size or upright
             if size != upright and ignored_rotation(path, upright, size):
                 self.note("Photos annotated at their size before EXIF rotation are read without the rotation", path)

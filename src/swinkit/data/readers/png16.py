@@ -1,0 +1,43 @@
+"""16-bit PNG files, through imagecodecs. Pillow would keep only 8 bits of those with colour or transparency."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import numpy as np
+from PIL.PngImagePlugin import PngImageFile
+
+from swinkit.data.readers.base import Metadata, Window, check_size
+from swinkit.data.readers.pillow import PillowReader
+
+_BIT_DEPTH, _COLOUR_TYPE = 24, 25  # byte offsets in the file
+_HAS_COLOUR = 2  # a bit of the colour type
+
+
+class Png16Reader(PillowReader):
+    formats = suffixes = ()  # PillowReader lists PNG
+
+    @classmethod
+    def recognises(cls, header: bytes) -> bool:
+        return header.startswith(b"\x89PNG") and header[_BIT_DEPTH:].startswith(bytes([16]))
+
+    @classmethod
+    @contextmanager
+    def open(cls, file: BinaryIO) -> Iterator["Png16Reader"]:
+        yield cls(file)
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, colour_type = file, file.read(_COLOUR_TYPE + 1)[_COLOUR_TYPE]
+        file.seek(0)
+        image = PngImageFile(file)
+        super().__init__(image)
+        # Not from Pillow's mode, which is RGBA for grey with transparency.
+        self.bands = (3 if colour_type & _HAS_COLOUR else 1) + image.has_transparency_data
+        self.metadata = Metadata(alpha="straight" if image.has_transparency_data else None)
+
+    def read(self, window: Window | None = None, short_side: int | None = None) -> np.ndarray:
+        import imagecodecs
+
+        check_size(self.size)
+        self._file.seek(0)
+        return self._upright_array(imagecodecs.png_decode(self._file.read()), window)
