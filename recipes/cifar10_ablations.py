@@ -1,6 +1,6 @@
 """The Swin paper's ablations, on a small Swin: `python recipes/cifar10_ablations.py cifar10/ runs/ablations`.
 
-Each run takes minutes on one core, and a stopped one goes on where it was. docs/experiments.md has the results.
+Each run takes minutes on one core, and an interrupted one resumes. docs/experiments.md has the results.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import torch
 import swinkit
 
 SMALL = {"width": 32, "depths": (2, 2, 2), "heads": (2, 4, 8)}
-RUNS = {  # the seed, and what differs in the model
+RUNS = {  # name: (seed, changes to the model's config)
     "baseline": (0, {}),
     "second-seed": (1, {}),
     "no-shift": (0, {"shift": False}),
@@ -22,7 +22,7 @@ RUNS = {  # the seed, and what differs in the model
 
 
 def list_images(data: Path, table: Path, per_class: int) -> None:
-    """The first training images of each class, and all the test images."""
+    """Write a CSV file that lists the first `per_class` training images of each class, and all the test images."""
     table.parent.mkdir(parents=True, exist_ok=True)
     with table.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
