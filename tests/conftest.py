@@ -1,3 +1,4 @@
+import gc
 import os
 import tarfile
 from pathlib import Path
@@ -14,6 +15,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # also where a test imports ONNX Runt
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads busy-wait, which would starve the other workers
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# torch and transformers create millions of long-lived objects, which the default threshold of 700 rescans too often.
+gc.set_threshold(50_000)
 
 ARCHIVES = Path(__file__).parents[2] / "shared" / "data"
 
@@ -38,3 +42,25 @@ def real_data(tmp_path_factory):
         return root / name
 
     return unpack
+
+
+@pytest.fixture
+def require_hub_model():
+    """`require_hub_model("owner/name")` skips the test where those weights are neither cached nor downloadable.
+
+    It asks the Hub's own client, so a fault in swinkit's loader fails the test and cannot skip it.
+    """
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub.utils import httpx
+
+    def require(repository):
+        if isinstance(try_to_load_from_cache(repository, "model.safetensors"), str):
+            return
+        try:
+            get_hf_file_metadata(hf_hub_url(repository, "model.safetensors"))
+        except errors.HfHubHTTPError as error:
+            pytest.skip(f"the Hugging Face Hub answered {error.response.status_code} for {repository}")
+        except (errors.OfflineModeIsEnabled, httpx.TransportError):
+            pytest.skip("there is no connection to the Hugging Face Hub")
+
+    return require

@@ -88,11 +88,9 @@ def test_the_model_must_know_only_the_classes_of_the_chosen_split(model, tmp_pat
         swinkit.evaluate(model, tmp_path, split="train")
 
 
-def test_swin_t_on_imagenet_500(real_data):
+@pytest.mark.slow
+def test_swin_t_keeps_its_accuracy_on_500_imagenet_images(real_data, require_hub_model):
     data = real_data("imagenet-500")
-    try:
-        model = swinkit.load("swin_t")
-    except SwinkitError as error:
-        pytest.skip(f"the weights could not be downloaded: {error}")
-    report = swinkit.evaluate(model, data)
+    require_hub_model("microsoft/swin-tiny-patch4-window7-224")
+    report = swinkit.evaluate(swinkit.load("swin_t"), data)
     assert report["images"] == 500 and report["top1"] == pytest.approx(0.896, abs=0.0041)

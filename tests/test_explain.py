@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 from helpers import tiny_swin, tiny_vit
@@ -85,7 +86,6 @@ def test_the_callers_model_and_gradient_mode_are_left_alone(make):
 
 @pytest.mark.parametrize("make", [tiny_swin, tiny_vit])
 def test_lora_and_compiled_models_give_the_same_maps_as_plain_ones(make):
-    peft = pytest.importorskip("peft")
     model = make()
     np.testing.assert_allclose(maps_of(torch.compile(model, backend="eager")), maps_of(model), atol=1e-4)
     config = peft.LoraConfig(target_modules=["qkv", "fc1"], modules_to_save=["head"], init_lora_weights=False)
@@ -176,13 +176,15 @@ def test_the_command_prints_text_and_refuses_wrong_usage(run):
     assert not Path("new").exists()
 
 
-@pytest.mark.parametrize("name", ["swin_t", "vit_b16"])
-def test_a_pretrained_model_highlights_the_object_of_the_given_label(real_data, name):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "repository"),
+    [("swin_t", "microsoft/swin-tiny-patch4-window7-224"), ("vit_b16", "google/vit-base-patch16-224")],
+)
+def test_a_pretrained_model_highlights_the_object_of_the_given_label(real_data, require_hub_model, name, repository):
     data = real_data("imagenet-500")
-    try:
-        model = swinkit.load(name)
-    except swinkit.SwinkitError as error:
-        pytest.skip(f"{name} could not be downloaded: {error}")
+    require_hub_model(repository)
+    model = swinkit.load(name)
     synsets, pair = ("n02120505", "n01601694"), Image.new("RGB", (448, 224))  # a fox and a bird
     for half, synset in enumerate(synsets):
         with Image.open(next((data / synset).iterdir())) as photo:

@@ -100,6 +100,7 @@ def test_help_does_not_import_torch():
     assert "typer" in imported and not {"torch", "numpy"} & imported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["closed pipe", "Ctrl-C"])
 def test_stopping_early_prints_no_error_and_leaves_no_partial_csv(tmp_path, how):
     command = [sys.executable, "-m", "swinkit", "predict", *["data"] * 5000, "--model", "model", "--csv", "t.csv"]

@@ -24,6 +24,7 @@ MODELS = {
 SHAPES = [(1, 1, 1), (2, 16, 16), (1, 13, 90), (4, 45, 23), (1, 64, 96)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_one_file_takes_any_batch_and_size(name, tmp_path):
     model, path = MODELS[name](), tmp_path / "model.onnx"
@@ -139,6 +140,7 @@ def test_a_refused_export_changes_no_file(labelled, model, out, options, message
     assert {path: path.stat().st_mtime_ns for path in labelled.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_graph_that_is_wrong_only_at_other_sizes_is_caught_and_the_old_file_kept(tmp_path, monkeypatch):
     """A graph that also shifts maps no larger than a window is right at the model's own size, and wrong below it."""
     trace = graph.trace
@@ -155,6 +157,7 @@ def test_a_graph_that_is_wrong_only_at_other_sizes_is_caught_and_the_old_file_ke
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.slow
 def test_fp16_halves_the_weights_and_keeps_norms_and_softmax_in_fp32(tmp_path):
     model, path = tiny_swin(width=32), tmp_path / "half.onnx"
     swinkit.export(model, path, fp16=True)
@@ -166,6 +169,7 @@ def test_fp16_halves_the_weights_and_keeps_norms_and_softmax_in_fp32(tmp_path):
     torch.testing.assert_close(run_file(path, "onnxruntime")(x)[0], model(x), atol=0.03, rtol=0)
 
 
+@pytest.mark.slow
 def test_int8_is_symmetric_per_channel_in_seven_bits_and_skips_attention(tmp_path):
     model, path = tiny_swin(width=48), tmp_path / "int8.onnx"
     images = write_images(tmp_path / "images", [f"{index}.png" for index in range(8)])
@@ -194,6 +198,7 @@ def test_int8_is_symmetric_per_channel_in_seven_bits_and_skips_attention(tmp_pat
         assert scores(path, runtime=runtime) == pytest.approx(scores(model), abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_model_without_a_head_embeds(tmp_path):
     model, images = tiny_vit(), write_images(tmp_path / "images", ["a.png", "b.png"])
     swinkit.save(model, tmp_path / "model")

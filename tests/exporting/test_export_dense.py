@@ -14,6 +14,8 @@ from swinkit.models import Preprocessing
 from swinkit.models.network import as_backbone
 from swinkit.models.upernet import UperNet, UperNetConfig
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("backbone", [tiny_swin, tiny_vit])
 def test_a_segmenter_takes_any_size_and_matches_the_source_model(backbone, tmp_path):

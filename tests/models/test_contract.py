@@ -81,6 +81,7 @@ def test_it_runs_on_the_meta_device(make):
     assert make().to("meta")(torch.empty(2, 3, 50, 37, device="meta")).shape == (2, 5)
 
 
+@pytest.mark.slow
 def test_compiles_as_one_graph_with_gradients(make):
     torch.compiler.reset()
     model = make()
@@ -93,12 +94,14 @@ def test_compiles_as_one_graph_with_gradients(make):
         )
 
 
+@pytest.mark.slow
 def test_compiles_with_inductor():
     model, x = tiny_swin(depths=(2,), heads=(2,), window=(4,)), torch.randn(2, 3, 37, 32)
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_export_holds_only_standard_operators(make):
     model, x = make(), torch.randn(2, 3, 45, 38)
     program = torch.export.export(model, (x,))

@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 from helpers import randomise, tiny_swin, tiny_vit
@@ -105,7 +106,6 @@ def test_a_captured_output_is_not_overwritten_later(model):
 @pytest.mark.filterwarnings("ignore:`lora_bias=True`")
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"lora_bias": True}], ids=["lora", "dora", "bias"])
 def test_lora_merged_or_not(options):
-    peft = pytest.importorskip("peft")
     model = tiny_swin()
     plain = model(X)
     config = peft.LoraConfig(r=2, target_modules=["qkv", "proj", "fc1", "fc2"], init_lora_weights=False, **options)

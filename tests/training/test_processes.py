@@ -10,7 +10,10 @@ import torch
 from safetensors.torch import load_file
 from training_helpers import assert_same_run, history_of, loopback, start_process, train_as_rank, write_folders
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's loopback interface, lo"),
+]
 
 RECIPE = {"epochs": 2, "augment": "none", "drop_path": 0, "lr": 1e-3, "freeze": 0, "clip": 0, "device": "cpu"}
 # Irregular weights, so that no gradient of the new head's bias cancels to rounding noise, which Adam would amplify.

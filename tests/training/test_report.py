@@ -56,6 +56,7 @@ def test_the_report_is_self_contained_and_escapes_names(run):
     check(Page((run / "report.html").read_text(encoding="utf-8")))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_a_browser_shows_the_same_content(run, tmp_path):
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"

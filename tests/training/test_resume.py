@@ -55,6 +55,7 @@ def steps_saved(run):
     return 3 * len(position["history"]) + position["tally"]["steps"]
 
 
+@pytest.mark.slow
 @posix
 def test_a_run_killed_before_any_of_its_writes_resumes_exactly(data, options, whole, tmp_path, monkeypatch, no_report):
     """A file changes only by a rename, so these are all the states in which a kill can leave the folder."""
@@ -77,6 +78,7 @@ def test_a_run_killed_before_any_of_its_writes_resumes_exactly(data, options, wh
     assert saved == set(range(STEPS + 1))
 
 
+@pytest.mark.slow
 @posix
 def test_a_run_with_workers_resumes_exactly_after_repeated_kills(data, options, whole, tmp_path):
     """Each attempt resumes while the orphaned workers of the previous one are still alive."""
@@ -89,6 +91,7 @@ def test_a_run_with_workers_resumes_exactly_after_repeated_kills(data, options, 
     assert (tmp_path / "report.html").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize(
     ("name", "where", "number", "steps"),
@@ -102,6 +105,7 @@ def test_a_signal_saves_the_step_in_progress(data, options, whole, tmp_path, no_
     assert_same_run(tmp_path, whole)
 
 
+@pytest.mark.slow
 @posix
 def test_two_processes_cannot_share_a_run(data, options, tmp_path):
     holder = start_process(train_until_signal, data, tmp_path, options, "loss", 3, signal.SIGSTOP)

@@ -119,6 +119,7 @@ def test_the_global_seed_decides_the_losses():
     assert totals[0] == totals[1] != totals[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("head", "masks"), KINDS[1:])
 def test_it_learns_two_images(head, masks):
     backbone = SwinConfig(width=16, depths=(1, 1), heads=(1, 2), window=(4, 4))

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import tiny_swin, tiny_vit
+from sklearn.utils import compute_class_weight
 
 from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions
@@ -26,9 +27,7 @@ def loss_of(logits, multi_label=False, weights=None, taught=None, **options):
 
 
 def test_balanced_class_weights_match_scikit_learn():
-    expected = pytest.importorskip("sklearn.utils").compute_class_weight(
-        "balanced", classes=np.arange(3), y=LABELS.numpy()
-    )
+    expected = compute_class_weight("balanced", classes=np.arange(3), y=LABELS.numpy())
     weights, logits = class_weights("balanced", "abc", SAMPLES, False), torch.randn(6, 3)
     assert weights.tolist() == pytest.approx(expected)
     torch.testing.assert_close(loss_of(logits, weights=weights), F.cross_entropy(logits, LABELS, weights))

@@ -79,6 +79,7 @@ def initial_model(data, **options):
     return Training(str(data), options).new_model(options)
 
 
+@pytest.mark.slow
 def test_it_learns_and_eval_predict_and_the_report_agree(fit, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "render", RENDER)
     data = write_coco(tmp_path / "data", names=("red", "blue"), train=20, val=6)
@@ -231,7 +232,8 @@ def test_a_validation_split_with_no_objects(fit, tmp_path, monkeypatch):
     assert (result.metrics["box_ap"], result.best_epoch) == (None, 2)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's loopback interface, lo")
 def test_two_processes_match_one(fit, tiny, tmp_path):
     data, address = awkward(tmp_path / "data"), loopback()
     options = tiny | {"batch_size": 1, "freeze": 0}
