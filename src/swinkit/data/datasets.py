@@ -11,10 +11,10 @@ import numpy as np
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
-from swinkit.data.files import at_home
-from swinkit.data.folders import read_folders
+from swinkit.data.files import at_home, report_os_errors
+from swinkit.data.layouts.folders import read_folders
+from swinkit.data.layouts.table import read_table
 from swinkit.data.samples import Dataset, Samples
-from swinkit.data.tables import read_table
 
 log = logging.getLogger("swinkit")
 
@@ -28,10 +28,8 @@ def read_dataset(path: str | os.PathLike[str]) -> Dataset:
     path = at_home(path)
     if not Path(path).exists():
         raise SwinkitError(f"{path} does not exist.")
-    try:
+    with report_os_errors(path):
         return read_folders(path) if Path(path).is_dir() else read_table(path)
-    except OSError as error:
-        raise SwinkitError(f"Could not read {error.filename or path}: {error.strerror}.") from error
 
 
 def usual_val_fraction(data: Dataset) -> float:

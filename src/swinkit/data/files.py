@@ -5,7 +5,9 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 
+from swinkit._errors import SwinkitError
 from swinkit.data.readers import READERS
 
 # HEIC has no reader. It is listed so that a phone's photos are reported as unreadable, not skipped in silence.
@@ -16,6 +18,14 @@ _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system vo
 def at_home(path: str | os.PathLike[str]) -> str:
     """With a leading ~ expanded. Path's own method raises on a name such as ~1.jpg."""
     return os.path.expanduser(path)
+
+
+@contextmanager
+def report_os_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SwinkitError(f"Could not read {error.filename or path}: {error.strerror}.") from error
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

@@ -1,5 +1,5 @@
 """Images with a mask each: the layouts, what a mask's values mean, and augmentation that moves both."""
 
-from swinkit.data.masks.layouts import holds_masks
+from swinkit.data.layouts.masks import holds_masks
 
 __all__ = ["holds_masks"]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from swinkit._errors import SwinkitError
 from swinkit.data.masks.decoding import colour_code, parse_code, show_code
 from swinkit.data.samples import class_key
+from swinkit.data.text import header_key, read_text
 
 MAX_CLASSES = 10_000
 _ADE20K = "objectinfo150.txt"
@@ -64,10 +65,7 @@ def find_class_list(root: Path) -> ClassList | None:
 
 
 def read_class_list(path: Path) -> ClassList:
-    try:
-        texts = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise SwinkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    texts = read_text(path).splitlines()
     if len(texts) > 2 * MAX_CLASSES or max(map(len, texts), default=0) > 1000:
         raise SwinkitError(f"{path} should name up to {MAX_CLASSES:,} classes, one to a line.")
     lines = [
@@ -103,15 +101,11 @@ def _ade20k(path: Path, lines: list[_Line]) -> ClassList:
     return ClassList(str(path), tuple(names), as_ade20k=True)
 
 
-def _header_key(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell).lower()
-
-
 def _under_a_header(lines: list[_Line]) -> list[_Line] | None:
     """The rows of a table whose header has a name, and a value or a colour."""
     for at, header in enumerate(lines[:10]):
         for separator in ",;\t|":
-            keys = list(map(_header_key, _cells(header, separator)))
+            keys = list(map(header_key, _cells(header, separator)))
             found = {role: [keys.index(name) for name in names if name in keys] for role, names in _COLUMNS.items()}
             columns = {role: indices[0] for role, indices in found.items() if indices}
             if "name" in columns and len(columns) > 1:
@@ -181,7 +175,7 @@ def _parsed(line: _Line) -> _Line:
 def _names_alone(lines: list[_Line]) -> list[_Line]:
     if len(lines) == 1:
         return [lines[0]._replace(name=name) for name in re.split(r"\s*[,;\t]\s*", lines[0].name)]
-    return lines[1:] if lines and _header_key(lines[0].name) in _COLUMNS["name"] else lines
+    return lines[1:] if lines and header_key(lines[0].name) in _COLUMNS["name"] else lines
 
 
 def _check(table: list[_Line]) -> None:

@@ -11,11 +11,12 @@ import numpy as np
 
 from swinkit._errors import SwinkitError
 from swinkit._progress import with_progress
+from swinkit.data.files import report_os_errors
 from swinkit.data.images import Source, UnreadableImage, name_of, read_orientation, read_size
+from swinkit.data.layouts.masks import Pair, list_pairs
 from swinkit.data.masks.class_lists import ClassList, find_class_list
 from swinkit.data.masks.coding import IGNORED, Census, Coding, work_out
 from swinkit.data.masks.decoding import histogram, read_stored
-from swinkit.data.masks.layouts import Pair, list_pairs
 from swinkit.data.readers.orientation import Steps, make_upright, steps_for
 from swinkit.data.samples import SPLITS, Dataset, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
@@ -67,11 +68,9 @@ class _Entry(NamedTuple):
 
 def read_masks(path: str, ignore_index: int | str | None = None, classes: ClassList | None = None) -> MaskDataset:
     """`classes` serve where the data has no class list of its own."""
-    try:
+    with report_os_errors(path):
         root, pairs = list_pairs(path)
         listed = find_class_list(root) or classes
-    except OSError as error:
-        raise SwinkitError(f"Could not read {error.filename or path}: {error.strerror}.") from error
     entries, skipped = _scan(pairs)
     _announce(path, pairs, entries, [error for _, error in skipped])
     coding = work_out([entry.census for entry in entries], listed, ignore_index)

@@ -17,7 +17,7 @@ from swinkit.data.files import natural_order
 from swinkit.data.images import UnreadableImage, read_size
 from swinkit.data.objects import rle
 from swinkit.data.objects.annotations import Annotations, ObjectDataset
-from swinkit.data.objects.finder import Finder
+from swinkit.data.objects.image_finder import ImageFinder
 from swinkit.data.objects.loading import ignored_rotation
 from swinkit.data.readers.base import MAX_PIXELS, Size
 from swinkit.data.samples import SPLITS, Samples, class_key
@@ -30,7 +30,7 @@ Id: TypeAlias = int | str
 
 
 @contextmanager
-def blame(file: Path, entry: str = "") -> Iterator[None]:
+def locate_errors(file: Path, entry: str = "") -> Iterator[None]:
     """Turns a ValueError, which says what is wrong, into an error that also says where."""
     try:
         yield
@@ -38,36 +38,38 @@ def blame(file: Path, entry: str = "") -> Iterator[None]:
         raise SwinkitError(f"{file}{', ' if entry else ''}{entry}: {error}.") from None
 
 
-def shown(value: Any) -> str:
+def short_repr(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def number(value: Any, what: str) -> float:
+def parse_number(value: Any, what: str) -> float:
     try:
         if math.isfinite(result := float(value)):
             return result
     except (TypeError, ValueError, OverflowError):
         pass
-    raise ValueError(f"its {what} is missing" if value is None else f"its {what} is {shown(value)}, not a number")
+    raise ValueError(f"its {what} is missing" if value is None else f"its {what} is {short_repr(value)}, not a number")
 
 
-def flag(value: Any, what: str) -> bool:
+def parse_flag(value: Any, what: str) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "1.0", "true", "yes", "0", "0.0", "false", "no", "", "none", "unspecified"):
-        raise ValueError(f"its {what} is {shown(value)}, not 0 or 1")
+        raise ValueError(f"its {what} is {short_repr(value)}, not 0 or 1")
     return word in ("1", "1.0", "true", "yes")
 
 
 def stated_size(height: Any, width: Any) -> Size | None:
     """None where a tool left it out or wrote zeros."""
-    rows, columns = round(number(height or 0, "height")), round(number(width or 0, "width"))
+    rows, columns = round(parse_number(height or 0, "height")), round(parse_number(width or 0, "width"))
     if min(rows, columns) < 0 or rows * columns > MAX_PIXELS:
-        raise ValueError(f"its size is {shown(columns)} x {shown(rows)}; an image has from 1 to {MAX_PIXELS:,} pixels")
+        raise ValueError(
+            f"its size is {short_repr(columns)} x {short_repr(rows)}; an image has from 1 to {MAX_PIXELS:,} pixels"
+        )
     return (rows, columns) if rows and columns else None
 
 
-def upright_box(left: float, top: float, width: float, height: float, degrees: float = 0.0) -> Box:
+def enclosing_box(left: float, top: float, width: float, height: float, degrees: float = 0.0) -> Box:
     """A box's edges or, if it is turned about its centre as CVAT allows, those of the box around it."""
     if width < 0 or height < 0:
         raise ValueError(f"its box is {width:g} wide and {height:g} high, and neither can be negative")
@@ -82,7 +84,7 @@ class Builder:
     """Gathers classes, images and objects, in any order."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.finder = root, Finder(root)
+        self.root, self.finder = root, ImageFinder(root)
         self.numberings: list[dict[int, Id]] = []  # for each file that numbers the classes, their ids by label
         self._classes: list[str] = []
         self._label_of: dict[str, int] = {}  # by spelling and by key
@@ -93,14 +95,14 @@ class Builder:
         self._rows, self._labels, self._flags = array("i"), array("i"), array("b")
         self._boxes, self._areas, self._mask_ends = array("d"), array("d"), array("q", [0])
         self._packed = bytearray()
-        self._notes: dict[str, tuple[int, str]] = {}
+        self._warnings: dict[str, tuple[int, str]] = {}
         self._unusable: dict[int, str] = {}
         self._dropped = self._clipped = 0
 
-    def note(self, what: str, where: object) -> None:
+    def warn_once(self, what: str, where: object) -> None:
         """Count something to give one notice of, with its first example."""
-        count, first = self._notes.get(what) or (0, str(where))
-        self._notes[what] = count + 1, first
+        count, first = self._warnings.get(what) or (0, str(where))
+        self._warnings[what] = count + 1, first
 
     def label(self, name: Any) -> int:
         """A class's index. Names that differ only in case or spacing are one class."""
@@ -124,10 +126,12 @@ class Builder:
             upright = read_size(path)
             size = size or upright
             if size != upright and ignored_rotation(path, upright, size):
-                self.note("Photos annotated at their size before EXIF rotation are read without the rotation", path)
+                self.warn_once(
+                    "Photos annotated at their size before EXIF rotation are read without the rotation", path
+                )
         except UnreadableImage as error:
             self._unusable[len(self._names)] = error.reason
-            self.note("Images that cannot be used are skipped", f"{where} ({error})")
+            self.warn_once("Images that cannot be used are skipped", f"{where} ({error})")
         self._names.append(name)
         self._ids.append(json.dumps(len(self._names) if id is None else id))
         self._sizes.append(size or (0, 0))
@@ -157,11 +161,11 @@ class Builder:
         left, top, right, bottom = max(box[0], 0), max(box[1], 0), min(box[2], width), min(box[3], height)
         if right <= left or bottom <= top:
             self._dropped += 1
-            self.note("Boxes with no area inside their image are dropped", where)
+            self.warn_once("Boxes with no area inside their image are dropped", where)
             return
         if min(box[0], box[1], width - box[2], height - box[3]) < -1:  # less is rounding, or counting from 1
             self._clipped += 1
-            self.note("Boxes that reach past their image's edge are clipped", where)
+            self.warn_once("Boxes that reach past their image's edge are clipped", where)
         if area <= 0:
             area = (mask and rle.area_of(rle.unpack(mask, size))) or (right - left) * (bottom - top)
         self._rows.append(row)
@@ -174,7 +178,7 @@ class Builder:
 
     def finish(self, path: str, format: str) -> ObjectDataset:
         splits = self._rows_by_split()
-        for what, (count, first) in self._notes.items():
+        for what, (count, first) in self._warnings.items():
             log.warning(f"{what}: {first}{f' and {count - 1:,} more' if count > 1 else ''}.")
         if not self._rows:
             raise SwinkitError(f"{path} has no object on any image that is there. Export it with its images.")
@@ -210,7 +214,7 @@ class Builder:
         rows = {split: np.flatnonzero(np.asarray(self._splits) == i).tolist() for i, split in enumerate(SPLITS)}
         if len(rows["all"]) < len(self._names):
             for row in rows.pop("all"):
-                self.note("Images in none of the splits are left out", self.root / self._names[row])
+                self.warn_once("Images in none of the splits are left out", self.root / self._names[row])
         for split in "val", "test":
             scored = {self._names[row] for row in rows[split]}
             if rows["train"] and all(self._names[row] in scored for row in rows["train"]):
@@ -218,7 +222,7 @@ class Builder:
                 del rows[split]
                 continue
             for row in (row for row in rows["train"] if self._names[row] in scored):
-                self.note(f"Images in both train and {split} are kept for {split}", self.root / self._names[row])
+                self.warn_once(f"Images in both train and {split} are kept for {split}", self.root / self._names[row])
             rows["train"] = [row for row in rows["train"] if self._names[row] not in scored]
         return {split: part for split, part in rows.items() if part}
 

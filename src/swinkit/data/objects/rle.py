@@ -74,7 +74,7 @@ def pack_runs(counts: str | list[int], size: tuple[int, int]) -> bytes:
 
 def _runs_in(text: str) -> np.ndarray:
     """Each character holds five bits and a flag for more. From the fourth on, a run is relative to the last but one."""
-    codes = np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int64) - 48
+    codes = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - 48
     ends = np.flatnonzero(codes & 32 == 0) + 1
     lengths = np.diff(ends, prepend=0)
     if not len(ends) or ends[-1] != len(codes) or lengths.max() > 7 or (codes >> 6).any():

@@ -14,56 +14,73 @@ from swinkit._errors import SwinkitError
 from swinkit._progress import with_progress
 from swinkit.data.files import at_home, walk
 from swinkit.data.objects import rle
-from swinkit.data.objects.builder import MAX_CLASSES, Box, Builder, blame, number, shown, upright_box
-from swinkit.data.objects.finder import folded, stem_of
-from swinkit.data.objects.layout import files_below, read_bytes, read_lines, split_lists, split_of
+from swinkit.data.objects.builder import (
+    MAX_CLASSES,
+    Box,
+    Builder,
+    enclosing_box,
+    locate_errors,
+    parse_number,
+    short_repr,
+)
+from swinkit.data.objects.image_finder import path_key, stem_of
+from swinkit.data.objects.search import files_below, read_head, split_lists, split_of
 from swinkit.data.samples import SPLIT_NAMES
+from swinkit.data.text import read_lines, read_text
 
 log = logging.getLogger("swinkit")
 
+NAME, SUFFIX = "YOLO", ".txt"
+ENTRY_SUFFIXES: tuple[str, ...] = (".yaml", ".yml")
+
+_ROW = re.compile(rb"^\W*\d+(\.0*)?([ \t,;]+-?\d*[.,]?\d+(e[-+]?\d+)?){4,}[ \t,;\r]*$", re.I | re.M)
 _NAME_FILES = ("classes.txt", "_darknet.labels", "labels.txt", ".names")
 
 
-def read_yolo(path: Path, builder: Builder) -> None:
-    file, settings = _settings(path, builder.root)
-    if sources := _sources(file, settings, builder.root):
+def recognises(file: Path) -> bool:
+    return bool(_ROW.search(read_head(file).replace(b"\r", b"\n")))
+
+
+def read(path: Path, builder: Builder) -> None:
+    file, settings = _read_data_yaml(path, builder.root)
+    if sources := _split_sources(file, settings, builder.root):
         images = list(
-            dict.fromkeys((name, split) for split, source in sources for name in _list(source, split, builder))
+            dict.fromkeys((name, split) for split, source in sources for name in _list_images(source, split, builder))
         )
     else:
         images = [(name, split_of(posixpath.dirname(name))) for name in builder.finder.images]
-    texts = _LabelFiles(builder.root)
-    found = [(name, split, texts.of(name)) for name, split in images]
-    labelled = {split if sources else posixpath.dirname(name) for name, split, text in found if text}
+    label_files = _LabelFiles(builder.root)
+    found = [(name, split, label_files.find(name)) for name, split in images]
+    labelled = {split if sources else posixpath.dirname(name) for name, split, label_file in found if label_file}
     classes = _Classes(file, settings, builder)
-    for name, split, text in with_progress(found, len(found), "Reading"):
+    for name, split, label_file in with_progress(found, len(found), "Reading"):
         if (split if sources else posixpath.dirname(name)) not in labelled:
-            builder.note("Images in splits or folders that have no label files are left out", builder.root / name)
+            builder.warn_once("Images in splits or folders that have no label files are left out", builder.root / name)
             continue
-        row = builder.add_image(name, split, text or file)
-        if text is None:
-            builder.note("Images with no label file are read as having no objects", builder.root / name)
+        row = builder.add_image(name, split, label_file or file)
+        if label_file is None:
+            builder.warn_once("Images with no label file are read as having no objects", builder.root / name)
             continue
-        for index, line in enumerate(read_lines(text), 1):
+        for index, line in enumerate(read_lines(label_file), 1):
             if line and not line.startswith("#"):
-                with blame(text, f"line {index}"):
-                    id, box, mask = _parse(line, builder.size(row), keypoints="kpt_shape" in settings)
-                    builder.add_object(row, classes.label(id), box, f"{text}, line {index}", mask=mask)
-    for text in texts.unused():
-        builder.note("Label files whose image is not there, or not listed, are left out", text)
+                with locate_errors(label_file, f"line {index}"):
+                    id, box, mask = _parse_line(line, builder.size(row), keypoints="kpt_shape" in settings)
+                    builder.add_object(row, classes.label(id), box, f"{label_file}, line {index}", mask=mask)
+    for label_file in label_files.unused():
+        builder.warn_once("Label files whose image is not there, or not listed, are left out", label_file)
 
 
-def _settings(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
+def _read_data_yaml(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
     """The data.yaml, whatever it is called, with its keys in lower case. There may be none."""
     import yaml
 
-    files = [file for file in sorted(root.glob("[!.]*")) if file.suffix.lower() in (".yaml", ".yml")]
+    files = [file for file in sorted(root.glob("[!.]*")) if file.suffix.lower() in ENTRY_SUFFIXES]
     files = [file for file in files if file.stem.lower() == "data"] or files
     found = []
     for file in files if path.is_dir() else [path]:
         try:
             # BaseLoader keeps every value as text, so that the classes "no", "on" and "01" keep their names.
-            document = yaml.load(read_bytes(file, 2**24), yaml.BaseLoader)
+            document = yaml.load(read_text(file, 2**24), yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError) as error:
             line = f", line {mark.line + 1}," if (mark := getattr(error, "problem_mark", None)) else ""
             problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
@@ -78,7 +95,7 @@ def _settings(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
     return found[0] if found else (root, {})
 
 
-def _sources(file: Path, settings: dict[str, Any], root: Path) -> list[tuple[str, Path]]:
+def _split_sources(file: Path, settings: dict[str, Any], root: Path) -> list[tuple[str, Path]]:
     """Each split with a folder or a list of its images: from data.yaml, or else Darknet's train.txt and valid.txt."""
     keys = [key for key in SPLIT_NAMES if settings.get(key) and settings[key] not in ("null", "~")]
     sources = [] if keys else list(split_lists(root).items())
@@ -91,35 +108,39 @@ def _sources(file: Path, settings: dict[str, Any], root: Path) -> list[tuple[str
             else:  # Roboflow names all three splits, even those that it leaves out
                 log.warning(f"{file}: {key} is {written!r}, which is not there, so it is left out.")
     if keys and not sources:
-        raise SwinkitError(f"{file}: {keys[0]} is {shown(settings[keys[0]])}, which is not there.")
+        raise SwinkitError(f"{file}: {keys[0]} is {short_repr(settings[keys[0]])}, which is not there.")
     return sources
 
 
-def _list(source: Path, split: str, builder: Builder) -> list[str]:
+def _list_images(source: Path, split: str, builder: Builder) -> list[str]:
     if source.is_dir():
         names = list(map(builder.finder.name_of, walk(str(source))))
     else:
         names, near = [], builder.finder.name_of(source.parent)
         for index, line in enumerate(read_lines(source), 1):
-            with blame(source, f"line {index}"):
+            with locate_errors(source, f"line {index}"):
                 if line and (name := builder.finder.find(line, near, split)):
                     names.append(name)
                 elif line:
-                    builder.note("Images that are listed, but not there, are left out", f"{source}, line {index}")
+                    builder.warn_once("Images that are listed, but not there, are left out", f"{source}, line {index}")
     if not names:
         log.warning(f"{source} gives no images for {split}.")
     return names
 
 
-def _locate(written: str, home: Path, base: Any) -> Path | None:
+def _locate(written: str, yaml_folder: Path, base: Any) -> Path | None:
     """Where a path in data.yaml leads. It may start as on another machine, or with the "../" that Roboflow adds."""
     written = at_home(written.replace("\\", "/"))
     base = at_home(base.replace("\\", "/")) if isinstance(base, str) else ""
     parts = written.strip("/").split("/")
-    inside = [home.joinpath(*parts[start:]) for start in range(len(parts)) if ".." not in parts[start:]]
+    inside = [yaml_folder.joinpath(*parts[start:]) for start in range(len(parts)) if ".." not in parts[start:]]
     if split_of(written) != "all":  # images/val must not shrink to images
-        inside = [path for path in inside if split_of(path.relative_to(home).as_posix()) != "all"]
-    places = [home / base / written, *inside] if base or not written.startswith("..") else [*inside, home / written]
+        inside = [path for path in inside if split_of(path.relative_to(yaml_folder).as_posix()) != "all"]
+    places = (
+        [yaml_folder / base / written, *inside]
+        if base or not written.startswith("..")
+        else [*inside, yaml_folder / written]
+    )
     return next((Path(os.path.normpath(place)) for place in places if os.path.exists(place)), None)  # noqa: PTH110
 
 
@@ -131,19 +152,19 @@ class _LabelFiles:
         self._by_folder: dict[str, dict[str, Path]] = {}
         self._used: set[Path] = set()
 
-    def of(self, image: str) -> Path | None:
+    def find(self, image: str) -> Path | None:
         folder, name = posixpath.split(image)
         if folder not in self._by_folder:
-            self._by_folder[folder] = next(filter(None, map(self._texts_in, self._places(folder))), {})
+            self._by_folder[folder] = next(filter(None, map(self._texts_in, self._label_folders(folder))), {})
         texts = self._by_folder[folder]
-        if text := texts.get(folded(stem_of(name))) or texts.get(folded(name)):
+        if text := texts.get(path_key(stem_of(name))) or texts.get(path_key(name)):
             self._used.add(text)
         return text
 
     def unused(self) -> list[Path]:
         return sorted({text for texts in self._by_folder.values() for text in texts.values()} - self._used)
 
-    def _places(self, folder: str) -> Iterator[Path]:
+    def _label_folders(self, folder: str) -> Iterator[Path]:
         parts = folder.split("/")
         for index in reversed(range(len(parts))):
             if re.fullmatch("(jpeg)?images?", parts[index], re.I):
@@ -154,7 +175,7 @@ class _LabelFiles:
 
     @staticmethod
     def _texts_in(folder: Path) -> dict[str, Path]:
-        texts = {folded(file.stem): file for file in folder.glob("[!.]*.[tT][xX][tT]")}
+        texts = {path_key(file.stem): file for file in folder.glob("[!.]*.[tT][xX][tT]")}
         others = ("classes", "labels", *SPLIT_NAMES)
         return {stem: file for stem, file in texts.items() if stem not in others and not stem.startswith("readme")}
 
@@ -175,7 +196,7 @@ class _Classes:
         if not names:
             log.warning(f"{builder.root} has no data.yaml, classes.txt or obj.names, so classes go by their numbers.")
             return
-        with blame(self._source):
+        with locate_errors(self._source):
             if not isinstance(names, list | dict):
                 raise ValueError("names must be a list, or a mapping from numbers to names")
             pairs = enumerate(names) if isinstance(names, list) else ((_class_id(id), names[id]) for id in names)
@@ -196,27 +217,27 @@ class _Classes:
 
 
 def _class_id(text: str) -> int:
-    id = number(text, "class")
+    id = parse_number(text, "class")
     if not (id.is_integer() and 0 <= id < MAX_CLASSES):
-        raise ValueError(f"its class is {shown(text)}, not a whole number from 0 to {MAX_CLASSES - 1:,}")
+        raise ValueError(f"its class is {short_repr(text)}, not a whole number from 0 to {MAX_CLASSES - 1:,}")
     return int(id)
 
 
-def _parse(line: str, size: tuple[int, int], *, keypoints: bool) -> tuple[int, Box, bytes]:
+def _parse_line(line: str, size: tuple[int, int], *, keypoints: bool) -> tuple[int, Box, bytes]:
     """A line's class number, box and packed mask."""
     first, *fields = re.split(r"[\s,;]+", line.rstrip(",;") if "." in line else line.replace(",", "."))
     if len(fields) == 5 or (keypoints and len(fields) > 4):  # a score, a track or keypoints follow the box
         fields = fields[:4]
     if len(fields) < 4 or len(fields) % 2:
-        raise ValueError(f"it is {shown(line)}, not a class and then x, y, width, height or a polygon's corners")
-    values = [number(field, "coordinate") for field in fields]
+        raise ValueError(f"it is {short_repr(line)}, not a class and then x, y, width, height or a polygon's corners")
+    values = [parse_number(field, "coordinate") for field in fields]
     if not -1 <= min(values) <= max(values) <= 2:
         raise ValueError(f"{max(values, key=abs):g} is not a fraction of the image's size, as YOLO's coordinates are")
     rows, columns = size
     if len(values) == 4:
         x, y, width, height = values
         left, top = (x - width / 2) * columns, (y - height / 2) * rows
-        return _class_id(first), upright_box(left, top, width * columns, height * rows), b""
+        return _class_id(first), enclosing_box(left, top, width * columns, height * rows), b""
     corners = np.reshape(values, (-1, 2)) * (columns, rows)
     (left, top), (right, bottom) = corners.min(0).tolist(), corners.max(0).tolist()
     return _class_id(first), (left, top, right, bottom), rle.pack_polygons([corners])

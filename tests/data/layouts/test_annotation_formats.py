@@ -37,6 +37,22 @@ def test_files_saved_on_windows(name, tmp_path, monkeypatch):
     assert contents(read_objects(".")) == expected
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("coco, Label Studio", "result.json"),
+        ("yolo, Roboflow", "data.yaml"),
+        ("voc", "VOCdevkit/VOC2007/ImageSets/Main/train.txt"),
+    ],
+)
+def test_text_that_is_not_utf8_is_refused_by_name(name, file, encoding, tmp_path):
+    path = export(tmp_path, **LAYOUTS[name]) / file
+    path.write_bytes((path.read_text() + "é").encode(encoding))
+    with pytest.raises(SwinkitError, match=f"{file} is not UTF-8 text: it has the byte 0x(e9|ff)"):
+        read_objects(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("name", "file", "expected"),
     [

@@ -6,9 +6,9 @@ from mask_files import blocks, save, with_palette, write_masks, write_scenes
 from PIL import ExifTags, Image, ImageOps
 
 from swinkit import SwinkitError
+from swinkit.data.layouts.masks import list_pairs
 from swinkit.data.masks import holds_masks
 from swinkit.data.masks.dataset import read_masks
-from swinkit.data.masks.layouts import list_pairs
 
 
 def touch(root, *names):
@@ -103,6 +103,9 @@ def test_pascal_voc(tmp_path):
     assert np.array_equal(data.mask(0), blocks([0, 15, -1]))
     (root / "ImageSets/Segmentation/val.txt").write_text("a\nb")
     with pytest.raises(SwinkitError, match=r"a\.jpg, which is also in the train split"):
+        read_masks(str(tmp_path))
+    (root / "ImageSets/Segmentation/val.txt").write_text("b\ncafé", "cp1252")
+    with pytest.raises(SwinkitError, match=r"val\.txt is not UTF-8 text: it has the byte 0xe9, in .*caf"):
         read_masks(str(tmp_path))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from swinkit.data.files import IMAGE_SUFFIXES, walk
-from swinkit.data.objects.layout import split_of
+from swinkit.data.objects.search import split_of
 
 _split_of_folder = lru_cache(4096)(split_of)
 
@@ -20,12 +20,12 @@ def stem_of(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
 
 
-def folded(name: str) -> str:
+def path_key(name: str) -> str:
     """What the spellings of a path on Windows, macOS and Linux share."""
     return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold()
 
 
-class Finder:
+class ImageFinder:
     """Images go by their names: their paths from the root, with forward slashes."""
 
     def __init__(self, root: Path) -> None:
@@ -44,14 +44,14 @@ class Finder:
         """By stem, and by folder/stem."""
         index: dict[str, list[str]] = {}
         for name in self.images:
-            parts = stem_of(folded(name)).split("/")
+            parts = stem_of(path_key(name)).split("/")
             for ending in {parts[-1], "/".join(parts[-2:])}:
                 index.setdefault(ending, []).append(name)
         return index
 
     @cached_property
     def _folders(self) -> set[str]:
-        return {folded(folder) for folder in set(map(posixpath.dirname, self.images))}
+        return {path_key(folder) for folder in set(map(posixpath.dirname, self.images))}
 
     @cached_property
     def _folder_names(self) -> set[str]:
@@ -75,17 +75,17 @@ class Finder:
         return self._look_up(written, near, split) or self._look_up(unquote(written), near, split)
 
     def _look_up(self, written: str, near: str, split: str) -> str | None:
-        *folders, file = folded(written).split("/")
+        *folders, file = path_key(written).split("/")
         # Where the folder that is meant exists, a file of the same name in another is a different image.
         ending = f"{folders[-1]}/{file}" if folders and folders[-1] in self._folder_names else file
         ranked = []
         for name in self._by_ending.get(stem_of(ending), ()):
-            folder, its_file = posixpath.split(folded(name))
+            folder, its_file = posixpath.split(path_key(name))
             parts, its_split = folder.split("/"), _split_of_folder(folder)
             shared = _common_start(folders[::-1], parts[::-1])
             if not shared and split in self._splits and its_split not in (split, "all"):
                 continue  # and so is one in another split
-            closeness = _common_start(folded(near).split("/"), parts)
+            closeness = _common_start(path_key(near).split("/"), parts)
             among_images = any(part.endswith("images") for part in parts)
             exact = posixpath.basename(name) == posixpath.basename(written)
             ranked.append(((shared, its_file == file, its_split == split, closeness, among_images, exact), name))

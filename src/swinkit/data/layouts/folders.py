@@ -1,4 +1,4 @@
-"""Data sets laid out as one folder a class, with or without a folder for each split above them."""
+"""Data sets laid out as one folder per class, with or without a folder for each split above them."""
 # Paths stay strings here, since a million Path objects would be slow.
 # ruff: noqa: PTH118
 
@@ -21,10 +21,10 @@ def read_folders(path: str) -> Dataset:
         loose, classes = list_folder(folder)
         if loose and (classes or split != "all"):
             log.warning(f"{folder}: {len(loose):,} of its images lie outside any class folder and are left out.")
-        above = frozenset(map(os.path.realpath, (root, folder)))
+        ancestors = frozenset(map(os.path.realpath, (root, folder)))
         for name in classes:
             class_folder, image = os.path.join(folder, name), None
-            for image in walk(class_folder, above):
+            for image in walk(class_folder, ancestors):
                 collector.add(image[skip:].replace(os.sep, "/"), (name,), split)
             if image is None:
                 log.warning(f"{class_folder} holds no images.")
@@ -47,15 +47,15 @@ def _unwrap(folder: str) -> str:
     return folder
 
 
-def _undoubled(folder: str) -> str:
+def _unwrap_split(folder: str) -> str:
     """An archive of one split unpacks to train/train/."""
     name = os.path.split(folder)[1]
     inner = os.path.join(folder, name)
     return inner if _subfolders(folder) == [name] and _subfolders(inner) else folder
 
 
-def _splits_by_a_word(folders: dict[str, str]) -> dict[str, str]:
-    """Such as training_set and test_set. They must share classes, which bullet_train and test_tube would not."""
+def _splits_named_in_part(folders: dict[str, str]) -> dict[str, str]:
+    """Folders such as training_set and test_set. They must share classes, which bullet_train and test_tube do not."""
     found = {}
     for name in folders:
         splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
@@ -67,13 +67,13 @@ def _splits_by_a_word(folders: dict[str, str]) -> dict[str, str]:
 
 def _split_folders(root: str) -> list[tuple[str, str]]:
     """The folders that hold class folders, each with its split. A class may be called "train", as a vehicle is."""
-    folders = {name: _undoubled(os.path.join(root, name)) for name in list_folder(root)[1]}
+    folders = {name: _unwrap_split(os.path.join(root, name)) for name in list_folder(root)[1]}
     subfolders = {name: _subfolders(folder) for name, folder in folders.items()}
     named = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
-    if len(named) < 2 and len(set((worded := _splits_by_a_word(folders)).values())) > 1:
-        if len(set(worded.values())) < len(worded):
-            raise SwinkitError(f"{root} holds {', '.join(worded)}. Rename those to use as train, val and test.")
-        named |= worded
+    if len(named) < 2 and len(set((partly_named := _splits_named_in_part(folders)).values())) > 1:
+        if len(set(partly_named.values())) < len(partly_named):
+            raise SwinkitError(f"{root} holds {', '.join(partly_named)}. Rename those to use as train, val and test.")
+        named |= partly_named
     others = [name for name in subfolders if name not in named and next(walk(os.path.join(root, name)), None)]
     if others and len(named) < 2 and not any(subfolders[name] for name in named):
         for name, inner in subfolders.items():

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import posixpath
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +12,30 @@ from typing import Any, NamedTuple
 from swinkit._errors import SwinkitError
 from swinkit._progress import with_progress
 from swinkit.data.objects import rle
-from swinkit.data.objects.builder import Box, Builder, Id, blame, flag, number, shown, stated_size, upright_box
-from swinkit.data.objects.layout import MAX_JSON_BYTES, coco_files, read_bytes, split_of
+from swinkit.data.objects.builder import (
+    Box,
+    Builder,
+    Id,
+    enclosing_box,
+    locate_errors,
+    parse_flag,
+    parse_number,
+    short_repr,
+    stated_size,
+)
+from swinkit.data.objects.search import candidate_files, read_chunks, read_head, split_of
+from swinkit.data.samples import SPLIT_NAMES
+from swinkit.data.text import read_text
 
 log = logging.getLogger("swinkit")
 
+NAME, SUFFIX = "COCO", ".json"
+ENTRY_SUFFIXES: tuple[str, ...] = (".json",)
+MAX_JSON_BYTES = 4 * 2**30
+
+_FILE_NAME = re.compile("|".join([*SPLIT_NAMES, "instances.*", r".*\.coco"]), re.I)
+_KEY = re.compile(rb'"(images|annotations|categories|file_name|image_id|category_id)"\s*:')
+_OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info", "labels_")
 _BACKGROUND = ("background", "_background_", "__background__")
 
 
@@ -28,22 +48,43 @@ class _Annotation(NamedTuple):
     box: Box | None
     area: float
     crowd: bool
-    brushed: bool  # marked as a crowd only because that is how CVAT marks run lengths
+    cvat_painted: bool  # marked as a crowd only because CVAT marks every painted mask so
     mask: bytes
     mask_size: tuple[int, int] | None
 
 
-def read_coco(path: Path, builder: Builder) -> None:
+def recognises(file: Path) -> bool:
+    """Some classification sets describe their class folders in COCO's form, but with no boxes."""
+    chunks = read_chunks(file, 2**22)
+    return _has_coco_keys(file) and any(b'"bbox"' in chunk or b'"segmentation"' in chunk for chunk in chunks)
+
+
+def read(path: Path, builder: Builder) -> None:
     if not path.is_dir():
         _read_file(path, "all", builder, {})
         return
-    files = {file: split_of(builder.finder.name_of(file)) for file in coco_files(builder.root)}
+    files = {file: split_of(builder.finder.name_of(file)) for file in _find_files(builder.root)}
     listed_in: dict[tuple[str, str], Path] = {}
-    for file, split in sorted(files.items(), key=lambda item: item[1] != "train"):  # which sets the classes' order
+    for file, split in sorted(files.items(), key=lambda item: item[1] != "train"):  # train sets the class order
         if split == "all" and set(files.values()) != {"all"}:
-            builder.note("Files that are not named for train, val or test are left out", file)
+            builder.warn_once("Files that are not named for train, val or test are left out", file)
         else:
             _read_file(file, split, builder, listed_in)
+
+
+def _has_coco_keys(file: Path) -> bool:
+    head = read_head(file, 2**20)
+    return bool(re.match(rb"[^\[{]*{", head)) and len(set(_KEY.findall(head))) > 1
+
+
+def _find_files(root: Path) -> list[Path]:
+    """COCO's own download has captions and keypoints beside the instances. A damaged file is known by its name."""
+    files = [
+        folder / name for folder, names in candidate_files(root) for name in names if name.lower().endswith(SUFFIX)
+    ]
+    if any(file.name.startswith("instances") for file in files):
+        files = [file for file in files if not file.name.startswith(_OTHER_TASKS)]
+    return [file for file in files if _FILE_NAME.fullmatch(file.stem) or _has_coco_keys(file)]
 
 
 def _read_file(file: Path, split: str, builder: Builder, listed_in: dict[tuple[str, str], Path]) -> None:
@@ -57,13 +98,13 @@ def _read_file(file: Path, split: str, builder: Builder, listed_in: dict[tuple[s
         return
     for index, entry in enumerate(entries):
         if not isinstance(entry, _Annotation):
-            with blame(file, _entry("annotation", index, entry)):
-                entries[index] = _annotation(entry)
+            with locate_errors(file, _describe_entry("annotation", index, entry)):
+                entries[index] = _parse_annotation(entry)
     labels = _add_classes(file, categories, {str(entry.category) for entry in entries}, builder)
     rows: dict[str, int] = {}
     for index, (image, name) in enumerate(zip(with_progress(images, len(images), "Reading"), names, strict=True)):
-        with blame(file, where := _entry("image", index, image)):
-            if str(id := _id(image.get("id"), "id")) in rows:
+        with locate_errors(file, where := _describe_entry("image", index, image)):
+            if str(id := _parse_id(image.get("id"), "id")) in rows:
                 raise ValueError("another image has the same id")
             if name is None:
                 name = image["file_name"].replace("\\", "/")
@@ -74,19 +115,14 @@ def _read_file(file: Path, split: str, builder: Builder, listed_in: dict[tuple[s
     if len(entries) > 1 and all(entry.box and 0 < max(entry.box) <= 1.5 for entry in entries):
         raise SwinkitError(f"{file}: its boxes are fractions of the image. COCO's are x, y, width, height in pixels.")
     for index, entry in enumerate(entries):
-        with blame(file, where := _entry("annotation", index, entry)):
+        with locate_errors(file, where := _describe_entry("annotation", index, entry)):
             _add_object(entry, rows, labels, builder, f"{file}, {where}")
         entries[index] = None
 
 
 def _parse(file: Path) -> list[list[Any]]:
     try:
-        content = read_bytes(file, MAX_JSON_BYTES)
-        text = content.decode(json.detect_encoding(content))
-        del content
-        document = json.loads(text, object_hook=_compact)
-    except UnicodeDecodeError:
-        raise SwinkitError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        document = json.loads(read_text(file, MAX_JSON_BYTES), object_hook=_compact)
     except (ValueError, RecursionError) as error:
         raise SwinkitError(f"{file} is not valid JSON: {error}.") from None
     if isinstance(document, dict):
@@ -98,33 +134,37 @@ def _parse(file: Path) -> list[list[Any]]:
 
 
 def _compact(entry: dict[str, Any]) -> Any:
-    """An annotation that is wrong stays as it is, to be reported once its place in the file is known."""
+    """A faulty annotation stays a dict, and is reported later, when its position in the file is known."""
     try:
-        return _annotation(entry) if "category_id" in entry and "file_name" not in entry else entry
+        return _parse_annotation(entry) if "category_id" in entry and "file_name" not in entry else entry
     except ValueError:
         return entry
 
 
-def _annotation(entry: Any) -> _Annotation:
+def _parse_annotation(entry: Any) -> _Annotation:
     if not isinstance(entry, dict):
-        raise ValueError(f"it is {shown(entry)}, not an object")
-    image, category = _id(entry.get("image_id"), "image_id"), _id(entry.get("category_id"), "category_id")
+        raise ValueError(f"it is {short_repr(entry)}, not an object")
+    image, category = _parse_id(entry.get("image_id"), "image_id"), _parse_id(entry.get("category_id"), "category_id")
     attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
-    mask, mask_size = _mask(entry.get("segmentation"))
+    mask, mask_size = _parse_mask(entry.get("segmentation"))
     box, bbox = None, entry.get("bbox")
     if isinstance(bbox, list) and len(bbox) == 4:
-        left, top, width, height = (number(value, "bbox") for value in bbox)
-        box = upright_box(left, top, width, height, 0 if mask else number(attributes.get("rotation") or 0, "rotation"))
+        left, top, width, height = (parse_number(value, "bbox") for value in bbox)
+        box = enclosing_box(
+            left, top, width, height, 0 if mask else parse_number(attributes.get("rotation") or 0, "rotation")
+        )
     elif bbox or not mask:
-        raise ValueError(f"its bbox is {shown(bbox)}, not [x, y, width, height]" if bbox else "it has no bbox")
-    crowd = flag(entry.get("iscrowd"), "iscrowd")
-    brushed = crowd and bool(mask_size) and "occluded" in attributes and not attributes.get("is_crowd")
-    area = number(entry.get("area") or 0, "area")
-    return _Annotation(entry.get("id"), image, category, box, area, crowd and not brushed, brushed, mask, mask_size)
+        raise ValueError(f"its bbox is {short_repr(bbox)}, not [x, y, width, height]" if bbox else "it has no bbox")
+    crowd = parse_flag(entry.get("iscrowd"), "iscrowd")
+    cvat_painted = crowd and bool(mask_size) and "occluded" in attributes and not attributes.get("is_crowd")
+    area = parse_number(entry.get("area") or 0, "area")
+    return _Annotation(
+        entry.get("id"), image, category, box, area, crowd and not cvat_painted, cvat_painted, mask, mask_size
+    )
 
 
-def _mask(segmentation: Any) -> tuple[bytes, tuple[int, int] | None]:
-    """Packed, with the size that run lengths state."""
+def _parse_mask(segmentation: Any) -> tuple[bytes, tuple[int, int] | None]:
+    """The packed mask, and its stated size if it is run-length encoded."""
     if not segmentation:
         return b"", None
     if isinstance(segmentation, list):
@@ -135,17 +175,19 @@ def _mask(segmentation: Any) -> tuple[bytes, tuple[int, int] | None]:
     raise ValueError("its segmentation is neither a list of polygons nor a size with counts")
 
 
-def _id(value: Any, what: str) -> Id:
+def _parse_id(value: Any, what: str) -> Id:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if type(value) is int or (isinstance(value, str) and len(value) <= 255):
         return value
-    raise ValueError(f"it has no {what}" if value is None else f"its {what} is {shown(value)}, not a number or a name")
+    raise ValueError(
+        f"it has no {what}" if value is None else f"its {what} is {short_repr(value)}, not a number or a name"
+    )
 
 
-def _entry(kind: str, index: int, entry: Any) -> str:
+def _describe_entry(kind: str, index: int, entry: Any) -> str:
     id = entry.get("id") if isinstance(entry, dict) else getattr(entry, "id", None)
-    return f"{kind} number {index + 1}" if id is None else f"{kind} id {shown(id)}"
+    return f"{kind} number {index + 1}" if id is None else f"{kind} id {short_repr(id)}"
 
 
 def _find_images(file: Path, images: list[Any], builder: Builder) -> list[str | None]:
@@ -157,7 +199,7 @@ def _find_images(file: Path, images: list[Any], builder: Builder) -> list[str | 
     )
     names = []
     for index, image in enumerate(images):
-        with blame(file, _entry("image", index, image)):
+        with locate_errors(file, _describe_entry("image", index, image)):
             if not isinstance(image, dict) or not isinstance(image.get("file_name"), str) or not image["file_name"]:
                 raise ValueError("it has no file_name")
             os.fsencode(image["file_name"])  # refuses what no file can be called
@@ -169,10 +211,10 @@ def _add_classes(file: Path, categories: list[Any], used: set[str], builder: Bui
     """Labels by category id. Classes are matched by name, since each file may number them in its own way."""
     by_id: dict[str, tuple[Id, dict[str, Any]]] = {}
     for index, category in enumerate(categories):
-        with blame(file, _entry("category", index, category)):
-            id = _id(category.get("id") if isinstance(category, dict) else None, "id")
+        with locate_errors(file, _describe_entry("category", index, category)):
+            id = _parse_id(category.get("id") if isinstance(category, dict) else None, "id")
             if (first := by_id.setdefault(str(id), (id, category))[1]).get("name") != category.get("name"):
-                raise ValueError(f"it is both {shown(first.get('name'))} and {shown(category.get('name'))}")
+                raise ValueError(f"it is both {short_repr(first.get('name'))} and {short_repr(category.get('name'))}")
     children = Counter(str(category.get("supercategory")) for _, category in by_id.values())
     labels: dict[str, int] = {}
     ids: dict[int, Id] = {}
@@ -181,7 +223,7 @@ def _add_classes(file: Path, categories: list[Any], used: set[str], builder: Bui
         name = str(category.get("name"))
         is_parent = children[name] > 0 and category.get("supercategory") != name
         if key in used or not (is_parent or name.lower() in _BACKGROUND):
-            with blame(file, f"category id {shown(id)}"):
+            with locate_errors(file, f"category id {short_repr(id)}"):
                 labels[key] = builder.label(category.get("name"))
             if key in used or labels[key] not in ids:
                 ids[labels[key]] = id
@@ -199,7 +241,9 @@ def _add_object(entry: _Annotation, rows: dict[str, int], labels: dict[str, int]
         return
     if entry.mask_size and entry.mask_size != size:
         raise ValueError(f"its mask is {entry.mask_size[1]} x {entry.mask_size[0]}, and its image {width} x {height}")
-    if entry.brushed:
-        builder.note("Masks that CVAT marked as crowds, as it does all painted ones, are read as single objects", where)
+    if entry.cvat_painted:
+        builder.warn_once(
+            "Masks that CVAT marked as crowds, as it does all painted ones, are read as single objects", where
+        )
     box = entry.box or rle.box_of(rle.unpack(entry.mask, size))
     builder.add_object(row, label, box, where, mask=entry.mask, area=entry.area, crowd=entry.crowd)

@@ -12,6 +12,7 @@ from typing import TextIO
 
 from swinkit._errors import SwinkitError, suggest
 from swinkit.data.samples import SPLIT_NAMES, Collector, Dataset, class_key
+from swinkit.data.text import header_key, open_text
 
 log = logging.getLogger("swinkit")
 
@@ -22,16 +23,13 @@ _COLUMNS = {  # the headers of each column, in order of preference, with no case
     "split": ("split", "subset", "set"),
     "group": ("group", "groupid"),
 }
-_MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
+_MISSING_MARKERS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
 _HEADER_WITHIN = 50  # lines
 
 
 def read_table(path: str) -> Dataset:
-    try:
-        with Path(path).open(encoding="utf-8-sig", newline="") as file:
-            return _read_rows(path, file)
-    except UnicodeDecodeError:
-        raise SwinkitError(f"{path} is not UTF-8 text. Give a folder, or a table saved as 'CSV UTF-8'.") from None
+    with open_text(Path(path), "Give a folder, or a table saved as 'CSV UTF-8'.") as file:
+        return _read_rows(path, file)
 
 
 def _find_header(path: str, file: TextIO) -> tuple[int, str, list[str], dict[str, int]]:
@@ -39,7 +37,7 @@ def _find_header(path: str, file: TextIO) -> tuple[int, str, list[str], dict[str
     for number, line in enumerate(islice(file, _HEADER_WITHIN), 1):
         for separator in ",;\t|":
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
-            keys = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
+            keys = [header_key(cell) for cell in cells]
             found = {role: next((name for name in names if name in keys), None) for role, names in _COLUMNS.items()}
             if found["path"] and found["label"]:
                 for name in found.values():
@@ -54,9 +52,9 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
     header = [cell.strip() for cell in header]
     if unused := [name for index, name in enumerate(header) if name and index not in columns.values()]:
         log.info(f"{path}: these columns are not used: {', '.join(unused)}.")
-    # A class's name may hold a comma, so commas part labels only under a header in the plural.
+    # A class's name may hold a comma, so commas separate labels only under a header in the plural.
     plural = header[columns["label"]].lower() in _PLURALS
-    between_labels = re.compile("[;|,]" if plural else "[;|]")
+    label_separator = re.compile("[;|,]" if plural else "[;|]")
     collector, lines = Collector(os.path.split(path)[0]), array("i")
     rows = csv.reader(file, delimiter=separator, skipinitialspace=True)
     line = header_line + 1
@@ -64,12 +62,12 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
         for row in rows:
             cells = [cell.rstrip("\0").strip() for cell in row]
             if any(cells) and cells != header:
-                _check_shape(cells, header, separator, columns)
+                _check_cells(cells, header, separator, columns)
                 cells += [""] * (len(header) - len(cells))
-                _add_row(collector, {role: cells[index] for role, index in columns.items()}, between_labels)
+                _add_row(collector, {role: cells[index] for role, index in columns.items()}, label_separator)
                 lines.append(line)
             line = header_line + rows.line_num + 1
-    except UnicodeDecodeError:
+    except UnicodeDecodeError:  # a ValueError, but `open_text` reports it
         raise
     except (ValueError, csv.Error) as error:
         raise SwinkitError(f"{path}, line {line}: {error}") from None
@@ -81,18 +79,18 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
             "one group, and a group in one split. Change one of the lines."
         )
     data = collector.finish(path)
-    _point_out_doubts(data, plural)
+    _check_labels(data, plural)
     return data
 
 
-def _point_out_doubts(data: Dataset, plural: bool) -> None:
+def _check_labels(data: Dataset, plural: bool) -> None:
     known = set(data.classes)
     if data.multi_label and known == {"0", "1"}:
         raise SwinkitError(
             f"{data.path} has only 0 and 1 for labels, several to an image, as if each marked a class absent or "
             'present. Write the names of those that apply, as in "cat;dog".'
         )
-    for name in sorted(known & _MISSING):
+    for name in sorted(known & _MISSING_MARKERS):
         log.warning(f"{data.path}: {name!r} is read as a class. If it marks a missing label, leave those cells empty.")
     for name in data.classes:
         if "," in name or (plural and not data.multi_label and " " in name and known.intersection(name.split())):
@@ -106,17 +104,17 @@ def _point_out_doubts(data: Dataset, plural: bool) -> None:
         )
 
 
-def _check_shape(cells: list[str], header: list[str], separator: str, columns: dict[str, int]) -> None:
+def _check_cells(cells: list[str], header: list[str], separator: str, columns: dict[str, int]) -> None:
     for index, cell in enumerate(cells):
         if cell and index and not (index < len(header) and header[index]):  # pandas leaves the first one unnamed
             raise ValueError('a cell has no header. Put several labels in one cell, as in "cat;dog".')
-        if "\n" in cell or "\r" in cell:  # a note may do that, unless its later lines look like rows
+        if "\n" in cell or "\r" in cell:  # fine in a free-text column, unless its later lines look like rows
             swallowed = any(line.count(separator) >= len(header) - 1 for line in cell.splitlines()[1:])
             if swallowed or index in columns.values():
                 raise ValueError("a cell runs over several lines. Is a quotation mark left open?")
 
 
-def _add_row(collector: Collector, cells: dict[str, str], between_labels: re.Pattern[str]) -> None:
+def _add_row(collector: Collector, cells: dict[str, str], label_separator: re.Pattern[str]) -> None:
     if not cells["path"]:
         raise ValueError("the path is empty.")
     split = SPLIT_NAMES.get(cells["split"].lower()) if "split" in cells else "all"
@@ -130,12 +128,12 @@ def _add_row(collector: Collector, cells: dict[str, str], between_labels: re.Pat
         numbers = re.fullmatch(r"\[[\d.\s]*\]", text)
         labels = [label.strip() for label in quoted or text[1:-1].split(None if numbers else ",")]
     else:
-        labels = [label.strip() for label in between_labels.split(text)]
+        labels = [label.strip() for label in label_separator.split(text)]
     name = posixpath.normpath(cells["path"].replace("\\", "/"))
-    group = class_key(_plain_number(cells.get("group", "")))
-    collector.add(name, [_plain_number(label) for label in labels if label], split, group)
+    group = class_key(_strip_decimal_zero(cells.get("group", "")))
+    collector.add(name, [_strip_decimal_zero(label) for label in labels if label], split, group)
 
 
-def _plain_number(text: str) -> str:
+def _strip_decimal_zero(text: str) -> str:
     """A column of whole numbers with a gap in it is often saved as 1.0, 2.0."""
     return text.partition(".")[0] if re.fullmatch(r"\d+\.0?", text) else text

@@ -112,5 +112,5 @@ def test_mistakes_are_named(read, text, message):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_other_encodings_are_refused(read, encoding):
-    with pytest.raises(SwinkitError, match="UTF-8"):
+    with pytest.raises(SwinkitError, match=r"data\.csv is not UTF-8 text: it has the byte 0x(e9|ff), .*CSV UTF-8"):
         read("path,label\na,café\n", encoding)

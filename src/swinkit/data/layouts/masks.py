@@ -1,4 +1,4 @@
-"""Finding each image's mask, by names alone."""
+"""Data sets of images beside masks, paired by their names alone."""
 
 import logging
 import os
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from swinkit._errors import SwinkitError
 from swinkit.data.files import list_folder, walk
 from swinkit.data.samples import SPLIT_NAMES
+from swinkit.data.text import read_lines
 
 log = logging.getLogger("swinkit")
 
@@ -30,14 +31,14 @@ class Pair(NamedTuple):
 
 
 class _Folders(NamedTuple):
-    split: str  # empty for a folder among the splits that names none
+    split: str  # empty for a folder that lies beside the splits but is not named as one
     images: Path
     masks: Path | None
 
 
 def holds_masks(path: str) -> bool:
     try:
-        return Path(path).is_dir() and any(part.masks for part in _find(_unwrap(Path(path))))
+        return Path(path).is_dir() and any(part.masks for part in _find_folders(_unwrap(Path(path))))
     except OSError:
         return False
 
@@ -45,7 +46,7 @@ def holds_masks(path: str) -> bool:
 def list_pairs(path: str) -> tuple[Path, list[Pair]]:
     """The data's own folder, and its images in a fixed order."""
     root = _unwrap(Path(path))
-    parts = _find(root) if root.is_dir() else []
+    parts = _find_folders(root) if root.is_dir() else []
     if not any(part.masks for part in parts):
         raise SwinkitError(
             f"{path} holds no images with masks. Lay it out as images/train beside masks/train, "
@@ -58,9 +59,9 @@ def list_pairs(path: str) -> tuple[Path, list[Pair]]:
         elif masks is None:
             log.warning(f"{images} has no folder of masks, and is left out.")
         elif masks.name.lower().startswith("segmentationclass") and split == "all":
-            pairs += _by_image_sets(root, images, list(_paired(split, images, masks)))
+            pairs += _split_by_image_sets(root, images, list(_pair_by_name(split, images, masks)))
         else:
-            pairs += _paired(split, images, masks)
+            pairs += _pair_by_name(split, images, masks)
     return root, pairs
 
 
@@ -78,30 +79,34 @@ def _subfolders(folder: Path) -> dict[str, Path]:
     return {re.sub(r"[-_. ]", "", name.lower()): folder / name for name in list_folder(str(folder))[1]}
 
 
-def _first(folders: dict[str, Path], names: tuple[str, ...], split: str = "") -> Path | None:
+def _first_with_images(folders: dict[str, Path], names: tuple[str, ...], split: str = "") -> Path | None:
     """The first folder that has one of these names, with the split's before or after it, and holds images."""
     found = (folders.get(key) for name in names for key in (split + name, name + split))
     return next((folder for folder in found if folder and next(walk(str(folder)), None)), None)
 
 
-def _find(root: Path) -> list[_Folders]:
+def _find_folders(root: Path) -> list[_Folders]:
     folders, parts = _subfolders(root), []
-    if (images := _first(folders, _IMAGES)) and (masks := _first(folders, _MASKS)):
-        return _split_below(images, masks)
+    if (images := _first_with_images(folders, _IMAGES)) and (masks := _first_with_images(folders, _MASKS)):
+        return _splits_inside(images, masks)
     for word, split in SPLIT_NAMES.items():
-        if images := _first(folders, _IMAGES, word):
-            parts.append(_Folders(split, images, _first(folders, _MASKS, word)))
+        if images := _first_with_images(folders, _IMAGES, word):
+            parts.append(_Folders(split, images, _first_with_images(folders, _MASKS, word)))
         elif folder := folders.get(word):
             inner = _subfolders(folder)
-            if images := _first(inner, _IMAGES):
-                parts.append(_Folders(split, images, _first(inner, _MASKS)))
+            if images := _first_with_images(inner, _IMAGES):
+                parts.append(_Folders(split, images, _first_with_images(inner, _MASKS)))
             elif loose := list_folder(str(folder))[0]:
-                masks = folder if any(map(_is_marked, loose)) else _first(folders, (*_MASKS, "annot"), word)
+                masks = (
+                    folder
+                    if any(map(_has_mask_ending, loose))
+                    else _first_with_images(folders, (*_MASKS, "annot"), word)
+                )
                 parts.append(_Folders(split, folder, masks))
     return parts
 
 
-def _split_below(images: Path, masks: Path) -> list[_Folders]:
+def _splits_inside(images: Path, masks: Path) -> list[_Folders]:
     inner = _subfolders(images)
     if not inner.keys() & SPLIT_NAMES.keys():
         return [_Folders("all", images, masks)]
@@ -114,27 +119,27 @@ def _split_below(images: Path, masks: Path) -> list[_Folders]:
     ]
 
 
-def _is_marked(path: str) -> bool:
-    """Among the images, a mask is told by its ending."""
+def _has_mask_ending(path: str) -> bool:
+    """Where masks lie in the same folder as their images, only this ending marks them."""
     return Path(path).stem.lower().endswith("_mask")
 
 
-def _key(path: str, folder: Path) -> str:
+def _pairing_key(path: str, folder: Path) -> str:
     """What an image's name and its mask's share: the path below the folder, in any case, with no extension."""
     name = path[len(str(folder)) + 1 :].replace(os.sep, "/")
     return unicodedata.normalize("NFC", name.rpartition(".")[0]).casefold()
 
 
-def _paired(split: str, images: Path, masks: Path) -> Iterator[Pair]:
-    """An equal name comes first. Failing that, a word such as _mask and the image's extension are passed over."""
+def _pair_by_name(split: str, images: Path, masks: Path) -> Iterator[Pair]:
+    """An equal name is preferred. Otherwise affixes such as _mask, and the image's extension, are ignored."""
     image_paths, mask_paths = list(walk(str(images))), list(walk(str(masks)))
     if images == masks:
-        image_paths = [path for path in image_paths if not _is_marked(path)]
-        mask_paths = list(filter(_is_marked, mask_paths))
-    keys = [_key(path, images) for path in image_paths]
+        image_paths = [path for path in image_paths if not _has_mask_ending(path)]
+        mask_paths = list(filter(_has_mask_ending, mask_paths))
+    keys = [_pairing_key(path, images) for path in image_paths]
     taken, exact, loose = set(keys), defaultdict(list), defaultdict(list)
     for path in mask_paths:
-        key = _key(path, masks)
+        key = _pairing_key(path, masks)
         if key in taken:
             exact[key].append(path)
         else:
@@ -152,24 +157,26 @@ def _paired(split: str, images: Path, masks: Path) -> Iterator[Pair]:
             raise SwinkitError(f"{found[0]} could be the mask of {owners[found[0]]} or of {path}. Rename one.")
         yield Pair(split, path, found[0] if found else None)
     is_shared = masks.parent == images.parent.parent  # one folder of masks for all splits
-    if (spare := [path for path in mask_paths if path not in owners]) and owners and not is_shared:
-        log.warning(f"No image goes with {spare[0]}{f', nor with {len(spare) - 1:,} more masks' * (len(spare) > 1)}.")
+    if (unpaired := [path for path in mask_paths if path not in owners]) and owners and not is_shared:
+        log.warning(
+            f"No image goes with {unpaired[0]}{f', nor with {len(unpaired) - 1:,} more masks' * (len(unpaired) > 1)}."
+        )
 
 
-def _by_image_sets(root: Path, images: Path, pairs: list[Pair]) -> list[Pair]:
+def _split_by_image_sets(root: Path, images: Path, pairs: list[Pair]) -> list[Pair]:
     """Pascal VOC lists the images of each split, and has many more that are labelled only with boxes."""
     sets = _subfolders(root).get("imagesets")
     folder = sets and _subfolders(sets).get("segmentation")
     lists = [path for path in sorted(folder.iterdir()) if path.stem.lower() in SPLIT_NAMES] if folder else []
     if not lists:
-        if bare := [pair.image for pair in pairs if pair.mask is None]:
-            log.warning(f"{len(bare):,} images have no mask and are left out, such as {bare[0]}.")
+        if maskless := [pair.image for pair in pairs if pair.mask is None]:
+            log.warning(f"{len(maskless):,} images have no mask and are left out, such as {maskless[0]}.")
         return [pair for pair in pairs if pair.mask]
-    by_key = {_key(pair.image, images): pair for pair in pairs}
+    by_key = {_pairing_key(pair.image, images): pair for pair in pairs}
     chosen: dict[str, Pair] = {}
     for path in lists:
         split, listed = SPLIT_NAMES[path.stem.lower()], []
-        for line in filter(None, map(str.strip, path.read_text("utf-8-sig", "replace").splitlines())):
+        for line in filter(None, read_lines(path)):
             key = unicodedata.normalize("NFC", line).casefold()
             pair = by_key.get(key) or by_key.get(key.rpartition(".")[0]) or Pair(split, str(images / line), None)
             listed.append(pair._replace(split=split))

@@ -39,6 +39,13 @@ def test_an_xml_file_with_another_name_goes_by_its_filename(tmp_path):
     assert contents(read_objects(tmp_path)) == TRUTH
 
 
+@pytest.mark.parametrize("encoding", ["iso-8859-1", "utf-16"])
+def test_xml_is_read_in_the_encoding_that_it_declares(encoding, root):
+    text = f'<?xml version="1.0" encoding="{encoding}"?>' + TEXT.replace("cat", "café")
+    (root / "Annotations/a.xml").write_text(text, encoding)
+    assert "café" in read_objects(root).classes
+
+
 def test_difficult(root):
     text = TEXT.replace("cat</name>", "cat</name><difficult>1</difficult>")
     assert read(root, text).annotations.objects(0).difficult.tolist() == [True, False]

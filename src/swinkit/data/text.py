@@ -1,0 +1,44 @@
+"""Text files are UTF-8, with or without a byte order mark. Nothing is guessed, and no bad byte is replaced."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from swinkit._errors import SwinkitError
+
+MAX_BYTES = 256 * 2**20
+
+
+@contextmanager
+def open_text(path: Path, advice: str = "Save it as UTF-8.") -> Iterator[TextIO]:
+    """Line endings are left as they are, which the csv module needs."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        context = error.object[max(error.start - 20, 0) : error.end + 10]
+        cause = f"it has the byte {error.object[error.start]:#04x}, in {context!r}"
+        raise SwinkitError(f"{path} is not UTF-8 text: {cause}. {advice}") from None
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    check_file_size(path, limit)
+    with open_text(path) as file:
+        return file.read()
+
+
+def read_lines(path: Path) -> list[str]:
+    """Every line, blank ones too, stripped of surrounding spaces."""
+    return [line.strip() for line in read_text(path).splitlines()]
+
+
+def header_key(cell: str) -> str:
+    """A table's header without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", cell).lower()
+
+
+def check_file_size(path: Path, limit: int = MAX_BYTES) -> None:
+    if (size := path.stat().st_size) > limit:
+        raise SwinkitError(f"{path} takes {size / 2**20:,.0f} MiB, and the limit is {limit // 2**20:,} MiB.")
