@@ -1,4 +1,4 @@
-"""Random changes to training images: (C, H, W), uint8 or float from 0 to 1, with any number of bands.
+"""Augmentation of training images: (C, H, W), uint8 or float from 0 to 1, with any number of bands.
 
 Every draw comes from torch's global generator, which the training loop seeds for each image and each batch.
 """
@@ -15,7 +15,7 @@ from torchvision.transforms.v2 import functional as TF
 from swinkit.data.draws import below, uniform
 from swinkit.data.tensors import resized
 
-Change = Callable[[Tensor, float], Tensor]  # an image, and a strength from -1 to 1
+Operation = Callable[[Tensor, float], Tensor]  # an image, and a strength from -1 to 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Augmentation:
     size: tuple[int, int]
     interpolation: str
     crop_scale: float | None  # None keeps the whole image
-    crop_padding: int = 0  # pixels of black on each side, from which the size is cut again at random
+    crop_padding: int = 0  # pad with this many black pixels on each side, then crop back to the size at random
     magnitude: float  # of RandAugment, from 0 to 10
 
     def __call__(self, image: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class Augmentation:
         if self.crop_padding:
             down, right = (torch.randint(2 * self.crop_padding + 1, (2,)) - self.crop_padding).tolist()
             image = torch.nn.functional.pad(image, (right, -right, down, -down))
-        if self.kind in ("photo", "aerial") and below(2):  # with the turns, this gives vertical flips too
+        if self.kind in ("photo", "aerial") and below(2):  # with the rotations, this gives vertical flips too
             image = image.flip(2)
         if self.kind == "medical" and below(2):
             image = _tilt(image, uniform(-10, 10))
@@ -47,12 +47,12 @@ class Augmentation:
 
 
 def rand_augment(image: Tensor, magnitude: float, kind: str) -> Tensor:
-    """Two changes drawn at random, each made half of the time, at a magnitude that varies a little."""
-    changes = {"photo": _PHOTO, "aerial": _AERIAL}.get(kind, _TONE)
+    """Two random operations, each applied half of the time, at a magnitude that varies a little."""
+    operations = {"photo": _PHOTO, "aerial": _AERIAL}.get(kind, _TONE)
     for _ in range(2):
         if below(2):
             strength = min(max(magnitude + 0.5 * torch.randn(()).item(), 0), 10) / 10
-            image = changes[below(len(changes))](image, strength if below(2) else -strength)
+            image = operations[below(len(operations))](image, strength if below(2) else -strength)
     return image
 
 
@@ -81,11 +81,11 @@ def mix(images: Tensor, targets: Tensor, mixup: float, cutmix: float) -> tuple[T
     return images, targets.lerp(targets.roll(1, 0), share)
 
 
-def _random_crop(image: Tensor, least_area: float, aspect: float) -> Tensor:
-    """Part of the largest box of about this width over height that fits."""
+def _random_crop(image: Tensor, min_area: float, aspect: float) -> Tensor:
+    """At least `min_area` of the largest box that fits, whose width / height is `aspect` with some jitter."""
     height, width = image.shape[1:]
     aspect *= math.exp(uniform(-1, 1) * math.log(4 / 3))
-    rows = min(height, width / aspect) * math.sqrt(uniform(least_area, 1))
+    rows = min(height, width / aspect) * math.sqrt(uniform(min_area, 1))
     rows, columns = max(round(rows), 1), min(max(round(rows * aspect), 1), width)
     top, left = below(height - rows + 1), below(width - columns + 1)
     return image[:, top : top + rows, left : left + columns]
@@ -117,23 +117,23 @@ def _warp(
     return warped.clamp(0, 1)  # rounding can leave black just below 0, whose power is NaN
 
 
-def _scaled_from(base: Tensor | float, image: Tensor, strength: float) -> Tensor:
+def _blend(base: Tensor | float, image: Tensor, strength: float) -> Tensor:
     return (base + (image - base) * (1 + 0.9 * strength)).clamp(0, 1)
 
 
-def _bandwise(change: Callable[..., Tensor], image: Tensor, *args: float) -> Tensor:
+def _bandwise(operation: Callable[..., Tensor], image: Tensor, *args: float) -> Tensor:
     """torchvision takes one channel or three, so the bands go in as a batch of grey images."""
-    return change(image[:, None], *args)[:, 0]
+    return operation(image[:, None], *args)[:, 0]
 
 
-# Where values are measurements, one gentle curve serves all bands, and no part of the image is lost.
-_TONE: tuple[Change, ...] = (
-    lambda image, strength: _scaled_from(0.0, image, strength / 3),
-    lambda image, strength: _scaled_from(image.mean(), image, strength / 3),
+# Safe where pixel values are measurements: mild, the same for all bands, and with no cropping.
+_TONE: tuple[Operation, ...] = (
+    lambda image, strength: _blend(0.0, image, strength / 3),
+    lambda image, strength: _blend(image.mean(), image, strength / 3),
     lambda image, strength: image ** (1.5**strength),
     lambda image, strength: _bandwise(TF.adjust_sharpness, image, 1 + 0.9 * strength),
 )
-_GEOMETRY: tuple[Change, ...] = (
+_GEOMETRY: tuple[Operation, ...] = (
     lambda image, strength: _warp(image, angle=30 * strength),
     lambda image, strength: _warp(image, shear=(0.3 * strength, 0)),
     lambda image, strength: _warp(image, shear=(0, 0.3 * strength)),
@@ -141,11 +141,11 @@ _GEOMETRY: tuple[Change, ...] = (
     lambda image, strength: _warp(image, shift=(0, 0.45 * strength)),
 )
 _AERIAL = _TONE + _GEOMETRY
-_PHOTO: tuple[Change, ...] = (
+_PHOTO: tuple[Operation, ...] = (
     *_GEOMETRY,
-    lambda image, strength: _scaled_from(0.0, image, strength),  # brightness
-    lambda image, strength: _scaled_from(image.mean(), image, strength),  # contrast
-    lambda image, strength: _scaled_from(image.mean(0), image, strength),  # colour
+    lambda image, strength: _blend(0.0, image, strength),  # brightness
+    lambda image, strength: _blend(image.mean(), image, strength),  # contrast
+    lambda image, strength: _blend(image.mean(0), image, strength),  # colour
     lambda image, strength: _bandwise(TF.adjust_sharpness, image, 1 + 0.9 * strength),
     lambda image, strength: _bandwise(TF.autocontrast, image),
     lambda image, strength: _bandwise(TF.equalize, image),

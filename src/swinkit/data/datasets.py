@@ -12,6 +12,7 @@ import numpy as np
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
 from swinkit.data.files import at_home, report_os_errors
+from swinkit.data.images import SceneWindow, Source
 from swinkit.data.layouts.folders import read_folders
 from swinkit.data.layouts.table import read_table
 from swinkit.data.samples import Dataset, Samples
@@ -33,7 +34,7 @@ def read_dataset(path: str | os.PathLike[str]) -> Dataset:
 
 
 def usual_val_fraction(data: Dataset) -> float:
-    """A fifth, but no more images than a score needs: 2,500 fix it to a point, given enough of each class."""
+    """A fifth, capped at 2,500 images or 25 per class. That many give accuracy to about one percentage point."""
     images = len(data.splits.get("train") or data.splits.get("all") or ())
     return min(float(f"{max(2_500, 25 * len(data.classes)) / max(images, 1):.2g}"), 0.2)
 
@@ -48,10 +49,10 @@ def training_splits(data: D, *, val_fraction: float | None = None, seed: int = 0
     train = splits.pop("train", None) or splits.pop("all", None)
     if train is None:
         raise SwinkitError(f"{data.path} has no train split, only {' and '.join(splits)}.")
-    if len(data.classes) < 2 and not data.multi_label:
+    if len(data.classes) < 2 and not data.multi_label and train.values is None:
         raise SwinkitError(f"{data.path} has one class, {data.classes[0]!r}, and training needs two or more.")
     if "val" not in splits:
-        held = _stratified(train, val_fraction, seed)
+        held = _stratified_holdout(train, val_fraction, seed)
         if not held.any():
             raise SwinkitError(f"{data.path} has too few images or groups to hold any out. Add some, or a val split.")
         train, splits = train.select(~held), {"val": train.select(held), **splits}
@@ -66,11 +67,11 @@ def some_of(names: list[str]) -> str:
     return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
-def _stratified(samples: Samples, fraction: float, seed: int) -> np.ndarray:
-    """A mask of about `fraction` of each class, in whole groups. It does not depend on the order of the samples.
+def _stratified_holdout(samples: Samples, fraction: float, seed: int) -> np.ndarray:
+    """A boolean mask of about `fraction` of each class, in whole groups, whatever the order of the samples.
 
-    The rarest class chooses first. Each takes the groups that are still free, in a random order, until it has its
-    share. Where it can, it puts at least one group on each side, and training comes first.
+    Classes are handled from the rarest up. Each holds out undecided groups, in a random order, until it has its
+    share. A class gets at least one group in each split if it can; a class with one group trains on it.
     """
     distinct, group_of = np.unique(samples.groups, return_inverse=True)
     group_of = np.random.default_rng(seed % 2**64).permutation(len(distinct))[group_of]
@@ -83,9 +84,9 @@ def _stratified(samples: Samples, fraction: float, seed: int) -> np.ndarray:
 
     held, decided = np.zeros((2, len(distinct)), bool)
     for groups, counts in sorted(members, key=lambda member: len(member[0])):
-        free, already = ~decided[groups], counts[held[groups]].sum()
-        take = int((counts[free].cumsum() - counts[free] / 2 <= fraction * counts.sum() - already).sum())
-        if not already:
+        free, held_count = ~decided[groups], counts[held[groups]].sum()
+        take = int((counts[free].cumsum() - counts[free] / 2 <= fraction * counts.sum() - held_count).sum())
+        if not held_count:
             take = max(take, 1)
         if held[groups[~free]].all():
             take = min(take, max(int(free.sum()) - 1, 0))
@@ -96,13 +97,13 @@ def _stratified(samples: Samples, fraction: float, seed: int) -> np.ndarray:
 
 def save_held_out(samples: Samples, run: Path) -> None:
     """Record the images that a run holds out, so that `eval` finds them after the data has moved or grown."""
-    sizes = {samples.name(index): _file_size(path) for index, path in enumerate(samples)}
+    sizes = {samples.name(index): _file_size(source) for index, source in enumerate(samples)}
     with atomic_path(run / HELD_OUT, overwrite=True) as draft:
         draft.write_text(json.dumps({"format": 1, "sizes": sizes}, indent=0), encoding="utf-8")
 
 
 def find_held_out(samples: Samples, run: Path) -> np.ndarray | None:
-    """A mask of the samples that the run held out; None if most of what it held out is not among them.
+    """A boolean mask of the samples that the run held out; None if most of what it held out is not among them.
 
     Names alone would confuse two data sets whose files are numbered alike, so the sizes must match too.
     """
@@ -116,9 +117,10 @@ def find_held_out(samples: Samples, run: Path) -> np.ndarray | None:
     return named if same > len(sizes) / 2 else None
 
 
-def _file_size(path: str) -> int | None:
+def _file_size(source: Source) -> int | None:
+    path = source.path if isinstance(source, SceneWindow) else source
     try:
-        return Path(path).stat().st_size
+        return Path(path).stat().st_size if isinstance(path, str) else None
     except (OSError, ValueError):
         return None
 

@@ -16,7 +16,7 @@ _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system vo
 
 
 def at_home(path: str | os.PathLike[str]) -> str:
-    """With a leading ~ expanded. Path's own method raises on a name such as ~1.jpg."""
+    """Expand a leading ~. Unlike Path.expanduser, this does not raise on a name such as ~1.jpg."""
     return os.path.expanduser(path)
 
 
@@ -42,7 +42,7 @@ def list_folder(folder: str) -> tuple[list[str], list[str]]:
             name = entry.name.lower()
             if name.startswith(".") or name in _SYSTEM_NAMES:
                 continue
-            # A link that leads nowhere is kept, so that reading it reports it. Unlike the entry, isdir never raises.
+            # A broken link is kept, so that reading it reports the error. Unlike entry.is_dir, isdir never raises.
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 folders.append(entry.name)
             elif name.endswith(IMAGE_SUFFIXES) and (entry.is_symlink() or entry.is_file()):
@@ -51,13 +51,13 @@ def list_folder(folder: str) -> tuple[list[str], list[str]]:
     return images, sorted(folders)
 
 
-def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The paths of the images in a folder and below it. Links are followed, except back to a folder `above`.
+def walk(folder: str, excluded: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The paths of the images in a folder and below it. Links are followed, except to the real paths in `excluded`.
 
-    A folder that cannot be listed is itself given as a path, so that reading it reports why.
+    A folder that cannot be listed is itself yielded, so that reading it reports why.
     """
     real = os.path.realpath(folder)
-    if real in above:
+    if real in excluded:
         return
     try:
         images, folders = list_folder(folder)
@@ -68,4 +68,4 @@ def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
     for name in images:
         yield prefix + name
     for name in folders:
-        yield from walk(prefix + name, above | {real})
+        yield from walk(prefix + name, excluded | {real})

@@ -13,17 +13,19 @@ import numpy as np
 from swinkit.data.images import UnreadableImage, open_image
 from swinkit.data.readers.orientation import Steps, steps_for
 
-_ROWS = 512  # read at a time
+_ROWS_PER_READ = 512
 
 
 @dataclass(frozen=True)
 class Place:
+    """An image's georeference and no-data mask."""
+
     profile: dict[str, Any]  # rasterio's crs, transform, gcps and rpcs, where the file has them
     missing: np.ndarray | None  # (H, W), true where no band has data
 
 
 def read_place(path: str, size: tuple[int, int], channels: int) -> Place | None:
-    """The place of an image that was decoded at `size` for a model of so many channels. A plain picture has none."""
+    """The georeference of an image that was decoded at `size` for a model with `channels`; None if it has none."""
     with open_image(path) as reader:
         if not (reader.metadata.georeferenced or _has_sidecar(Path(path))):
             return None
@@ -34,14 +36,14 @@ def read_place(path: str, size: tuple[int, int], channels: int) -> Place | None:
         reason = "it has map coordinates or a no-data value; to keep them, pip install 'swinkit[geo]'"
         raise UnreadableImage(path, reason) from None
     try:
-        with _gdal(), rasterio.open(Path(path).absolute()) as dataset:
-            place = Place(_profile(dataset), _missing(dataset, channels))
-            turned = steps_for(orientation) != Steps() or dataset.shape != size
+        with _gdal_env(), rasterio.open(Path(path).absolute()) as dataset:
+            place = Place(_profile(dataset), _nodata_mask(dataset, channels))
+            is_reoriented = steps_for(orientation) != Steps() or dataset.shape != size
             if not place.profile and dataset.nodata is None:
                 return None
     except (rasterio.errors.RasterioError, ValueError) as error:
         raise UnreadableImage(path, f"its map coordinates cannot be read ({error})") from error
-    if turned:
+    if is_reoriented:
         raise UnreadableImage(path, "it is stored turned or reshaped, so a mask would not fit its map coordinates")
     return place
 
@@ -53,7 +55,7 @@ def write_geotiff(
 
     layout = {"driver": "GTiff", "compress": "deflate", "tiled": True, "count": 1, "dtype": band.dtype}
     # In memory first, since GDAL reports a full disk without raising.
-    with _gdal(), rasterio.MemoryFile() as file:
+    with _gdal_env(), rasterio.MemoryFile() as file:
         with file.open(height=band.shape[0], width=band.shape[1], nodata=nodata, **layout, **place.profile) as dataset:
             dataset.write_colormap(1, colours)
             dataset.write(band, 1)
@@ -61,7 +63,7 @@ def write_geotiff(
 
 
 @contextmanager
-def _gdal() -> Iterator[None]:
+def _gdal_env() -> Iterator[None]:
     import rasterio
 
     with rasterio.Env(GDAL_CACHEMAX=2**26), warnings.catch_warnings():
@@ -71,7 +73,7 @@ def _gdal() -> Iterator[None]:
 
 
 def _has_sidecar(path: Path) -> bool:
-    """Whether a world file or GDAL's own notes lie beside it: a.tfw, a.tifw, a.wld or a.tif.aux.xml."""
+    """Whether a world file or GDAL's sidecar lies beside it: a.tfw, a.tifw, a.wld or a.tif.aux.xml."""
     kind = path.suffix[1:].lower()
     endings = (f".{kind[:1]}{kind[-1:]}w", f".{kind}w", ".wld", f"{path.suffix}.aux.xml")
     names = {path.stem + case for ending in endings for case in (ending, ending.upper())}
@@ -79,14 +81,14 @@ def _has_sidecar(path: Path) -> bool:
 
 
 def _profile(dataset: Any) -> dict[str, Any]:
-    points, their_crs = dataset.gcps
+    points, points_crs = dataset.gcps
     transform = None if dataset.transform.is_identity else dataset.transform
-    found = {"crs": dataset.crs or their_crs, "transform": transform, "gcps": points, "rpcs": dataset.rpcs}
+    found = {"crs": dataset.crs or points_crs, "transform": transform, "gcps": points, "rpcs": dataset.rpcs}
     return {name: value for name, value in found.items() if value}
 
 
-def _missing(dataset: Any, channels: int) -> np.ndarray | None:
-    """Not rasterio's `dataset_mask`, which takes any fourth band after red, green and blue for transparency."""
+def _nodata_mask(dataset: Any, channels: int) -> np.ndarray | None:
+    """Where no band has data. rasterio's `dataset_mask` would take any fourth band after RGB for transparency."""
     from rasterio.enums import MaskFlags
 
     bands = list(dataset.indexes)
@@ -96,10 +98,10 @@ def _missing(dataset: Any, channels: int) -> np.ndarray | None:
         elif MaskFlags.alpha in dataset.mask_flag_enums[0]:
             return None  # the band marked as transparency is data to this model
     missing = np.empty(dataset.shape, bool)
-    for top in range(0, dataset.height, _ROWS):
-        window = ((top, min(top + _ROWS, dataset.height)), (0, dataset.width))
+    for top in range(0, dataset.height, _ROWS_PER_READ):
+        window = ((top, min(top + _ROWS_PER_READ, dataset.height)), (0, dataset.width))
         known = dataset.read_masks(bands, window=window) > 0
         if dataset.dtypes[0].startswith("float"):
             known &= np.isfinite(dataset.read(bands, window=window))
-        missing[top : top + _ROWS] = ~known.any(0)
+        missing[top : top + _ROWS_PER_READ] = ~known.any(0)
     return missing if missing.any() else None

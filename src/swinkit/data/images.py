@@ -55,11 +55,13 @@ class UnreadableImage(SwinkitError):
 
 def name_of(source: Source) -> str:
     match source:
+        case str() | os.PathLike():
+            return os.fspath(source)
         case SceneWindow(path, (top, left, height, width)):
             return f"{path}[{top}:{top + height}, {left}:{left + width}]"
         case DatasetItem(dataset, index):
             return f"{type(dataset).__name__}[{index}]"
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "an image in memory"
+    return "an image in memory"
 
 
 def bands_of(pixels: Pixels) -> int:

@@ -45,6 +45,8 @@ def adjust(
 
 
 class Framed(NamedTuple):
+    """A model's input, and the part of the image that it shows."""
+
     input: Tensor
     size: tuple[int, int]  # the upright image's height and width
     seen: tuple[float, float, float, float]  # left, top, right and bottom of the input, in that image's pixels
@@ -76,9 +78,9 @@ class ImageLoader:
             x /= 255
         x -= np.array(steps.mean, np.float32)[:, None, None]
         x /= np.array(steps.std, np.float32)[:, None, None]
-        (height, width), (rows, columns, top, left) = full_size_of(plane), _frame(plane, steps)
-        across, down = width / columns, height / rows
-        seen = left * across, top * down, (left + steps.size[1]) * across, (top + steps.size[0]) * down
+        (height, width), (rows, columns, top, left) = full_size_of(plane), _crop_geometry(plane, steps)
+        x_scale, y_scale = width / columns, height / rows
+        seen = left * x_scale, top * y_scale, (left + steps.size[1]) * x_scale, (top + steps.size[0]) * y_scale
         return Framed(torch.from_numpy(x), (height, width), seen)
 
     def load(self, source: Source, short_side: int | None = None) -> Tensor:
@@ -108,7 +110,7 @@ class ImageLoader:
         return picture
 
     def planes(self, source: Source, short_side: int | None = None) -> Iterator[Image.Image]:
-        """What Pillow can resize: a plain 8-bit image whole, or else each band in turn, scaled to floats."""
+        """The image in pieces that Pillow can resize: an 8-bit image whole, or else each band scaled to floats."""
         name, ranges = name_of(source), self.preprocessing.ranges
         warn = partial(self._warn, name)
         pixels = read_image(source, channels=self.channels, short_side=short_side, warn=warn)
@@ -120,15 +122,15 @@ class ImageLoader:
         bands = np.atleast_3d(np.asarray(pixels))
         if ranges and bands.dtype == np.uint8 and max(high for _, high in ranges) > 2 * 255:
             warn("it has 8 bits, but the range in use is for deeper images; give --range 0 255")
-        limits = ranges or (_full_range(name, bands, warn),) * self.channels
+        limits = ranges or (_default_range(name, bands, warn),) * self.channels
         if bands.shape[2] == 1 and len(set(limits)) == 1:
             limits = limits[:1]  # grey is repeated after it is resized
         for channel, (low, high) in enumerate(limits):
             to_grey = self.channels == 1 and bands.shape[2] == 3
             stored = bands if to_grey else bands[..., channel % bands.shape[2]]
-            if stored.dtype.kind == "f" and not (known := _known(stored)).all():
+            if stored.dtype.kind == "f" and not (valid := _is_valid(stored)).all():
                 warn("it has missing values (NaN, infinite or no-data), which are read as black")
-                stored = np.where(known, stored, np.float32(low))
+                stored = np.where(valid, stored, np.float32(low))
             plane = (stored @ np.array(_LUMA, np.float32) if to_grey else stored).astype(np.float32, order="C")
             plane -= low
             plane /= high - low
@@ -137,7 +139,7 @@ class ImageLoader:
             yield scaled
 
     def _stack(self, planes: Iterable[Image.Image]) -> np.ndarray:
-        """(C, H, W), stored with the channels last. Only one plane at a time is held beside it."""
+        """(C, H, W) in channels-last memory. Planes are consumed one at a time, to limit peak memory."""
         image = None
         for index, plane in enumerate(planes):
             pixels = np.atleast_3d(np.asarray(plane))
@@ -149,21 +151,21 @@ class ImageLoader:
         return np.moveaxis(image, 2, 0)
 
     def _warn(self, name: str, text: str) -> None:
-        """Say each kind of thing once. The kind is what comes before any detail in brackets."""
+        """Warn once for each kind of problem. Texts that differ only in the details in brackets are one kind."""
         kind = text.partition("(")[0]
         if kind not in self._warned:
             self._warned.add(kind)
             log.warning(f"{name}: {text}. Other such images are not named.")
 
 
-def _known(values: np.ndarray) -> np.ndarray:
-    """Where floats are measurements: not NaN, infinite, or the extreme value that marks a gap in a map."""
+def _is_valid(values: np.ndarray) -> np.ndarray:
+    """False at NaN, infinity, and the huge values that GIS tools use for no-data."""
     return np.abs(values) < np.float32(1e30)
 
 
-def _full_range(name: str, bands: np.ndarray, warn: Warn) -> tuple[float, float]:
-    """The stored values that mean black and white when nobody has said."""
-    values = bands[_known(bands)] if bands.dtype.kind == "f" else bands
+def _default_range(name: str, bands: np.ndarray, warn: Warn) -> tuple[float, float]:
+    """The stored values that mean black and white when no range is given."""
+    values = bands[_is_valid(bands)] if bands.dtype.kind == "f" else bands
     if not values.size:
         raise UnreadableImage(name, "all of its values are missing")
     low, high, white = values.min(), values.max(), white_level(bands.dtype)
@@ -179,7 +181,7 @@ def _resize(
     plane: Image.Image, size: tuple[int, int], steps: Preprocessing, box: tuple[float, float, float, float] | None
 ) -> Image.Image:
     # On a large photo torch's filter is several times as fast as Pillow's and differs only in rounding.
-    # It needs a copy, which a huge one cannot afford.
+    # It needs a copy of the pixels, so huge images stay in Pillow.
     is_large_photo = plane.mode == "RGB" and 500_000 < plane.width * plane.height < 16_000_000
     if is_large_photo and box in (None, (0, 0, *plane.size)) and steps.interpolation in ("bilinear", "bicubic"):
         x = torch.from_numpy(np.array(plane)[None]).permute(0, 3, 1, 2)
@@ -188,7 +190,7 @@ def _resize(
     resized = plane.resize(size, Image.Resampling[steps.interpolation.upper()], box)
     if plane.mode != "F":
         return resized
-    # The filter overshoots at edges. Cut that off, as 8 bits do, but no value that was there before.
+    # The filter overshoots at edges. Clip that, as 8-bit resizing does, but keep the range of the original values.
     low, high = cast(tuple[float, float], plane.getextrema())
     return Image.fromarray(np.asarray(resized).clip(min(low, 0), max(high, 1)))
 
@@ -200,38 +202,38 @@ def _shrink(plane: Image.Image, short_side: int | None, steps: Preprocessing) ->
     return _resize(plane, (round(plane.width * scale), round(plane.height * scale)), steps, None)
 
 
-def _frame(plane: Image.Image, steps: Preprocessing) -> tuple[int, int, int, int]:
+def _crop_geometry(plane: Image.Image, steps: Preprocessing) -> tuple[int, int, int, int]:
     """The height and width that the whole picture is resized to, and the top and left of the crop in that."""
     height, width = steps.size
-    _, _, across, down = extent_of(plane)
+    _, _, extent_w, extent_h = extent_of(plane)
     full_height, full_width = height, width
     if steps.resize is not None:
         # The crop with its margin must fit in the resized image. For a square crop, the short side becomes `resize`.
         full_height, full_width = (max(side, side * steps.resize // min(steps.size)) for side in steps.size)
-        if full_height * across >= full_width * down:
-            full_width = int(full_height * across // down)
+        if full_height * extent_w >= full_width * extent_h:
+            full_width = int(full_height * extent_w // extent_h)
         else:
-            full_height = int(full_width * down // across)
+            full_height = int(full_width * extent_h // extent_w)
     return full_height, full_width, round((full_height - height) / 2), round((full_width - width) / 2)
 
 
 def _resize_and_crop(plane: Image.Image, steps: Preprocessing) -> Image.Image:
-    (height, width), (x, y, across, down) = steps.size, extent_of(plane)
-    full_height, full_width, top, left = _frame(plane, steps)
+    (height, width), (x, y, extent_w, extent_h) = steps.size, extent_of(plane)
+    full_height, full_width, top, left = _crop_geometry(plane, steps)
     if full_height * full_width <= 4 * height * width:
-        whole = _resize(plane, (full_width, full_height), steps, (x, y, x + across, y + down))
+        whole = _resize(plane, (full_width, full_height), steps, (x, y, x + extent_w, y + extent_h))
         return whole.crop((left, top, left + width, top + height))
-    # Of a long thin image, resample only the part that is kept. Pillow may then round differently.
+    # For a long thin image, resample only the part that is kept. Pillow may then round differently.
     box = (
-        x + left * across / full_width,
-        y + top * down / full_height,
-        x + (left + width) * across / full_width,
-        y + (top + height) * down / full_height,
+        x + left * extent_w / full_width,
+        y + top * extent_h / full_height,
+        x + (left + width) * extent_w / full_width,
+        y + (top + height) * extent_h / full_height,
     )
     return _resize(plane, (width, height), steps, box)
 
 
-def fit_bands(paths: Sequence[str], *, sample: int = 200) -> tuple[int, Ranges | None]:
+def fit_bands(sources: Sequence[Source], *, sample: int = 200) -> tuple[int, Ranges | None]:
     """The channels and ranges that suit a data set, judged from an evenly spread sample of its files.
 
     Grey and colour count as three channels. 8-bit grey and colour need no ranges. A band's range spans every sampled
@@ -239,9 +241,9 @@ def fit_bands(paths: Sequence[str], *, sample: int = 200) -> tuple[int, Ranges |
     """
     limits: dict[int, list[np.ndarray | None]] = {}
     failure = None
-    for index in np.unique(np.linspace(0, len(paths) - 1, min(sample, len(paths))).round().astype(int)):
+    for index in np.unique(np.linspace(0, len(sources) - 1, min(sample, len(sources))).round().astype(int)):
         try:
-            pixels = read_image(paths[index], short_side=1)
+            pixels = read_image(sources[index], short_side=1)
         except UnreadableImage as error:
             failure = error
             continue
@@ -266,7 +268,7 @@ def _band_limits(pixels: Pixels, channels: int) -> np.ndarray | None:
     step = math.isqrt(pixels.shape[0] * pixels.shape[1]) // 256 + 1
     limits = []
     for band in np.moveaxis(pixels[::step, ::step], 2, 0):
-        values = band[_known(band)].astype(np.float64)
+        values = band[_is_valid(band)].astype(np.float64)
         ends = np.quantile(values, (0.001, 0.999)) if values.size else np.full(2, np.nan)
-        limits.append((values.min(), values.max()) if ends[0] == ends[1] else ends)  # a few spots on a flat ground
+        limits.append((values.min(), values.max()) if ends[0] == ends[1] else ends)  # a few spots on a flat background
     return np.broadcast_to(np.transpose(limits), (2, channels))

@@ -12,8 +12,11 @@ from hashlib import blake2b
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from swinkit.data.files import natural_order
+from swinkit.data.images import DatasetItem, SceneWindow, Source, name_of
+from swinkit.data.readers.base import Window
 
 log = logging.getLogger("swinkit")
 
@@ -23,54 +26,94 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_COLUMNS = ("spans", "labels", "groups", "rows")
+_COLUMNS = ("spans", "labels", "groups", "rows", "values", "windows")  # the fields with one entry per sample
 
 
 @dataclass(frozen=True, eq=False)
-class Samples(Sequence[str]):
-    """A sequence of image paths, with their labels."""
+class Samples(Sequence[Source]):
+    """A sequence of image sources with their targets.
+
+    Each is a file's path; or, with `windows`, a SceneWindow; or, with `items`, a DatasetItem. The target is class
+    indices in `labels`, or numbers in `values`.
+    """
 
     root: str
-    text: bytes  # every name, end to end
+    text: bytes  # all file names, concatenated
     spans: np.ndarray  # (N, 2): where each name starts and ends in `text`
     labels: np.ndarray  # (N, most labels on one image): class indices, padded with -1
-    groups: np.ndarray  # (N,): equal for images that must stay in one split
-    rows: np.ndarray  # (N,): each image's place in the whole listing, by which its mask or its objects are found
+    groups: np.ndarray  # (N,): equal for samples that must stay in one split
+    rows: np.ndarray  # (N,): the index before any `select`, by which a sample's mask, objects or item is found
+    values: np.ndarray | None = None  # (N, numbers per sample)
+    windows: np.ndarray | None = None  # (N, 4): top, left, height and width
+    items: Any = None  # a map-style dataset of (image, target) pairs
 
     @staticmethod
-    def of(root: str, names: Sequence[str], classes: Sequence[Iterable[int]]) -> "Samples":
-        """Images by their paths from `root`, each with the classes that occur in it."""
+    def of(
+        root: str,
+        names: Sequence[str],
+        classes: Sequence[Iterable[int]] = (),
+        *,
+        values: ArrayLike | None = None,
+        windows: Sequence[Window] | None = None,
+    ) -> "Samples":
+        """Files by their paths from `root`, each with its classes or values. Windows of one file form one group."""
         encoded = [os.fsencode(name) for name in names]
         ends = np.cumsum([0, *map(len, encoded)])
-        present = [sorted(set(indices)) for indices in classes]
+        present = [sorted(set(indices)) for indices in classes] or [[]] * len(names)
         labels = np.full((len(names), max([1, *map(len, present)])), -1, np.int32)
         for row, indices in zip(labels, present, strict=True):
             row[: len(indices)] = indices
-        groups = np.array(list(map(stable_hash, encoded)), np.uint64)
-        return Samples(root, b"".join(encoded), np.c_[ends[:-1], ends[1:]], labels, groups, np.arange(len(names)))
+        return Samples(
+            root,
+            text=b"".join(encoded),
+            spans=np.c_[ends[:-1], ends[1:]],
+            labels=labels,
+            groups=np.array(list(map(stable_hash, encoded)), np.uint64),
+            rows=np.arange(len(names)),
+            values=None if values is None else np.column_stack([np.asarray(values, np.float64)]),
+            windows=None if windows is None else np.array(windows, np.int32),
+        )
+
+    @staticmethod
+    def of_items(items: Any, classes: Sequence[Iterable[int]] = (), *, values: ArrayLike | None = None) -> "Samples":
+        """The items of a map-style dataset, named by their indices. None of them is fetched."""
+        names = [str(index) for index in range(len(items))]
+        return replace(Samples.of("", names, classes, values=values), items=items)
 
     def __len__(self) -> int:
         return len(self.spans)
 
     def __getitem__(self, index: Any) -> Any:
-        return os.path.join(self.root, self.name(index))
+        if self.items is not None:
+            return DatasetItem(self.items, int(self.rows[index]))
+        return self._source(os.path.join(self.root, self._file_name(index)), index)
 
     def name(self, index: int) -> str:
-        """The path from the root, with forward slashes."""
+        """Unique, and the same wherever the data is moved: the path from the root, with any window after it."""
+        return name_of(self._source(self._file_name(index), index))
+
+    def _file_name(self, index: int) -> str:
         start, end = self.spans[index].tolist()
         return os.fsdecode(self.text[start:end])
 
+    def _source(self, path: str, index: int) -> str | SceneWindow:
+        return path if self.windows is None else SceneWindow(path, Window(*self.windows[index].tolist()))
+
+    def _columns(self) -> dict[str, Any]:
+        return {name: column for name in _COLUMNS if (column := getattr(self, name)) is not None}
+
     def select(self, which: Any) -> "Samples":
-        """The samples that a mask, a slice or some indices pick."""
-        return replace(self, **{name: getattr(self, name)[which] for name in _COLUMNS})
+        """The samples that a boolean mask, a slice or some indices pick."""
+        return replace(self, **{name: column[which] for name, column in self._columns().items()})
 
     def joined(self, *others: "Samples") -> "Samples":
-        """These samples, and then others of the same listing."""
-        columns: Any = {name: np.concatenate([getattr(part, name) for part in (self, *others)]) for name in _COLUMNS}
+        """These samples, followed by others that were selected from the same data."""
+        parts = [part._columns() for part in (self, *others)]
+        columns: Any = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return replace(self, **columns)
 
     def counts(self, classes: int) -> np.ndarray:
-        """Images in each class."""
+        """The number of samples in each class."""
         return np.bincount(self.labels[self.labels >= 0], minlength=classes)
 
     def multi_hot(self, classes: int, which: Any = slice(None)) -> np.ndarray:
@@ -83,6 +126,8 @@ class Samples(Sequence[str]):
 
 @dataclass(frozen=True)
 class Dataset:
+    """A data set as it was listed. Not torch's Dataset: it loads nothing."""
+
     path: str
     classes: tuple[str, ...]
     multi_label: bool
@@ -90,7 +135,7 @@ class Dataset:
 
 
 def class_key(name: str) -> str:
-    """What spellings of one class share. Single letters keep their case, which in a set of characters is the class."""
+    """Equal for spellings of one class. Single letters keep their case, since "a" and "A" may be two classes."""
     name = " ".join(unicodedata.normalize("NFC", name).split())
     return name.casefold() if len(name) > 1 else name
 
@@ -100,7 +145,7 @@ def stable_hash(text: bytes) -> int:
 
 
 class Collector:
-    """Gathers images one at a time. An image that comes twice is kept once, with the labels of both."""
+    """Builds a classification Dataset image by image. An image added twice is kept once, with the labels of both."""
 
     def __init__(self, root: str) -> None:
         self.root = root
@@ -108,7 +153,7 @@ class Collector:
         self._ends, self._hashes, self._groups = array("q", [0]), array("Q"), array("Q")
         self._splits, self._label_rows, self._label_classes = array("b"), array("i"), array("i")
         self._class_of: dict[str, int] = {}  # by spelling
-        self._first_spelling: dict[str, str] = {}  # by key
+        self._first_spelling: dict[str, str] = {}  # by class_key
 
     def add(self, name: str, labels: Iterable[str], split: str, group: str = "") -> None:
         for label in labels:
@@ -143,7 +188,7 @@ class Collector:
         classes = sorted(self._first_spelling.values(), key=natural_order)
         ranks = np.argsort([self._class_of[name] for name in classes])
         _, first_rows, image_of = np.unique(np.asarray(self._hashes), return_index=True, return_inverse=True)
-        # Sorted, distinct (image, class) pairs, where an image goes by its first row.
+        # Sorted, distinct (image, class) pairs, where an image is identified by its first row.
         pairs = first_rows[image_of[self._label_rows]] * len(classes) + ranks[self._label_classes]
         pairs.sort()
         rows, indices = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], len(classes))

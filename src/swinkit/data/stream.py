@@ -1,4 +1,4 @@
-"""Reading many images: expand what the user gave, and read it in order on a few threads, a bounded way ahead."""
+"""Reading many images: expanding folders to files, and reading them in order on threads, with bounded prefetch."""
 
 import os
 from collections import Counter, deque
@@ -16,7 +16,7 @@ from torch import Tensor
 from swinkit._device import usable_cores
 from swinkit._errors import UsageError
 from swinkit.data.files import at_home, walk
-from swinkit.data.images import Source, UnreadableImage
+from swinkit.data.images import SceneWindow, Source, UnreadableImage
 
 T = TypeVar("T")
 Images: TypeAlias = Source | Iterable[Source]
@@ -25,7 +25,7 @@ Images: TypeAlias = Source | Iterable[Source]
 @dataclass(frozen=True)
 class Input:
     source: Source
-    name: str = ""  # a relative path that no other input of the call has, for what is written about it
+    name: str = ""  # a relative path, unique within the call, from which output files are named
 
     @property
     def path(self) -> str | None:
@@ -34,44 +34,48 @@ class Input:
 
 @dataclass(frozen=True)
 class Read(Generic[T]):
+    """The outcome of reading one input: a value or an error."""
+
     input: Input
     value: T | None = None
     error: UnreadableImage | None = None
 
 
-def _is_one(images: Any) -> bool:
+def _is_single_image(images: Any) -> bool:
     is_array = isinstance(images, np.ndarray | Tensor) and images.ndim not in (1, 4)
     return is_array or isinstance(images, str | os.PathLike | Image.Image)
 
 
 def expand(images: Images, skip: Path | None = None) -> Iterator[Input]:
     """Each image in turn, those in folders included. `skip` is a folder of results, which is not read back."""
-    above = frozenset([os.path.realpath(skip)] if skip else [])
+    excluded = frozenset([os.path.realpath(skip)] if skip else [])
     taken: Counter[str] = Counter()
     given: Any = (
-        [images] if _is_one(images) or isinstance(images, bytes) or not isinstance(images, Iterable) else images
+        [images]
+        if _is_single_image(images) or isinstance(images, bytes) or not isinstance(images, Iterable)
+        else images
     )
     for number, source in enumerate(given, 1):
-        if not _is_one(source):
+        if not _is_single_image(source):
             raise UsageError(f"An image is a path, a PIL image, or an array of 2 or 3 axes, not {source!r:.60}.")
         name, path = f"image-{number}", None
         if isinstance(source, str | os.PathLike):
             source = path = at_home(source)
             name = Path(os.path.normpath(Path(path).absolute())).name or name
         if skip:  # only results on disk need distinct names, and remembering them takes memory
-            name = _unused(name, taken)
+            name = _unique_name(name, taken)
         if path and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise)
-            if skip and os.path.realpath(path) in (*above, os.path.realpath(skip / name)):
+            if skip and os.path.realpath(path) in (*excluded, os.path.realpath(skip / name)):
                 raise UsageError(f"The results would go into {path}, which is an input. Choose another folder.")
             found = None
-            for found in walk(path, above):
+            for found in walk(path, excluded):
                 yield Input(found, f"{name}/{found[len(path) :].lstrip(os.sep)}")
             if found is not None:
                 continue
-        yield Input(source, name)  # reading a folder that holds no images reports just that
+        yield Input(source, name)  # a folder with no images is passed on, so that reading it reports the error
 
 
-def _unused(name: str, taken: Counter[str]) -> str:
+def _unique_name(name: str, taken: Counter[str]) -> str:
     candidate = name
     while taken[candidate.casefold()]:
         taken[name.casefold()] += 1
@@ -95,11 +99,13 @@ def read_batches(
         try:
             return Read(item, read(item.source))
         except UnreadableImage as error:
-            return Read(item, error=UnreadableImage(error.name, error.reason))  # with no traceback to hold its pixels
+            return Read(
+                item, error=UnreadableImage(error.name, error.reason)
+            )  # a copy: the traceback would hold pixels
 
     def start(item: Input) -> Future[Read[T]] | Read[T]:
-        # An image in memory is read at once: whoever supplies it may close it or reuse its buffer next.
-        return pool.submit(attempt, item) if workers and item.path is not None else attempt(item)
+        # An image in memory is read at once, since the caller may close it or reuse its buffer.
+        return pool.submit(attempt, item) if workers and isinstance(item.source, str | SceneWindow) else attempt(item)
 
     pool = ThreadPoolExecutor(max(workers, 1), thread_name_prefix="swinkit-reader")
     started, pending = map(start, inputs), deque[Future[Read[T]] | Read[T]]()

@@ -1,4 +1,4 @@
-"""Images with a mask each: the layouts, what a mask's values mean, and augmentation that moves both."""
+"""Images with a mask each: what a mask's values mean, and augmentation that moves both."""
 
 from swinkit.data.layouts.masks import holds_masks
 

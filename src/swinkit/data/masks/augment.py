@@ -14,8 +14,8 @@ from swinkit.data.draws import uniform
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.tensors import resized
 
-AIMED = 0.5  # the share of crops that are placed on a chosen class
-_SEARCHED = 512  # the most rows and columns in which a class's pixels are looked for
+CLASS_CENTRED_SHARE = 0.5  # the share of crops that are placed around a pixel of a chosen class
+_SEARCH_GRID = 512  # a mask is subsampled to at most this many rows and columns to find a class's pixels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,28 +25,28 @@ class Cropping:
     kind: str
     size: tuple[int, int]
     scales: tuple[float, float]
-    magnitude: float  # of the changes of tone, from 0 to 10
-    appeal: Tensor  # how strongly each class draws crops
+    magnitude: float  # of the photometric changes, from 0 to 10
+    appeal: Tensor  # the weight with which each class is chosen to place a crop on
     fill: tuple[float, ...]  # each band's value where a crop reaches beyond the image
 
     def __call__(self, image: Tensor, mask: Tensor, zoom: float = 1.0) -> tuple[Tensor, Tensor]:
-        """From (C, H, W), uint8 or from 0 to 1, and (H, W) classes, which `zoom` brings to the model's resolution."""
+        """`image` is (C, H, W), uint8 or 0 to 1; `mask` is (H, W). `zoom` scales both to the model's resolution."""
         low, high = self.scales
         zoom *= low * (high / low) ** uniform()
-        turns = int(4 * uniform()) if self.kind == "aerial" else 0
-        size = self.size[::-1] if turns % 2 else self.size
-        sides = [min(max(round(side / zoom), 1), most) for side, most in zip(size, mask.shape, strict=True)]
-        rows, columns = self._place(mask, sides)
+        quarter_turns = int(4 * uniform()) if self.kind == "aerial" else 0
+        size = self.size[::-1] if quarter_turns % 2 else self.size
+        sides = [min(max(round(side / zoom), 1), limit) for side, limit in zip(size, mask.shape, strict=True)]
+        rows, columns = self._choose_crop(mask, sides)
         shape = [
-            side if taken < most else min(max(round(taken * zoom), 1), side)
-            for side, taken, most in zip(size, sides, mask.shape, strict=True)
+            side if cropped < limit else min(max(round(cropped * zoom), 1), side)
+            for side, cropped, limit in zip(size, sides, mask.shape, strict=True)
         ]
         image = TF.to_dtype(image[:, rows, columns], torch.float32, scale=True)
         image = resized(image, tuple(shape), "bilinear")
         if self.magnitude:
             image = rand_augment(image, self.magnitude, "tone")
-        image, mask = image.rot90(turns, (1, 2)), resize_mask(mask[rows, columns], shape).rot90(turns)
-        if self.kind in ("photo", "aerial") and uniform() < 0.5:  # with the turns, this gives vertical flips too
+        image, mask = image.rot90(quarter_turns, (1, 2)), resize_mask(mask[rows, columns], shape).rot90(quarter_turns)
+        if self.kind in ("photo", "aerial") and uniform() < 0.5:  # with the rotations, this gives vertical flips too
             image, mask = image.flip(2), mask.flip(1)
         if self.kind == "medical" and uniform() < 0.5:
             degrees = 20 * uniform() - 10
@@ -54,18 +54,18 @@ class Cropping:
             mask = TF.rotate(mask[None], degrees, InterpolationMode.NEAREST, fill=[IGNORED])[0]
         return self._padded(image, mask)
 
-    def _place(self, mask: Tensor, sides: list[int]) -> list[slice]:
+    def _choose_crop(self, mask: Tensor, sides: list[int]) -> list[slice]:
         """Anywhere, or with a pixel of one class in its middle half. A crop that overhangs is pushed back in."""
-        point = self._aim(mask) if uniform() < AIMED else None
+        point = self._choose_pixel(mask) if uniform() < CLASS_CENTRED_SHARE else None
         spans = []
-        for axis, (side, most) in enumerate(zip(sides, mask.shape, strict=True)):
-            start = (most - side + 1) * uniform() if point is None else point[axis] - side * (0.25 + uniform() / 2)
-            first = min(max(int(start), 0), most - side)
+        for axis, (side, limit) in enumerate(zip(sides, mask.shape, strict=True)):
+            start = (limit - side + 1) * uniform() if point is None else point[axis] - side * (0.25 + uniform() / 2)
+            first = min(max(int(start), 0), limit - side)
             spans.append(slice(first, first + side))
         return spans
 
-    def _aim(self, mask: Tensor) -> list[int] | None:
-        step = math.ceil(max(mask.shape) / _SEARCHED)
+    def _choose_pixel(self, mask: Tensor) -> list[int] | None:
+        step = math.ceil(max(mask.shape) / _SEARCH_GRID)
         top, left = (int(step * uniform()) for _ in range(2))
         grid = mask[top::step, left::step]
         chances = self.appeal * (grid[grid != IGNORED].bincount(minlength=len(self.appeal)) > 0)

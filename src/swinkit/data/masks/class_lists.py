@@ -28,9 +28,9 @@ _COLUMNS = {  # the headers of each column, in order of preference, with no case
     "hex": ("hex", "color", "colour"),
     **{primary: (primary[0], primary) for primary in ("red", "green", "blue")},
 }
-_APART = r"[\s,;:=|\"()\[\]]"
+_SEPARATOR = r"[\s,;:=|\"()\[\]]"
 _NUMBER = r"(?:-?\d{1,9}|#[0-9a-fA-F]{6})"
-_LINE = re.compile(rf"{_APART}*((?:{_NUMBER}(?:{_APART}+|$))*)(.*?)((?:{_APART}+{_NUMBER})*){_APART}*")
+_LINE = re.compile(rf"{_SEPARATOR}*((?:{_NUMBER}(?:{_SEPARATOR}+|$))*)(.*?)((?:{_SEPARATOR}+{_NUMBER})*){_SEPARATOR}*")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Line(NamedTuple):
     number: int
     text: str
     name: str  # the text without its value and colour
-    values: tuple[int, ...] = ()  # more than one is a fault, unless the line turns out to be a title or a name
+    values: tuple[int, ...] = ()  # more than one is an error, unless the line turns out to be a title or a name
     colour: int | None = None
 
     @property
@@ -54,7 +54,7 @@ class _Line(NamedTuple):
         return bool(self.values), self.colour is not None
 
 
-class _Fault(Exception):
+class _LineError(Exception):
     """A line, and what is wrong with it."""
 
 
@@ -75,12 +75,12 @@ def read_class_list(path: Path) -> ClassList:
         if re.search(r"\w", text) and not re.match(r"\s*(#(?![0-9a-fA-F]{6}\b)|__ignore__)", text)
     ]
     if path.name.lower() == _ADE20K:
-        return _ade20k(path, lines)
+        return _parse_ade20k(path, lines)
     try:
-        if (table := _under_a_header(lines)) is None:
-            table = _with_numbers(lines) or _names_alone(lines)
+        if (table := _parse_table(lines)) is None:
+            table = _parse_numbered(lines) or _parse_names(lines)
         _check(table)
-    except _Fault as fault:
+    except _LineError as fault:
         line, reason = fault.args
         raise SwinkitError(f"{path}, line {line.number}: {line.text!r} {reason}.") from None
     if not table:
@@ -93,7 +93,7 @@ def read_class_list(path: Path) -> ClassList:
     )
 
 
-def _ade20k(path: Path, lines: list[_Line]) -> ClassList:
+def _parse_ade20k(path: Path, lines: list[_Line]) -> ClassList:
     """A line has a value, three statistics, and some synonyms."""
     synonyms = [line.text.split(maxsplit=4)[-1] for line in lines[1:]]
     firsts = [re.split("[,;]", names)[0] for names in synonyms]
@@ -101,7 +101,7 @@ def _ade20k(path: Path, lines: list[_Line]) -> ClassList:
     return ClassList(str(path), tuple(names), as_ade20k=True)
 
 
-def _under_a_header(lines: list[_Line]) -> list[_Line] | None:
+def _parse_table(lines: list[_Line]) -> list[_Line] | None:
     """The rows of a table whose header has a name, and a value or a colour."""
     for at, header in enumerate(lines[:10]):
         for separator in ",;\t|":
@@ -109,7 +109,7 @@ def _under_a_header(lines: list[_Line]) -> list[_Line] | None:
             found = {role: [keys.index(name) for name in names if name in keys] for role, names in _COLUMNS.items()}
             columns = {role: indices[0] for role, indices in found.items() if indices}
             if "name" in columns and len(columns) > 1:
-                return [_row(line, separator, columns) for line in lines[at + 1 :] if line.text != header.text]
+                return [_parse_row(line, separator, columns) for line in lines[at + 1 :] if line.text != header.text]
     return None
 
 
@@ -117,7 +117,7 @@ def _cells(line: _Line, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line.text], delimiter=separator, skipinitialspace=True))]
 
 
-def _row(line: _Line, separator: str, columns: dict[str, int]) -> _Line:
+def _parse_row(line: _Line, separator: str, columns: dict[str, int]) -> _Line:
     cells = _cells(line, separator)
     try:
         row = {role: cells[index] for role, index in columns.items()}
@@ -127,20 +127,20 @@ def _row(line: _Line, separator: str, columns: dict[str, int]) -> _Line:
             digits = re.fullmatch("#?([0-9a-fA-F]{6})", row["hex"])
             parts = list(bytes.fromhex(digits[1]) if digits else map(int, re.findall(r"\d+", row["hex"])))
     except (LookupError, ValueError):
-        raise _Fault(line, "does not fill the header's columns with a name and whole numbers") from None
+        raise _LineError(line, "does not fill the header's columns with a name and whole numbers") from None
     values = (whole["value"],) if "value" in whole else ()
     return line._replace(name=row["name"] or line.name, values=values, colour=_colour(line, parts) if parts else None)
 
 
 def _colour(line: _Line, parts: list[int]) -> int:
     if len(parts) != 3 or not all(0 <= part <= 255 for part in parts):
-        raise _Fault(line, "needs a colour as #rrggbb, or as red, green and blue from 0 to 255")
+        raise _LineError(line, "needs a colour as #rrggbb, or as red, green and blue from 0 to 255")
     return colour_code(*parts)
 
 
-def _with_numbers(lines: list[_Line]) -> list[_Line]:
-    """The lines below any title, if they give values or colours. None of them, if their numbers are part of names."""
-    lines = list(map(_parsed, lines))
+def _parse_numbered(lines: list[_Line]) -> list[_Line]:
+    """The lines below any title, with their values or colours. Empty if the numbers are only parts of names."""
+    lines = list(map(_parse_line, lines))
     numbered = [line for line in lines if any(line.form)]
     if all(line.colour is None for line in numbered):
         stems = [line.name for line in numbered if line.text.lstrip().startswith(line.name)]
@@ -148,10 +148,10 @@ def _with_numbers(lines: list[_Line]) -> list[_Line]:
         if not numbered or (are_names and not all(re.search(r"[,;:=|\t]", line.text) for line in numbered)):
             return []
     titles = lines.index(numbered[0])
-    return lines[titles:] if titles <= min(len(numbered), 3) else lines  # more are classes that lack their numbers
+    return lines[titles:] if titles <= min(len(numbered), 3) else lines  # more cannot be titles; _check reports them
 
 
-def _parsed(line: _Line) -> _Line:
+def _parse_line(line: _Line) -> _Line:
     """A name, with a value and a colour on either side. Three numbers in a row are a colour."""
     text = re.sub(r"^([^:]+:\d+,\d+,\d+):.*", r"\1", line.text)  # CVAT adds parts and actions
     match = _LINE.fullmatch(text)
@@ -172,7 +172,7 @@ def _parsed(line: _Line) -> _Line:
     return line._replace(name=name or line.name, values=tuple(values), colour=next(iter(colours), None))
 
 
-def _names_alone(lines: list[_Line]) -> list[_Line]:
+def _parse_names(lines: list[_Line]) -> list[_Line]:
     if len(lines) == 1:
         return [lines[0]._replace(name=name) for name in re.split(r"\s*[,;\t]\s*", lines[0].name)]
     return lines[1:] if lines and header_key(lines[0].name) in _COLUMNS["name"] else lines
@@ -183,9 +183,13 @@ def _check(table: list[_Line]) -> None:
     first: dict[int | str, _Line] = {}
     for line in table:
         if len(line.values) > 1:
-            raise _Fault(line, "has several numbers. Give one value, or red, green and blue, or both")
+            raise _LineError(line, "has several numbers. Give one value, or red, green and blue, or both")
         if line.form != table[0].form:
-            raise _Fault(line, f"is not written like {table[0].text!r}. Give every class a value or a colour, or none")
+            raise _LineError(
+                line, f"is not written like {table[0].text!r}. Give every class a value or a colour, or none"
+            )
         key = next((code for code in (*line.values, line.colour) if code is not None), class_key(line.name))
         if (other := first.setdefault(key, line)) is not line:
-            raise _Fault(line, f"repeats {key if isinstance(key, str) else show_code(key)}, from line {other.number}")
+            raise _LineError(
+                line, f"repeats {key if isinstance(key, str) else show_code(key)}, from line {other.number}"
+            )

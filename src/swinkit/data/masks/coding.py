@@ -1,4 +1,4 @@
-"""Which class each value in a data set's masks stands for. A reading that is not certain is announced or refused."""
+"""Which class each value in a data set's masks stands for. An uncertain guess is logged or refused."""
 
 import logging
 import re
@@ -19,14 +19,14 @@ log = logging.getLogger("swinkit")
 
 IGNORED = -1
 BINARY = ("background", "foreground")
-MOST_UNNAMED = 256  # classes, where no list names them
-_MOST_IN_A_MASK = 100  # unnamed classes; more are the shades of a blurred edge
-_SPREAD = 20  # grey levels this far apart were chosen to be seen, and are not indices
-_NO_CLASS = re.compile(r"void|ignor|unlabel|unknown|undefined|unclassified|background|no.?data|^(bg|none|other)$")
+MAX_UNNAMED_CLASSES = 256  # with no class list
+_MAX_VALUES_PER_MASK = 100  # with no class list, more values than this indicate blurred edges
+_MIN_GREY_GAP = 20  # grey levels this far apart were chosen to be seen, and are not indices
+_VOID_NAME = re.compile(r"void|ignor|unlabel|unknown|undefined|unclassified|background|no.?data|^(bg|none|other)$")
 
 
-class Census(NamedTuple):
-    """What one mask holds."""
+class MaskHistogram(NamedTuple):
+    """The distinct codes in one mask, and their pixel counts."""
 
     path: str
     codes: np.ndarray
@@ -37,21 +37,23 @@ class Census(NamedTuple):
 
 @dataclass(frozen=True)
 class Coding:
+    """The mapping from the codes in masks to class indices."""
+
     classes: tuple[str, ...]
     ids: tuple[str, ...]  # each class's value or colour
     table: dict[int, int]  # the class, or IGNORED, of each code that occurs
-    by_colour: bool = False  # a palette's colours count, and not its indices
+    by_colour: bool = False  # palette masks are read by colour, not by index
 
 
-def work_out(masks: Sequence[Census], listed: ClassList | None, ignore: int | str | None) -> Coding:
-    by_colour = str(ignore).startswith("#") or _palettes_go_by_colour(masks, listed)
+def infer_coding(masks: Sequence[MaskHistogram], listed: ClassList | None, ignore: int | str | None) -> Coding:
+    by_colour = str(ignore).startswith("#") or _use_palette_colours(masks, listed)
     if by_colour:
         masks = [mask if mask.colours is None else mask._replace(codes=mask.colours, colours=None) for mask in masks]
-    return replace(_Reading(masks, listed, ignore).coding(), by_colour=by_colour)
+    return replace(_CodingInference(masks, listed, ignore).coding(), by_colour=by_colour)
 
 
-def _palettes_go_by_colour(masks: Sequence[Census], listed: ClassList | None) -> bool:
-    """Indices count, unless an editor may have made each file's palette from the colours that it happens to hold."""
+def _use_palette_colours(masks: Sequence[MaskHistogram], listed: ClassList | None) -> bool:
+    """Indices are used, unless they look inconsistent, as when an editor builds a palette for each file."""
     pairs = {pair for m in masks if m.colours is not None for pair in zip(m.codes.tolist(), m.colours.tolist())}  # noqa: B905
     plain = [mask for mask in masks if mask.colours is None]
     if len({index for index, _ in pairs}) < len(pairs) or any(mask.codes[-1] >= COLOUR for mask in plain):
@@ -62,8 +64,10 @@ def _palettes_go_by_colour(masks: Sequence[Census], listed: ClassList | None) ->
     return bool(plain) and all(colour < COLOUR for _, colour in pairs)
 
 
-class _Reading:
-    def __init__(self, masks: Sequence[Census], listed: ClassList | None, ignore: int | str | None) -> None:
+class _CodingInference:
+    """Applies the rules in docs/segmentation.md. Its `_classes_from_*` methods give (code, class name) pairs."""
+
+    def __init__(self, masks: Sequence[MaskHistogram], listed: ClassList | None, ignore: int | str | None) -> None:
         self.masks, self.listed = masks, listed
         self.ignore = None if ignore is None else parse_code(ignore)
         self.occurring = np.unique(np.concatenate([mask.codes for mask in masks])).tolist()
@@ -81,20 +85,20 @@ class _Reading:
         if self._is_blurred_binary():
             log.warning("The masks are black and white with blurred edges, so values from 128 count as white.")
             shades, self.codes = self.codes, [0, 255]
-            coding = self._sharp()
+            coding = self._exact_coding()
             dark, light = coding.table[0], coding.table[255]
             return replace(coding, table=coding.table | {code: light if code > 127 else dark for code in shades})
         for mask in self.masks:
-            if mask.lossy or (len(mask.codes) > _MOST_IN_A_MASK and not self.listed):
+            if mask.lossy or (len(mask.codes) > _MAX_VALUES_PER_MASK and not self.listed):
                 raise SwinkitError(
                     f"{mask.path} holds {len(mask.codes):,} different values. JPEG and smooth resizing make up values "
                     "along edges: save the masks as PNG, and resize them only by nearest neighbour. "
                     + ("" if mask.lossy else "If these are all classes, name them in classes.txt.")
                 )
-        return self._sharp()
+        return self._exact_coding()
 
-    def _sharp(self) -> Coding:
-        pairs = self._named(self.listed) if self.listed else self._unnamed()
+    def _exact_coding(self) -> Coding:
+        pairs = self._classes_from_list(self.listed) if self.listed else self._classes_from_values()
         if left_out := [name for code, name in pairs if code == self.ignore]:
             log.info(f"The class {left_out[0]!r} is the one that is ignored.")
         firsts: dict[str, tuple[int, str]] = {}
@@ -108,7 +112,7 @@ class _Reading:
             )
         if self.codes == [0] and self.ignore == 255 and 255 in self.occurring:
             raise SwinkitError(
-                f"Only {pairs[0][1]!r} occurs once 255 is ignored. In {self._holder(255)} it is probably the "
+                f"Only {pairs[0][1]!r} occurs once 255 is ignored. In {self._path_with(255)} it is probably the "
                 "foreground, so leave out --ignore-index."
             )
         index_of = {key: index for index, key in enumerate(firsts)}
@@ -118,7 +122,7 @@ class _Reading:
         return Coding(names, tuple(_ids(codes)), table)
 
     def _is_blurred_binary(self) -> bool:
-        """Grey levels on both sides of the middle, which together cover less than the white that they border."""
+        """Whether the masks are black and white, with greys so rare beside the white that they must be edges."""
         codes = np.array(self.codes)
         if self.ignore in (0, 255) or not (0 <= codes[0] < 8 and 248 <= codes[-1] <= 255):
             return False
@@ -131,52 +135,55 @@ class _Reading:
         is_ramp = len(codes) > 4 and counts[1:65].any() and counts[190:255].any()
         return bool(is_ramp and counts[1:255].max() < 0.1 * counts[255])
 
-    def _unnamed(self) -> list[tuple[int, str]]:
+    def _classes_from_values(self) -> list[tuple[int, str]]:
         codes = self.codes
-        if len(codes) > 2 and codes[-1] == 255 and not self._are_spread():
-            if not self._has_255_as_a_border():
+        if len(codes) > 2 and codes[-1] == 255 and not self._are_spaced_grey_levels():
+            if not self._is_255_beside_a_class():
                 self._refuse([255], "which may be a class or may mark unlabelled pixels")
-            codes = self._without_255()
+            codes = self._ignore_255()
         if len(codes) == 2 and codes[0] == 0 and codes[1] < COLOUR:
             return list(zip(codes, BINARY, strict=True))
         if codes[0] < 0:
             self._refuse(codes[:1], "and a class's value cannot be negative")
-        if len(codes) > MOST_UNNAMED:
+        if len(codes) > MAX_UNNAMED_CLASSES:
             raise SwinkitError(
-                f"The masks hold {len(codes):,} different values, as in {self._holder(codes[-1])}. A mask gives each "
-                "pixel's class, not its object's number. If these are all classes, name them in classes.txt."
+                f"The masks hold {len(codes):,} different values, as in {self._path_with(codes[-1])}. A mask gives "
+                "each pixel's class, not its object's number. If these are all classes, name them in classes.txt."
             )
         names = _ids(codes)
         log.info(f"There is no classes.txt, so the classes are the masks' values: {some_of(names)}.")
         return list(zip(codes, names, strict=True))
 
-    def _named(self, listed: ClassList) -> list[tuple[int, str]]:
+    def _classes_from_list(self, listed: ClassList) -> list[tuple[int, str]]:
         names, codes = listed.names, self.codes
-        if len(names) == 1 and not _NO_CLASS.search(names[0].lower()) and 0 in codes:
+        if len(names) == 1 and not _VOID_NAME.search(names[0].lower()) and 0 in codes:
             only = codes[1] if len(codes) == 2 else (listed.values or (1,))[0]
-            return self._checked([0, only], (BINARY[0], *names))
+            return self._pair_values_with_names([0, only], (BINARY[0], *names))
         if listed.colours and (codes[-1] >= COLOUR or set(codes) <= set(listed.colours)):
-            return self._checked(listed.colours, names)
+            return self._pair_values_with_names(listed.colours, names)
         if codes[-1] >= COLOUR:
             if len(names) == len(codes) == 2 and codes[0] == 0:
                 return list(zip(codes, names, strict=True))
             raise SwinkitError(
-                f"{self._holder(codes[-1])} is in colour, and {listed.source} gives no colours. "
+                f"{self._path_with(codes[-1])} is in colour, and {listed.source} gives no colours. "
                 f"Write each class's colour beside its name, as in: {names[-1]} {show_code(codes[-1])}"
             )
-        values = listed.values or self._counted(listed)
-        if sorted(values) in ([0, 1], [0, 255]) and codes in ([0, 1], [0, 255]):  # two classes are written either way
+        values = listed.values or self._implicit_values(listed)
+        if sorted(values) in ([0, 1], [0, 255]) and codes in (
+            [0, 1],
+            [0, 255],
+        ):  # binary masks use 1 or 255 for the foreground
             values = [codes[1] if value else 0 for value in values]
-        return self._checked(values, names)
+        return self._pair_values_with_names(values, names)
 
-    def _counted(self, listed: ClassList) -> Sequence[int]:
-        """The values of a list that gives none: from 0, or as the masks leave no doubt."""
+    def _implicit_values(self, listed: ClassList) -> Sequence[int]:
+        """The values for a list of names alone: counted from 0, unless the masks clearly show another numbering."""
         count, codes, ignore = len(listed.names), self.codes, self.ignore
-        if len(codes) == count and codes[0] != 1 and self._are_spread():
+        if len(codes) == count and codes[0] != 1 and self._are_spaced_grey_levels():
             if count > 2:
                 log.info(f"The grey levels {', '.join(map(str, codes))} are taken for the classes, in their order.")
             return codes
-        if ignore is not None and 0 <= ignore < count and not _NO_CLASS.search(listed.names[ignore].lower()):
+        if ignore is not None and 0 <= ignore < count and not _VOID_NAME.search(listed.names[ignore].lower()):
             if count in codes:  # the list has no line for the ignored value
                 return [value for value in range(count + 1) if value != ignore]
             if ignore == 0:
@@ -189,46 +196,48 @@ class _Reading:
             return range(1, count + 1)
         return range(count)
 
-    def _checked(self, values: Sequence[int], names: Sequence[str]) -> list[tuple[int, str]]:
+    def _pair_values_with_names(self, values: Sequence[int], names: Sequence[str]) -> list[tuple[int, str]]:
         assert self.listed
-        beyond = sorted(set(self.codes) - set(values))
+        unlisted = sorted(set(self.codes) - set(values))
         # If the last class never occurs, 255 may be its value.
         is_certain = self.listed.values or self.listed.colours or values[-1] in self.occurring or len(values) > 8
-        if 255 in beyond and is_certain and self._has_255_as_a_border():
-            self._without_255()
-            beyond.remove(255)
-        if beyond:
+        if 255 in unlisted and is_certain and self._is_255_beside_a_class():
+            self._ignore_255()
+            unlisted.remove(255)
+        if unlisted:
             advice = ""
-            if beyond[0] == len(names) == values[-1] + 1 and 0 in self.codes:
+            if unlisted[0] == len(names) == values[-1] + 1 and 0 in self.codes:
                 advice = (
                     f" If instead {names[0]!r} has the value 1, put a background first in the list, "
                     "or give --ignore-index 0 to leave the zeros out."
                 )
-            self._refuse(beyond, f"which is none of the {len(names):,} classes of {self.listed.source}", advice)
+            self._refuse(unlisted, f"which is none of the {len(names):,} classes of {self.listed.source}", advice)
         return list(zip(values, names, strict=True))
 
-    def _are_spread(self) -> bool:
+    def _are_spaced_grey_levels(self) -> bool:
         are_grey = self.codes[-1] < COLOUR and all(mask.colours is None for mask in self.masks)
-        return (are_grey or len(self.codes) == 2) and all(high - low >= _SPREAD for low, high in pairwise(self.codes))
+        return (are_grey or len(self.codes) == 2) and all(
+            high - low >= _MIN_GREY_GAP for low, high in pairwise(self.codes)
+        )
 
-    def _has_255_as_a_border(self) -> bool:
-        """Beside other classes. Where it is only ever beside 0, it is those masks' foreground."""
+    def _is_255_beside_a_class(self) -> bool:
+        """Whether a mask holds both 255 and another non-zero class. Beside 0 alone, 255 is the foreground."""
         return any(255 in mask.codes and ((mask.codes > 0) & (mask.codes < 255)).any() for mask in self.masks)
 
-    def _without_255(self) -> list[int]:
+    def _ignore_255(self) -> list[int]:
         log.warning(
-            f"The value 255, as in {self._holder(255)}, is taken for unlabelled pixels and ignored. "
+            f"The value 255, as in {self._path_with(255)}, is taken for unlabelled pixels and ignored. "
             "If it is a class, write each class's value before its name in classes.txt."
         )
         return [code for code in self.codes if code != 255]
 
-    def _holder(self, code: int) -> str:
+    def _path_with(self, code: int) -> str:
         return next((mask for mask in self.masks if code in mask.codes), self.masks[0]).path
 
     def _refuse(self, codes: Sequence[int], why: str, advice: str = "") -> NoReturn:
-        value, path = show_code(codes[0]), self._holder(codes[0])
+        value, path = show_code(codes[0]), self._path_with(codes[0])
         if len(codes) > 1:
-            advice += f" So too with {_some(codes[1:])}; smooth resizing makes up such values along edges."
+            advice += f" So too with {_show_codes(codes[1:])}; smooth resizing makes up such values along edges."
         option = f"'{value}'" if value.startswith("#") else value
         raise SwinkitError(
             f"{path} holds the value {value}, {why}. If it marks unlabelled pixels, give --ignore-index {option}. "
@@ -237,9 +246,9 @@ class _Reading:
 
 
 def _ids(codes: Sequence[int]) -> list[str]:
-    """Among colours, a grey level is a colour too."""
+    """Each code as text. If any is a colour, grey levels are written as colours too."""
     return [f"#{f'{code:02x}' * 3}" if code < 256 and max(codes) >= COLOUR else show_code(code) for code in codes]
 
 
-def _some(codes: Iterable[int]) -> str:
+def _show_codes(codes: Iterable[int]) -> str:
     return some_of([show_code(code) for code in codes]).replace("'", "")

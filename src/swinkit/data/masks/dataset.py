@@ -15,15 +15,15 @@ from swinkit.data.files import report_os_errors
 from swinkit.data.images import Source, UnreadableImage, name_of, read_orientation, read_size
 from swinkit.data.layouts.masks import Pair, list_pairs
 from swinkit.data.masks.class_lists import ClassList, find_class_list
-from swinkit.data.masks.coding import IGNORED, Census, Coding, work_out
-from swinkit.data.masks.decoding import histogram, read_stored
+from swinkit.data.masks.coding import IGNORED, Coding, MaskHistogram, infer_coding
+from swinkit.data.masks.decoding import histogram, read_mask
 from swinkit.data.readers.orientation import Steps, make_upright, steps_for
 from swinkit.data.samples import SPLITS, Dataset, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
 
 log = logging.getLogger("swinkit")
 
-_MOST_NAMED = 10  # files that are left out
+_MAX_WARNINGS = 10  # about files that are left out
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ class MaskDataset(Dataset):
     coding: Coding
     masks: Samples  # the masks' paths
     sizes: np.ndarray  # (N, 2): the upright height and width
-    turns: np.ndarray  # (N,): the EXIF orientation that brings a mask upright
+    orientations: np.ndarray  # (N,): the EXIF orientation that brings a mask upright
     areas: np.ndarray  # the pixels of each class in `masks.labels`
     skipped: tuple[tuple[str, UnreadableImage], ...]  # each with its split
 
     def mask(self, row: int) -> np.ndarray:
         """(H, W) int16: each pixel's class, or IGNORED. Raises UnreadableImage."""
-        values, palette, _ = read_stored(self.masks[row])
-        values = make_upright(values, self.turns[row])
+        values, palette, _ = read_mask(self.masks[row])
+        values = make_upright(values, self.orientations[row])
         stored = histogram(values)[0]
         codes = palette[stored] if self.coding.by_colour and palette is not None else stored
         if values.shape != tuple(self.sizes[row]) or not self.coding.table.keys() >= set(codes.tolist()):
@@ -58,27 +58,27 @@ class MaskDataset(Dataset):
         return np.bincount(labels[labels >= 0], areas[labels >= 0], len(self.classes)).astype(np.int64)
 
 
-class _Entry(NamedTuple):
+class _ScannedPair(NamedTuple):
     pair: Pair
-    census: Census
+    stats: MaskHistogram
     size: tuple[int, int]  # the upright image's
     orientation: int  # the image's
-    is_sideways: bool  # the mask fits the image only as that is stored
+    is_sideways: bool  # the mask has the shape of the image before its EXIF rotation
 
 
 def read_masks(path: str, ignore_index: int | str | None = None, classes: ClassList | None = None) -> MaskDataset:
-    """`classes` serve where the data has no class list of its own."""
+    """`classes` is used where the data has no class list of its own."""
     with report_os_errors(path):
         root, pairs = list_pairs(path)
         listed = find_class_list(root) or classes
     entries, skipped = _scan(pairs)
-    _announce(path, pairs, entries, [error for _, error in skipped])
-    coding = work_out([entry.census for entry in entries], listed, ignore_index)
+    _report_skipped(path, pairs, entries, [error for _, error in skipped])
+    coding = infer_coding([entry.stats for entry in entries], listed, ignore_index)
 
-    found = [_areas(entry.census, coding) for entry in entries]
+    found = [_areas(entry.stats, coding) for entry in entries]
     images, masks = (
         Samples.of(str(root), [Path(name).relative_to(root).as_posix() for name in names], found)
-        for names in ([entry.pair.image for entry in entries], [entry.census.path for entry in entries])
+        for names in ([entry.pair.image for entry in entries], [entry.stats.path for entry in entries])
     )
     areas = np.zeros(masks.labels.shape, np.int64)
     areas[masks.labels >= 0] = [pixels for each in found for _, pixels in sorted(each.items())]
@@ -91,78 +91,80 @@ def read_masks(path: str, ignore_index: int | str | None = None, classes: ClassL
         coding,
         masks,
         np.array([entry.size for entry in entries]),
-        _turns(entries),
+        _mask_orientations(entries),
         areas,
         tuple(skipped),
     )
 
 
-def _scan(pairs: list[Pair]) -> tuple[list[_Entry], list[tuple[str, UnreadableImage]]]:
+def _scan(pairs: list[Pair]) -> tuple[list[_ScannedPair], list[tuple[str, UnreadableImage]]]:
     skipped = [(pair.split, UnreadableImage(pair.image, "it has no mask")) for pair in pairs if pair.mask is None]
     pairs, entries = [pair for pair in pairs if pair.mask], []
     inputs = (Input(str(pair.mask)) for pair in pairs)
-    reads = chain.from_iterable(read_batches(_census, inputs, batch_size=32, workers=pick_workers(None), ahead=1))
+    reads = chain.from_iterable(read_batches(_scan_mask, inputs, batch_size=32, workers=pick_workers(None), ahead=1))
     for read, pair in zip(with_progress(reads, len(pairs), "Scanning masks"), pairs, strict=True):
         try:
             if read.error:
                 raise read.error
             assert read.value
-            (census, shape), size = read.value, read_size(pair.image)
-            # To learn a PNG's orientation takes all of its decoding, and few have one.
+            (stats, shape), size = read.value, read_size(pair.image)
+            # Finding a PNG's orientation means decoding it, and few have one.
             orientation = 1 if shape == size and pair.image.lower().endswith(".png") else read_orientation(pair.image)
             if shape != size and (shape[::-1] != size or not steps_for(orientation).transpose):
                 reason = f"it is {shape[1]} x {shape[0]} pixels, and its image, {pair.image}, is {size[1]} x {size[0]}"
-                raise UnreadableImage(census.path, reason)
-            entries.append(_Entry(pair, census, size, orientation, shape != size))
+                raise UnreadableImage(stats.path, reason)
+            entries.append(_ScannedPair(pair, stats, size, orientation, shape != size))
         except UnreadableImage as error:
             skipped.append((pair.split, UnreadableImage(error.name, error.reason)))
     return entries, skipped
 
 
-def _census(source: Source) -> tuple[Census, tuple[int, ...]]:
+def _scan_mask(source: Source) -> tuple[MaskHistogram, tuple[int, ...]]:
     path = name_of(source)
-    values, palette, lossy = read_stored(path)
+    values, palette, lossy = read_mask(path)
     codes, counts = histogram(values)
     if len(codes) > 2**16:
         raise UnreadableImage(path, f"it has {len(codes):,} different values, so it is a picture and not a mask")
-    return Census(path, codes, counts, None if palette is None else palette[codes], lossy), values.shape
+    return MaskHistogram(path, codes, counts, None if palette is None else palette[codes], lossy), values.shape
 
 
-def _announce(path: str, pairs: list[Pair], entries: list[_Entry], skipped: list[UnreadableImage]) -> None:
+def _report_skipped(path: str, pairs: list[Pair], entries: list[_ScannedPair], skipped: list[UnreadableImage]) -> None:
     if not entries or len(skipped) > len(entries):
         raise SwinkitError(
             f"Only {len(entries):,} of the {len(pairs):,} images in {path} can be used. "
             + "".join(f"{error}. " for error in skipped[:3])
             + "A mask has its image's size, and its name but for the extension or an ending such as _mask."
         )
-    for error in skipped[:_MOST_NAMED]:
+    for error in skipped[:_MAX_WARNINGS]:
         log.warning(f"Left out: {error}.")
-    if len(skipped) > _MOST_NAMED:
-        log.warning(f"{len(skipped) - _MOST_NAMED:,} more are left out. `swinkit check` lists them all.")
+    if len(skipped) > _MAX_WARNINGS:
+        log.warning(f"{len(skipped) - _MAX_WARNINGS:,} more are left out. `swinkit check` lists them all.")
 
 
-def _areas(census: Census, coding: Coding) -> Counter[int]:
-    codes = census.colours if coding.by_colour and census.colours is not None else census.codes
+def _areas(stats: MaskHistogram, coding: Coding) -> Counter[int]:
+    codes = stats.colours if coding.by_colour and stats.colours is not None else stats.codes
     areas: Counter[int] = Counter()
-    for code, count in zip(codes.tolist(), census.counts.tolist(), strict=True):
+    for code, count in zip(codes.tolist(), stats.counts.tolist(), strict=True):
         areas[coding.table[code]] += count
     del areas[IGNORED]
     return areas
 
 
-def _turns(entries: list[_Entry]) -> np.ndarray:
-    """Some tools label a photo as it is stored. Its shape tells, and where it cannot, the other photos' shapes do."""
+def _mask_orientations(entries: list[_ScannedPair]) -> np.ndarray:
+    """The EXIF orientation to apply to each mask, since some tools label a photo as stored and not upright.
+
+    The mask's shape decides. For a square or merely flipped photo it cannot, so the other photos' masks decide.
+    """
     rotated = [entry for entry in entries if steps_for(entry.orientation) != Steps()]
     transposed = [entry for entry in rotated if steps_for(entry.orientation).transpose]
-    clear = {entry.pair: entry.is_sideways for entry in transposed if entry.size[0] != entry.size[1]}
-    as_stored = set(clear.values()) == {True}
-    if sideways := [pair.mask for pair, is_sideways in clear.items() if is_sideways]:
+    known = {entry.pair: entry.is_sideways for entry in transposed if entry.size[0] != entry.size[1]}
+    unknown = [entry.pair.image for entry in rotated if entry.pair not in known]
+    votes = set(known.values())
+    if sideways := [pair.mask for pair, is_sideways in known.items() if is_sideways]:
         log.info(f"Masks such as {sideways[0]} were drawn before their photos' EXIF rotation, and are turned to match.")
-    if (unclear := [entry.pair.image for entry in rotated if entry.pair not in clear]) and len(
-        set(clear.values())
-    ) != 1:
+    if unknown and len(votes) != 1:
         log.warning(
-            f"{unclear[0]} has an EXIF rotation, and its mask is taken to fit it upright. "
+            f"{unknown[0]} has an EXIF rotation, and its mask is taken to fit it upright. "
             "`swinkit check --out` shows some images under their masks."
         )
-    return np.array([entry.orientation if clear.get(entry.pair, as_stored) else 1 for entry in entries])
+    return np.array([entry.orientation if known.get(entry.pair, votes == {True}) else 1 for entry in entries])

@@ -1,4 +1,4 @@
-"""A mask file's stored values. A pixel's code is its number or grey level, or its colour with the COLOUR bit set."""
+"""Decoding a mask to one integer code per pixel: its stored number, or its RGB colour with the COLOUR bit set."""
 
 from typing import NamedTuple
 
@@ -11,18 +11,18 @@ COLOUR = 1 << 30
 MISSING = -COLOUR  # the code of NaN
 
 
-class Stored(NamedTuple):
+class DecodedMask(NamedTuple):
     values: np.ndarray  # (H, W): codes, or indices into the palette
     palette: np.ndarray | None  # the code of each index's colour
     lossy: bool
 
 
 def colour_code(red: int, green: int, blue: int) -> int:
-    return int(_codes(np.array([red, green, blue], np.uint8)))
+    return int(_colour_codes(np.array([red, green, blue], np.uint8)))
 
 
 def parse_code(value: int | str) -> int:
-    """Of a number, or of a colour as #rrggbb."""
+    """The code of a number, or of a colour written as #rrggbb."""
     return colour_code(*bytes.fromhex(str(value)[1:])) if str(value).startswith("#") else int(value)
 
 
@@ -38,11 +38,13 @@ def histogram(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return distinct.astype(np.int64), np.bincount(inverse, np.diff(starts, append=flat.size)).astype(np.int64)
 
 
-def read_stored(path: str) -> Stored:
+def read_mask(path: str) -> DecodedMask:
     """Decode a mask, or raise UnreadableImage."""
     with open_image(path) as reader:
         values, palette = reader.read_raw()
-        return Stored(_one_band(values), None if palette is None else _codes(palette), reader.metadata.lossy)
+        return DecodedMask(
+            _one_band(values), None if palette is None else _colour_codes(palette), reader.metadata.lossy
+        )
 
 
 def _one_band(values: np.ndarray) -> np.ndarray:
@@ -53,19 +55,19 @@ def _one_band(values: np.ndarray) -> np.ndarray:
             values = np.where(alpha > 127, values if (values * (alpha > 127)).any() else np.uint8(255), np.uint8(0))
     if values.shape[2] > 1 and not (values == values[..., :1]).all():
         if values.dtype == np.uint8 and values.shape[2] == 3:
-            return _codes(values)
+            return _colour_codes(values)
         raise ImageError("a mask has one band of class values or three of 8-bit colour, and this has more")
     values = values[..., 0]
     if values.dtype == bool:
         return values * np.uint8(255)
     if values.dtype in (np.uint8, np.uint16):
         return values
-    known = np.abs(values.astype(np.float32)) < COLOUR  # not NaN, nor the extreme value that marks a gap in a map
+    known = np.abs(values.astype(np.float32)) < COLOUR  # false at NaN and at huge no-data values
     if (values[known] % 1).any():
         raise ImageError("the mask holds fractions, and classes are whole numbers")
     return np.where(known, values, np.int32(MISSING)).astype(np.int32)
 
 
-def _codes(colours: np.ndarray) -> np.ndarray:
+def _colour_codes(colours: np.ndarray) -> np.ndarray:
     red, green, blue = np.moveaxis(colours, -1, 0).astype(np.int32)
     return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)

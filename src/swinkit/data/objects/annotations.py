@@ -14,19 +14,21 @@ _COLUMNS = ("boxes", "labels", "areas", "crowd", "difficult", "mask_spans")
 
 @dataclass(frozen=True, eq=False)
 class _Columns:
+    """One entry per object."""
+
     boxes: np.ndarray  # (N, 4): left, top, right, bottom, in pixels from the image's corner; never empty or outside
     labels: np.ndarray  # (N,): class indices
     areas: np.ndarray  # (N,): as annotated, else the mask's, else the box's
     crowd: np.ndarray  # (N,): one region that covers many objects
     difficult: np.ndarray  # (N,): Pascal VOC's flag
     mask_spans: np.ndarray  # (N, 2): where each mask starts and ends in `packed`
-    packed: bytes | bytearray = field(repr=False)  # every mask, end to end, in the order of the file
+    packed: bytes | bytearray = field(repr=False)  # all masks, concatenated in the order of the file
 
     @property
     def has_mask(self) -> np.ndarray:
         return self.mask_spans[:, 1] > self.mask_spans[:, 0]
 
-    def _picked(self, which: Any) -> dict[str, Any]:
+    def _select_columns(self, which: Any) -> dict[str, Any]:
         return {name: getattr(self, name)[which].copy() for name in _COLUMNS}
 
 
@@ -41,7 +43,7 @@ class Objects(_Columns):
 
     def select(self, which: Any) -> "Objects":
         """The objects that a mask, a slice or some indices pick."""
-        return replace(self, **self._picked(which))
+        return replace(self, **self._select_columns(which))
 
     def rle(self, index: int) -> rle.Rle | None:
         start, end = self.mask_spans[index].tolist()
@@ -58,7 +60,7 @@ class Objects(_Columns):
 
 @dataclass(frozen=True, eq=False)
 class Annotations(_Columns):
-    """The objects of every image. An image goes by its row: `samples.rows[index]`."""
+    """The objects of every image. An image is identified by its row: `samples.rows[index]`."""
 
     starts: np.ndarray  # (images + 1,): where each image's objects start
     sizes: np.ndarray  # (images, 2): the height and width at which each was annotated
@@ -67,7 +69,7 @@ class Annotations(_Columns):
     category_ids: tuple[tuple[int | str, ...], ...]  # the id of each class, in each file that numbers them
 
     def objects(self, row: int) -> Objects:
-        columns = self._picked(slice(self.starts[row], self.starts[row + 1]))
+        columns = self._select_columns(slice(self.starts[row], self.starts[row + 1]))
         masks = [self.packed[start:end] for start, end in columns["mask_spans"].tolist()]
         ends = np.cumsum([0, *map(len, masks)])
         columns["mask_spans"] = np.c_[ends[:-1], ends[1:]]

@@ -1,4 +1,4 @@
-"""What the three readers share: checking values, gathering them into arrays, and saying what was left out."""
+"""What the annotation formats share: checking values, gathering them into arrays, and reporting what was left out."""
 
 import json
 import logging
@@ -60,7 +60,7 @@ def parse_flag(value: Any, what: str) -> bool:
 
 
 def stated_size(height: Any, width: Any) -> Size | None:
-    """None where a tool left it out or wrote zeros."""
+    """The annotated image size; None where a tool left it out or wrote zeros."""
     rows, columns = round(parse_number(height or 0, "height")), round(parse_number(width or 0, "width"))
     if min(rows, columns) < 0 or rows * columns > MAX_PIXELS:
         raise ValueError(
@@ -70,7 +70,7 @@ def stated_size(height: Any, width: Any) -> Size | None:
 
 
 def enclosing_box(left: float, top: float, width: float, height: float, degrees: float = 0.0) -> Box:
-    """A box's edges or, if it is turned about its centre as CVAT allows, those of the box around it."""
+    """The axis-aligned box around a box that may be rotated about its centre, as CVAT allows."""
     if width < 0 or height < 0:
         raise ValueError(f"its box is {width:g} wide and {height:g} high, and neither can be negative")
     if degrees:
@@ -100,7 +100,7 @@ class Builder:
         self._dropped = self._clipped = 0
 
     def warn_once(self, what: str, where: object) -> None:
-        """Count something to give one notice of, with its first example."""
+        """`finish` logs each warning once, with its count and its first example."""
         count, first = self._warnings.get(what) or (0, str(where))
         self._warnings[what] = count + 1, first
 
@@ -120,7 +120,7 @@ class Builder:
         return self._label_of[name]
 
     def add_image(self, name: str, split: str, where: object, size: Size | None = None, id: Id | None = None) -> int:
-        """Its row. An image that cannot be used is kept, so that whoever loads it reports it with the rest."""
+        """Returns the image's row. An unusable image is kept, so that it is reported with the other unreadable ones."""
         path = str(self.root / name)
         try:
             upright = read_size(path)
@@ -183,7 +183,7 @@ class Builder:
         if not self._rows:
             raise SwinkitError(f"{path} has no object on any image that is there. Export it with its images.")
         classes, labels = self._classes, np.asarray(self._labels)
-        if not self.numberings:  # so the order of the classes would be that in which they happen to occur
+        if not self.numberings:  # the format has no class ids, so sort by name
             classes = sorted(classes, key=natural_order)
             labels = np.argsort([self.label(name) for name in classes]).astype(np.int32)[labels]
             self.numberings.append({label: label + 1 for label in range(len(classes))})
@@ -201,7 +201,7 @@ class Builder:
             sizes=np.array(self._sizes, np.int32).clip(min=1),
             image_ids=np.array(self._ids, "S"),
             numberings=np.asarray(self._numbering_of),
-            category_ids=tuple(_completed(ids, len(classes)) for ids in self.numberings),
+            category_ids=tuple(_fill_missing_ids(ids, len(classes)) for ids in self.numberings),
         )
         present = [part.tolist() for part in np.split(annotations.labels, annotations.starts[1:-1])]
         samples = Samples.of(str(self.root), self._names, present)
@@ -210,7 +210,7 @@ class Builder:
         return ObjectDataset(path, tuple(classes), True, parts, annotations, format, *faults)
 
     def _rows_by_split(self) -> dict[str, Sequence[int]]:
-        """No image is both trained on and scored, and none is unsplit beside others that are split."""
+        """Drops training images that are also in val or test, and images with no split if others have one."""
         rows = {split: np.flatnonzero(np.asarray(self._splits) == i).tolist() for i, split in enumerate(SPLITS)}
         if len(rows["all"]) < len(self._names):
             for row in rows.pop("all"):
@@ -227,7 +227,7 @@ class Builder:
         return {split: part for split, part in rows.items() if part}
 
 
-def _completed(ids: dict[int, Id], classes: int) -> tuple[Id, ...]:
-    """A class that one file lacks gets an id there that means nothing else."""
+def _fill_missing_ids(ids: dict[int, Id], classes: int) -> tuple[Id, ...]:
+    """One file's id for every class. A class that the file lacks gets an unused id."""
     spare = 1 + max((id for id in ids.values() if isinstance(id, int)), default=0)
     return tuple(ids.get(label, spare + label) for label in range(classes))

@@ -1,4 +1,4 @@
-"""Finding the image that an annotation means, wherever below the data's folder an export has put it."""
+"""Finding the image that an annotation refers to, wherever below the data's folder an export has put it."""
 # Paths stay strings here, since a million Path objects would be slow.
 # ruff: noqa: PTH113, PTH118
 
@@ -21,12 +21,12 @@ def stem_of(name: str) -> str:
 
 
 def path_key(name: str) -> str:
-    """What the spellings of a path on Windows, macOS and Linux share."""
+    """Equal for the spellings of one path on Windows, macOS and Linux."""
     return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold()
 
 
 class ImageFinder:
-    """Images go by their names: their paths from the root, with forward slashes."""
+    """An image's name is its path from the root, with forward slashes."""
 
     def __init__(self, root: Path) -> None:
         self.root = str(root)
@@ -41,7 +41,7 @@ class ImageFinder:
 
     @cached_property
     def _by_ending(self) -> dict[str, list[str]]:
-        """By stem, and by folder/stem."""
+        """Image names, keyed both by stem and by folder/stem."""
         index: dict[str, list[str]] = {}
         for name in self.images:
             parts = stem_of(path_key(name)).split("/")
@@ -80,20 +80,22 @@ class ImageFinder:
         ending = f"{folders[-1]}/{file}" if folders and folders[-1] in self._folder_names else file
         ranked = []
         for name in self._by_ending.get(stem_of(ending), ()):
-            folder, its_file = posixpath.split(path_key(name))
-            parts, its_split = folder.split("/"), _split_of_folder(folder)
-            shared = _common_start(folders[::-1], parts[::-1])
-            if not shared and split in self._splits and its_split not in (split, "all"):
-                continue  # and so is one in another split
-            closeness = _common_start(path_key(near).split("/"), parts)
+            folder, candidate_file = posixpath.split(path_key(name))
+            parts, candidate_split = folder.split("/"), _split_of_folder(folder)
+            shared = _common_prefix_length(folders[::-1], parts[::-1])
+            if not shared and split in self._splits and candidate_split not in (split, "all"):
+                continue  # a file of the same name in another split is a different image too
+            closeness = _common_prefix_length(path_key(near).split("/"), parts)
             among_images = any(part.endswith("images") for part in parts)
             exact = posixpath.basename(name) == posixpath.basename(written)
-            ranked.append(((shared, its_file == file, its_split == split, closeness, among_images, exact), name))
+            ranked.append(
+                ((shared, candidate_file == file, candidate_split == split, closeness, among_images, exact), name)
+            )
         ranked.sort(reverse=True)
         if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
             raise ValueError(f"{written!r} could be {ranked[1][1]} or {ranked[0][1]}")
         return ranked[0][1] if ranked else None
 
 
-def _common_start(one: list[str], other: list[str]) -> int:
+def _common_prefix_length(one: list[str], other: list[str]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

@@ -1,4 +1,4 @@
-"""Masks as COCO's run-length encoding, and the packed form in which they wait until they are needed.
+"""Masks as COCO's run-length encoding, and the packed bytes in which they are stored until they are needed.
 
 A packed mask is b"R" and compressed run lengths, or b"P" and polygons as float32, each after its count of numbers.
 """
@@ -12,7 +12,7 @@ import numpy as np
 Rle: TypeAlias = dict[str, Any]  # {"size": [height, width], "counts": text}, down the columns
 
 
-def _tools() -> Any:
+def _coco_mask() -> Any:
     from pycocotools import mask
 
     return mask
@@ -23,22 +23,22 @@ def _as_text(rle: Rle) -> Rle:
 
 
 def encode(mask: np.ndarray) -> Rle:
-    return _as_text(_tools().encode(np.asfortranarray(mask, np.uint8)))
+    return _as_text(_coco_mask().encode(np.asfortranarray(mask, np.uint8)))
 
 
 def decode(rle: Rle) -> np.ndarray:
     """Zeros and ones, (H, W)."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # pycocotools' arrays predate NumPy 2's `copy` argument
-        return _tools().decode(rle)
+        return _coco_mask().decode(rle)
 
 
 def area_of(rle: Rle) -> float:
-    return float(_tools().area(rle))
+    return float(_coco_mask().area(rle))
 
 
 def box_of(rle: Rle) -> tuple[float, float, float, float]:
-    left, top, width, height = _tools().toBbox(rle).tolist()
+    left, top, width, height = _coco_mask().toBbox(rle).tolist()
     return left, top, left + width, top + height
 
 
@@ -62,17 +62,17 @@ def pack_polygons(polygons: Iterable[Sequence[float] | np.ndarray]) -> bytes:
 
 def pack_runs(counts: str | list[int], size: tuple[int, int]) -> bytes:
     """Run lengths, compressed or not. They are checked here, since pycocotools trusts them."""
-    runs = _runs_in(counts) if isinstance(counts, str) else np.array(counts)
+    runs = _decompress_runs(counts) if isinstance(counts, str) else np.array(counts)
     if runs.ndim != 1 or runs.dtype.kind not in "if" or not ((runs >= 0) & (runs < 2**32) & (runs % 1 == 0)).all():
         raise ValueError("its mask's counts are not run lengths")
     if runs.sum() != size[0] * size[1]:
         raise ValueError(f"its mask's runs cover {runs.sum():,.0f} pixels, not {size[1]} x {size[0]}")
     if isinstance(counts, str):
         return b"R" + counts.encode()
-    return b"R" + _tools().frPyObjects({"size": size, "counts": runs.astype(int).tolist()}, *size)["counts"]
+    return b"R" + _coco_mask().frPyObjects({"size": size, "counts": runs.astype(int).tolist()}, *size)["counts"]
 
 
-def _runs_in(text: str) -> np.ndarray:
+def _decompress_runs(text: str) -> np.ndarray:
     """Each character holds five bits and a flag for more. From the fourth on, a run is relative to the last but one."""
     codes = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - 48
     ends = np.flatnonzero(codes & 32 == 0) + 1
@@ -94,4 +94,4 @@ def unpack(packed: bytes, size: tuple[int, int]) -> Rle:
         polygon, values = np.split(values[1:], [int(values[0])])
         # An outline is traced pixel by pixel, so a corner far outside the image could take any amount of memory.
         polygons.append(polygon.clip(-2 * max(size), 3 * max(size)).tolist())
-    return _as_text(_tools().merge(_tools().frPyObjects(polygons, *size)))
+    return _as_text(_coco_mask().merge(_coco_mask().frPyObjects(polygons, *size)))
