@@ -171,6 +171,7 @@ def test_a_listing_keeps_no_object_for_each_image():
     assert kept / len(data.splits["all"]) < 60  # bytes; the path alone, as a str, would take more
 
 
+@pytest.mark.slow
 def test_real_folders(real_data):
     data = read_dataset(real_data("ants-bees"))
     assert (data.classes, len(data.splits["train"]), len(data.splits["val"])) == (("ants", "bees"), 245, 153)

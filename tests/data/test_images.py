@@ -209,9 +209,14 @@ def test_tiff_limits(tmp_path, monkeypatch, limit, reason):
 
 
 def test_a_200_megapixel_photo_is_decoded_small(tmp_path):
-    Image.new("L", (16_320, 12_240), 90).save(tmp_path / "a.jpg")
+    # Encoding so many pixels is slow. Each flat block is coded alike, so a header and repeated blocks make the file.
+    Image.new("L", (32, 8), 128).save(tmp_path / "a.jpg")
+    jpeg = (tmp_path / "a.jpg").read_bytes()
+    header, four_blocks, end = jpeg[:-5], jpeg[-5:-2], jpeg[-2:]
+    header = header.replace(struct.pack(">HH", 8, 32), struct.pack(">HH", 12_240, 16_320), 1)
+    (tmp_path / "a.jpg").write_bytes(header + four_blocks * (2040 * 1530 // 4) + end)
     image = read_image(tmp_path / "a.jpg", short_side=384)
-    assert image.size == (2040, 1530) and image.getextrema() == (90, 90)
+    assert image.size == (2040, 1530) and image.getextrema() == (128, 128)
 
 
 # The contract that every reader keeps. A new reader adds its kinds of file to WRITERS.
@@ -250,9 +255,9 @@ def check_contract(reader):
     assert whole.shape == (*reader.size, reader.bands)
     assert (reader.metadata.alpha is not None) == (reader.bands in (2, 4))
     assert np.array_equal(np.atleast_3d(reader.read(WINDOW)), whole[SLICES])
-    raw = reader.read_raw().values
+    raw = reader.read_raw()[0]
     assert raw.shape[:2] == reader.size
-    assert np.array_equal(reader.read_raw(WINDOW).values, raw[SLICES])
+    assert np.array_equal(reader.read_raw(WINDOW)[0], raw[SLICES])
 
 
 @pytest.mark.parametrize("orientation", [1, 6])

@@ -51,6 +51,14 @@ def list_folder(folder: str) -> tuple[list[str], list[str]]:
     return images, sorted(folders)
 
 
+def subfolders(folder: str) -> list[str]:
+    """Empty if the folder cannot be listed, which `walk` reports."""
+    try:
+        return list_folder(folder)[1]
+    except OSError:
+        return []
+
+
 def walk(folder: str, excluded: frozenset[str] = frozenset()) -> Iterator[str]:
     """The paths of the images in a folder and below it. Links are followed, except to the real paths in `excluded`.
 

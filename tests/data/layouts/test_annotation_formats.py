@@ -131,6 +131,7 @@ def test_another_size_is_refused(size, tmp_path, caplog):
     assert "all.json, image id 0" in caplog.text
 
 
+@pytest.mark.slow
 def test_real_data(real_data):
     cells, people = read_objects(real_data("bccd")), read_objects(real_data("penn-fudan"))
     assert {split: len(samples) for split, samples in cells.splits.items()} == {"train": 205, "val": 87}

@@ -145,6 +145,7 @@ def test_rotated_photos(tmp_path, drawn):
     assert all(np.array_equal(data.mask(row), upright) for row, upright in enumerate(expected))
 
 
+@pytest.mark.slow
 def test_camvid(real_data):
     path = str(real_data("camvid"))
     with pytest.raises(SwinkitError, match=r"masks.train.*\.png holds the value 11, .* --ignore-index 11"):

@@ -67,7 +67,7 @@ def read(path: Path, builder: Builder) -> None:
     listed_in: dict[tuple[str, str], Path] = {}
     for file, split in sorted(files.items(), key=lambda item: item[1] != "train"):  # train sets the class order
         if split == "all" and set(files.values()) != {"all"}:
-            builder.warn_once("Files that are not named for train, val or test are left out", file)
+            builder.warn("Files that are not named for train, val or test are left out", file)
         else:
             _read_file(file, split, builder, listed_in)
 
@@ -98,12 +98,12 @@ def _read_file(file: Path, split: str, builder: Builder, listed_in: dict[tuple[s
         return
     for index, entry in enumerate(entries):
         if not isinstance(entry, _Annotation):
-            with locate_errors(file, _describe_entry("annotation", index, entry)):
+            with locate_errors(file, _describe("annotation", index, entry)):
                 entries[index] = _parse_annotation(entry)
     labels = _add_classes(file, categories, {str(entry.category) for entry in entries}, builder)
     rows: dict[str, int] = {}
     for index, (image, name) in enumerate(zip(with_progress(images, len(images), "Reading"), names, strict=True)):
-        with locate_errors(file, where := _describe_entry("image", index, image)):
+        with locate_errors(file, where := _describe("image", index, image)):
             if str(id := _parse_id(image.get("id"), "id")) in rows:
                 raise ValueError("another image has the same id")
             if name is None:
@@ -115,7 +115,7 @@ def _read_file(file: Path, split: str, builder: Builder, listed_in: dict[tuple[s
     if len(entries) > 1 and all(entry.box and 0 < max(entry.box) <= 1.5 for entry in entries):
         raise SwinkitError(f"{file}: its boxes are fractions of the image. COCO's are x, y, width, height in pixels.")
     for index, entry in enumerate(entries):
-        with locate_errors(file, where := _describe_entry("annotation", index, entry)):
+        with locate_errors(file, where := _describe("annotation", index, entry)):
             _add_object(entry, rows, labels, builder, f"{file}, {where}")
         entries[index] = None
 
@@ -185,7 +185,7 @@ def _parse_id(value: Any, what: str) -> Id:
     )
 
 
-def _describe_entry(kind: str, index: int, entry: Any) -> str:
+def _describe(kind: str, index: int, entry: Any) -> str:
     id = entry.get("id") if isinstance(entry, dict) else getattr(entry, "id", None)
     return f"{kind} number {index + 1}" if id is None else f"{kind} id {short_repr(id)}"
 
@@ -199,7 +199,7 @@ def _find_images(file: Path, images: list[Any], builder: Builder) -> list[str | 
     )
     names = []
     for index, image in enumerate(images):
-        with locate_errors(file, _describe_entry("image", index, image)):
+        with locate_errors(file, _describe("image", index, image)):
             if not isinstance(image, dict) or not isinstance(image.get("file_name"), str) or not image["file_name"]:
                 raise ValueError("it has no file_name")
             os.fsencode(image["file_name"])  # refuses what no file can be called
@@ -211,7 +211,7 @@ def _add_classes(file: Path, categories: list[Any], used: set[str], builder: Bui
     """Labels by category id. Classes are matched by name, since each file may number them in its own way."""
     by_id: dict[str, tuple[Id, dict[str, Any]]] = {}
     for index, category in enumerate(categories):
-        with locate_errors(file, _describe_entry("category", index, category)):
+        with locate_errors(file, _describe("category", index, category)):
             id = _parse_id(category.get("id") if isinstance(category, dict) else None, "id")
             if (first := by_id.setdefault(str(id), (id, category))[1]).get("name") != category.get("name"):
                 raise ValueError(f"it is both {short_repr(first.get('name'))} and {short_repr(category.get('name'))}")
@@ -242,8 +242,6 @@ def _add_object(entry: _Annotation, rows: dict[str, int], labels: dict[str, int]
     if entry.mask_size and entry.mask_size != size:
         raise ValueError(f"its mask is {entry.mask_size[1]} x {entry.mask_size[0]}, and its image {width} x {height}")
     if entry.cvat_painted:
-        builder.warn_once(
-            "Masks that CVAT marked as crowds, as it does all painted ones, are read as single objects", where
-        )
+        builder.warn("Masks that CVAT marked as crowds, as it does all painted ones, are read as single objects", where)
     box = entry.box or rle.box_of(rle.unpack(entry.mask, size))
     builder.add_object(row, label, box, where, mask=entry.mask, area=entry.area, crowd=entry.crowd)

@@ -8,7 +8,7 @@ import re
 from itertools import combinations
 
 from swinkit._errors import SwinkitError
-from swinkit.data.files import list_folder, walk
+from swinkit.data.files import list_folder, subfolders, walk
 from swinkit.data.samples import SPLIT_NAMES, Collector, Dataset, class_key
 
 log = logging.getLogger("swinkit")
@@ -51,7 +51,7 @@ def _unwrap_split(folder: str) -> str:
     """An archive of one split unpacks to train/train/."""
     name = os.path.split(folder)[1]
     inner = os.path.join(folder, name)
-    return inner if _subfolders(folder) == [name] and _subfolders(inner) else folder
+    return inner if subfolders(folder) == [name] and subfolders(inner) else folder
 
 
 def _splits_named_in_part(folders: dict[str, str]) -> dict[str, str]:
@@ -59,24 +59,24 @@ def _splits_named_in_part(folders: dict[str, str]) -> dict[str, str]:
     found = {}
     for name in folders:
         splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
-        if len(splits) == 1 and _subfolders(folders[name]):
+        if len(splits) == 1 and subfolders(folders[name]):
             found[name] = splits.pop()
-    classes = [{class_key(inner) for inner in _subfolders(folders[name])} for name in found]
+    classes = [{class_key(inner) for inner in subfolders(folders[name])} for name in found]
     return found if any(len(one & other) > 1 for one, other in combinations(classes, 2)) else {}
 
 
 def _split_folders(root: str) -> list[tuple[str, str]]:
     """The folders that hold class folders, each with its split. A class may be called "train", as a vehicle is."""
     folders = {name: _unwrap_split(os.path.join(root, name)) for name in list_folder(root)[1]}
-    subfolders = {name: _subfolders(folder) for name, folder in folders.items()}
+    children = {name: subfolders(folder) for name, folder in folders.items()}
     named = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
     if len(named) < 2 and len(set((partly_named := _splits_named_in_part(folders)).values())) > 1:
         if len(set(partly_named.values())) < len(partly_named):
             raise SwinkitError(f"{root} holds {', '.join(partly_named)}. Rename those to use as train, val and test.")
         named |= partly_named
-    others = [name for name in subfolders if name not in named and next(walk(os.path.join(root, name)), None)]
-    if others and len(named) < 2 and not any(subfolders[name] for name in named):
-        for name, inner in subfolders.items():
+    others = [name for name in children if name not in named and next(walk(os.path.join(root, name)), None)]
+    if others and len(named) < 2 and not any(children[name] for name in named):
+        for name, inner in children.items():
             if len(inner) > 1 and all(folder.lower() in SPLIT_NAMES for folder in inner):
                 raise SwinkitError(
                     f"{os.path.join(root, name)} holds splits ({', '.join(inner)}). "
@@ -91,10 +91,3 @@ def _split_folders(root: str) -> list[tuple[str, str]]:
     for name in others:
         log.warning(f"{os.path.join(root, name)} is not named train, val or test, and is left out.")
     return [(folders[name], split) for name, split in named.items()]
-
-
-def _subfolders(folder: str) -> list[str]:
-    try:
-        return list_folder(folder)[1]
-    except OSError:  # it is reported with the unreadable files
-        return []

@@ -29,14 +29,14 @@ def read(path: Path, builder: Builder) -> None:
         with locate_errors(file):
             annotation = _parse(file)
             if annotation.tag != "annotation":
-                builder.warn_once("XML files that are not Pascal VOC annotations are left out", file)
+                builder.warn("XML files that are not Pascal VOC annotations are left out", file)
                 continue
             base, stem = _base_and_stem(name)
             without_xml[base].pop(path_key(stem), None)
             split = split_of(posixpath.dirname(name))
             image = _image_of(annotation, stem, posixpath.dirname(name), builder)
             if image is None:
-                builder.warn_once("Annotations whose image is not there are left out", file)
+                builder.warn("Annotations whose image is not there are left out", file)
                 continue
             if (other := annotated.setdefault(image, file)) != file:
                 raise ValueError(f"{other} describes {image} too")
@@ -49,7 +49,7 @@ def read(path: Path, builder: Builder) -> None:
     folders = set(map(posixpath.dirname, annotated))
     for image in builder.finder.images:
         if image not in annotated and posixpath.dirname(image) in folders:
-            builder.warn_once("Images with no XML file are left out", builder.root / image)
+            builder.warn("Images with no XML file are left out", builder.root / image)
 
 
 def _base_and_stem(name: str) -> tuple[str, str]:
@@ -79,10 +79,10 @@ def _add_images_without_xml(
         with locate_errors(lists := builder.root / base / "ImageSets"):
             image = builder.finder.find(stem, base)
         if image is None or image in annotated:
-            builder.warn_once("Names that are listed, but are no annotation's, are left out", f"{stem!r} in {lists}")
+            builder.warn("Names that are listed, but are no annotation's, are left out", f"{stem!r} in {lists}")
             continue
         annotated[image] = lists
-        builder.warn_once("Listed images with no XML file are read as having no objects", builder.root / image)
+        builder.warn("Listed images with no XML file are read as having no objects", builder.root / image)
         for split in splits:
             builder.add_image(image, split, lists)
 

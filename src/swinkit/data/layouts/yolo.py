@@ -55,11 +55,11 @@ def read(path: Path, builder: Builder) -> None:
     classes = _Classes(file, settings, builder)
     for name, split, label_file in with_progress(found, len(found), "Reading"):
         if (split if sources else posixpath.dirname(name)) not in labelled:
-            builder.warn_once("Images in splits or folders that have no label files are left out", builder.root / name)
+            builder.warn("Images in splits or folders that have no label files are left out", builder.root / name)
             continue
         row = builder.add_image(name, split, label_file or file)
         if label_file is None:
-            builder.warn_once("Images with no label file are read as having no objects", builder.root / name)
+            builder.warn("Images with no label file are read as having no objects", builder.root / name)
             continue
         for index, line in enumerate(read_lines(label_file), 1):
             if line and not line.startswith("#"):
@@ -67,7 +67,7 @@ def read(path: Path, builder: Builder) -> None:
                     id, box, mask = _parse_line(line, builder.size(row), keypoints="kpt_shape" in settings)
                     builder.add_object(row, classes.label(id), box, f"{label_file}, line {index}", mask=mask)
     for label_file in label_files.unused():
-        builder.warn_once("Label files whose image is not there, or not listed, are left out", label_file)
+        builder.warn("Label files whose image is not there, or not listed, are left out", label_file)
 
 
 def _read_data_yaml(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
@@ -122,7 +122,7 @@ def _list_images(source: Path, split: str, builder: Builder) -> list[str]:
                 if line and (name := builder.finder.find(line, near, split)):
                     names.append(name)
                 elif line:
-                    builder.warn_once("Images that are listed, but not there, are left out", f"{source}, line {index}")
+                    builder.warn("Images that are listed, but not there, are left out", f"{source}, line {index}")
     if not names:
         log.warning(f"{source} gives no images for {split}.")
     return names

@@ -54,7 +54,7 @@ class _Line(NamedTuple):
         return bool(self.values), self.colour is not None
 
 
-class _LineError(Exception):
+class _BadLine(Exception):
     """A line, and what is wrong with it."""
 
 
@@ -80,7 +80,7 @@ def read_class_list(path: Path) -> ClassList:
         if (table := _parse_table(lines)) is None:
             table = _parse_numbered(lines) or _parse_names(lines)
         _check(table)
-    except _LineError as fault:
+    except _BadLine as fault:
         line, reason = fault.args
         raise SwinkitError(f"{path}, line {line.number}: {line.text!r} {reason}.") from None
     if not table:
@@ -127,14 +127,14 @@ def _parse_row(line: _Line, separator: str, columns: dict[str, int]) -> _Line:
             digits = re.fullmatch("#?([0-9a-fA-F]{6})", row["hex"])
             parts = list(bytes.fromhex(digits[1]) if digits else map(int, re.findall(r"\d+", row["hex"])))
     except (LookupError, ValueError):
-        raise _LineError(line, "does not fill the header's columns with a name and whole numbers") from None
+        raise _BadLine(line, "does not fill the header's columns with a name and whole numbers") from None
     values = (whole["value"],) if "value" in whole else ()
     return line._replace(name=row["name"] or line.name, values=values, colour=_colour(line, parts) if parts else None)
 
 
 def _colour(line: _Line, parts: list[int]) -> int:
     if len(parts) != 3 or not all(0 <= part <= 255 for part in parts):
-        raise _LineError(line, "needs a colour as #rrggbb, or as red, green and blue from 0 to 255")
+        raise _BadLine(line, "needs a colour as #rrggbb, or as red, green and blue from 0 to 255")
     return colour_code(*parts)
 
 
@@ -183,13 +183,11 @@ def _check(table: list[_Line]) -> None:
     first: dict[int | str, _Line] = {}
     for line in table:
         if len(line.values) > 1:
-            raise _LineError(line, "has several numbers. Give one value, or red, green and blue, or both")
+            raise _BadLine(line, "has several numbers. Give one value, or red, green and blue, or both")
         if line.form != table[0].form:
-            raise _LineError(
+            raise _BadLine(
                 line, f"is not written like {table[0].text!r}. Give every class a value or a colour, or none"
             )
         key = next((code for code in (*line.values, line.colour) if code is not None), class_key(line.name))
         if (other := first.setdefault(key, line)) is not line:
-            raise _LineError(
-                line, f"repeats {key if isinstance(key, str) else show_code(key)}, from line {other.number}"
-            )
+            raise _BadLine(line, f"repeats {key if isinstance(key, str) else show_code(key)}, from line {other.number}")

@@ -99,7 +99,7 @@ class Builder:
         self._unusable: dict[int, str] = {}
         self._dropped = self._clipped = 0
 
-    def warn_once(self, what: str, where: object) -> None:
+    def warn(self, what: str, where: object) -> None:
         """`finish` logs each warning once, with its count and its first example."""
         count, first = self._warnings.get(what) or (0, str(where))
         self._warnings[what] = count + 1, first
@@ -126,12 +126,10 @@ class Builder:
             upright = read_size(path)
             size = size or upright
             if size != upright and ignored_rotation(path, upright, size):
-                self.warn_once(
-                    "Photos annotated at their size before EXIF rotation are read without the rotation", path
-                )
+                self.warn("Photos annotated at their size before EXIF rotation are read without the rotation", path)
         except UnreadableImage as error:
             self._unusable[len(self._names)] = error.reason
-            self.warn_once("Images that cannot be used are skipped", f"{where} ({error})")
+            self.warn("Images that cannot be used are skipped", f"{where} ({error})")
         self._names.append(name)
         self._ids.append(json.dumps(len(self._names) if id is None else id))
         self._sizes.append(size or (0, 0))
@@ -161,11 +159,11 @@ class Builder:
         left, top, right, bottom = max(box[0], 0), max(box[1], 0), min(box[2], width), min(box[3], height)
         if right <= left or bottom <= top:
             self._dropped += 1
-            self.warn_once("Boxes with no area inside their image are dropped", where)
+            self.warn("Boxes with no area inside their image are dropped", where)
             return
         if min(box[0], box[1], width - box[2], height - box[3]) < -1:  # less is rounding, or counting from 1
             self._clipped += 1
-            self.warn_once("Boxes that reach past their image's edge are clipped", where)
+            self.warn("Boxes that reach past their image's edge are clipped", where)
         if area <= 0:
             area = (mask and rle.area_of(rle.unpack(mask, size))) or (right - left) * (bottom - top)
         self._rows.append(row)
@@ -214,7 +212,7 @@ class Builder:
         rows = {split: np.flatnonzero(np.asarray(self._splits) == i).tolist() for i, split in enumerate(SPLITS)}
         if len(rows["all"]) < len(self._names):
             for row in rows.pop("all"):
-                self.warn_once("Images in none of the splits are left out", self.root / self._names[row])
+                self.warn("Images in none of the splits are left out", self.root / self._names[row])
         for split in "val", "test":
             scored = {self._names[row] for row in rows[split]}
             if rows["train"] and all(self._names[row] in scored for row in rows["train"]):
@@ -222,7 +220,7 @@ class Builder:
                 del rows[split]
                 continue
             for row in (row for row in rows["train"] if self._names[row] in scored):
-                self.warn_once(f"Images in both train and {split} are kept for {split}", self.root / self._names[row])
+                self.warn(f"Images in both train and {split} are kept for {split}", self.root / self._names[row])
             rows["train"] = [row for row in rows["train"] if self._names[row] not in scored]
         return {split: part for split, part in rows.items() if part}
 

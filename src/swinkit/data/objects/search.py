@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from swinkit.data.files import IMAGE_SUFFIXES, list_folder, natural_order
+from swinkit.data.files import IMAGE_SUFFIXES, natural_order, subfolders
 from swinkit.data.samples import SPLIT_NAMES
 
 _SPLIT_WORDS = {**SPLIT_NAMES, "trainval": "train", "minival": "val"}
@@ -81,10 +81,7 @@ def _is_data(name: str) -> bool:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    try:
-        return [folder / name for name in list_folder(str(folder))[1]]
-    except OSError:
-        return []
+    return [folder / name for name in subfolders(str(folder))]
 
 
 def _file_names(folder: Path) -> list[str]:

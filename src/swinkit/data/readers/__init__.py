@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from swinkit.data.readers.base import HEADER_BYTES, FileReader, ImageError, ImageReader
@@ -26,7 +26,7 @@ def open_file(path: str | os.PathLike[str]) -> Iterator[ImageReader]:
         file.seek(0)
         reader = next((reader for reader in READERS if reader.recognises(header)), None)
         if reader is None:
-            *others, last = (name for reader in reversed(READERS) for name in reader.formats)  # commonest first
+            *others, last = dict.fromkeys(name for reader in reversed(READERS) for name in reader.formats)
             raise ImageError(f"it is not a {', '.join(others)} or {last} image")
-        with reader.open(file) as image:
+        with closing(reader(file)) as image:
             yield image

@@ -1,7 +1,7 @@
 """The interface that every image reader implements."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -38,11 +38,6 @@ class Metadata:
     georeferenced: bool = False  # it has map coordinates or a no-data value
 
 
-class RawPixels(NamedTuple):
-    values: np.ndarray  # (H, W, bands)
-    palette: np.ndarray | None = None  # (colours, 3) uint8, if the values are indices into it
-
-
 class ImageReader(ABC):
     """An open image. Opening decodes no pixels. Sizes, windows and pixels are those of the upright image."""
 
@@ -62,22 +57,27 @@ class ImageReader(ABC):
         With `short_side` and no window, a reader may decode at a reduced size, but never below that.
         """
 
-    def read_raw(self, window: Window | None = None) -> RawPixels:
-        """The numbers as stored, which is what a mask needs: no palette, inversion or no-data value is applied."""
-        return RawPixels(np.atleast_3d(np.asarray(self.read(window))))
+    def read_raw(self, window: Window | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+        """The numbers as stored, (H, W, bands), and the 8-bit RGB palette that they index, if any.
+
+        This is what a mask needs: no palette, inversion or no-data value is applied.
+        """
+        return np.atleast_3d(np.asarray(self.read(window))), None
 
 
 class FileReader(ImageReader):
-    formats: ClassVar[tuple[str, ...]]  # their names, for messages
-    suffixes: ClassVar[tuple[str, ...]]  # which files of a folder are listed; the header decides how each is read
+    formats: ClassVar[Sequence[str]]  # their names, for messages
+    suffixes: ClassVar[Sequence[str]]  # of the files that are listed in a folder; the header picks the reader
 
-    @classmethod
+    @staticmethod
     @abstractmethod
-    def recognises(cls, header: bytes) -> bool: ...
+    def recognises(header: bytes) -> bool: ...
 
-    @classmethod
     @abstractmethod
-    def open(cls, file: BinaryIO) -> AbstractContextManager[ImageReader]: ...
+    def __init__(self, file: BinaryIO) -> None: ...
+
+    def close(self) -> None:
+        """Release what the reader opened itself. The caller closes `file`."""
 
 
 def white_level(dtype: np.dtype) -> float:

@@ -1,23 +1,12 @@
 """Everyday image formats, and PIL images in memory, through Pillow."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import BinaryIO, ClassVar
+from collections.abc import Callable
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from swinkit.data.readers.base import (
-    HEADER_BYTES,
-    FileReader,
-    Metadata,
-    Pixels,
-    RawPixels,
-    Size,
-    Window,
-    check_size,
-    crop,
-)
+from swinkit.data.readers.base import HEADER_BYTES, FileReader, Metadata, Pixels, Size, Window, check_size, crop
 from swinkit.data.readers.orientation import make_upright, steps_for, upright_size
 
 _PLUGINS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -25,29 +14,20 @@ _EXTENT, _FULL_SIZE = "swinkit_extent", "swinkit_full_size"  # keys in the `info
 
 
 class PillowReader(FileReader):
-    formats: ClassVar[tuple[str, ...]] = ("JPEG", "PNG", "WebP", "GIF", "BMP", "AVIF", "PNM")
-    suffixes: ClassVar[tuple[str, ...]] = (
+    formats = ("JPEG", "PNG", "WebP", "GIF", "BMP", "AVIF", "PNM")
+    suffixes = (
         *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp", ".avif"),
         *(".pbm", ".pgm", ".ppm", ".pnm"),
     )
 
-    @classmethod
-    def recognises(cls, header: bytes) -> bool:
+    @staticmethod
+    def recognises(header: bytes) -> bool:
         return _plugin_for(header) is not None
 
-    @classmethod
-    @contextmanager
-    def open(cls, file: BinaryIO) -> Iterator["PillowReader"]:
-        header = file.read(HEADER_BYTES)
-        file.seek(0)
-        plugin = _plugin_for(header)
-        assert plugin
-        image = plugin(file, "")
-        # The second frame of a phone's MPO file is only a preview.
-        yield cls(image, multi_frame=image.format != "MPO" and getattr(image, "is_animated", False))
-
-    def __init__(self, image: Image.Image, *, multi_frame: bool = False) -> None:
-        self._image = image
+    def __init__(self, source: BinaryIO | Image.Image) -> None:
+        self._image = image = source if isinstance(source, Image.Image) else _open(source)
+        # An image in memory is at the frame that its owner chose, and the second frame of an MPO is only a preview.
+        multi_frame = image is not source and image.format != "MPO" and getattr(image, "is_animated", False)
         self._is_deep = image.mode.startswith(("I", "F"))
         has_alpha = image.has_transparency_data and not self._is_deep
         self._mode = ("L" if self._is_deep or image.mode in ("1", "L", "LA", "La") else "RGB") + "A" * has_alpha
@@ -64,7 +44,7 @@ class PillowReader(FileReader):
         check_size(self.size)
         image = self._image
         draft = image.draft(None, (short_side, short_side)) if short_side and window is None else None
-        image.load()  # This turns a TIFF upright and drops its tag, so it must precede `self.orientation`.
+        image.load()  # this turns a TIFF upright and drops its tag, so it must precede `self.orientation`
         if self._is_deep:
             is_pgm16 = image.format == "PPM" and image.mode == "I"
             return self._upright_array(np.asarray(image, np.uint16 if is_pgm16 else None), window)
@@ -73,13 +53,13 @@ class PillowReader(FileReader):
             self._record_extent(image, draft[1][3], draft[1][2])
         return crop(image, window)
 
-    def read_raw(self, window: Window | None = None) -> RawPixels:
+    def read_raw(self, window: Window | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         check_size(self.size)
         values, palette = np.asarray(self._image), None
         if self._image.mode == "P":
             palette = np.array(self._image.getpalette(), np.uint8).reshape(-1, 3)
             palette = np.pad(palette, ((0, 256 - len(palette)), (0, 0)))
-        return RawPixels(self._upright_array(values, window), palette)
+        return self._upright_array(values, window), palette
 
     def _upright_array(self, values: np.ndarray, window: Window | None) -> np.ndarray:
         return crop(make_upright(np.atleast_3d(values), self.orientation), window)
@@ -114,8 +94,16 @@ def _header_orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def _plugin_for(header: bytes) -> Callable[..., Image.Image] | None:
+def _open(file: BinaryIO) -> Image.Image:
     """Replaces `Image.open`, whose pixel limit refuses a 200-megapixel photo and can only be raised globally."""
+    file.seek(0)
+    plugin = _plugin_for(file.read(HEADER_BYTES))
+    assert plugin
+    file.seek(0)
+    return plugin(file, "")
+
+
+def _plugin_for(header: bytes) -> Callable[..., Image.Image] | None:
     Image.init()
     plugins = (Image.OPEN[name] for name in _PLUGINS if name in Image.OPEN)
     return next((plugin for plugin, accepts in plugins if accepts and accepts(header) is True), None)

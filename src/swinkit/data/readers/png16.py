@@ -1,11 +1,8 @@
 """16-bit PNG files, through imagecodecs. Pillow would keep only 8 bits of those with colour or transparency."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
-from PIL.PngImagePlugin import PngImageFile
 
 from swinkit.data.readers.base import Metadata, Window, check_size
 from swinkit.data.readers.pillow import PillowReader
@@ -15,25 +12,17 @@ _HAS_COLOUR = 2  # a bit of the colour type
 
 
 class Png16Reader(PillowReader):
-    formats = suffixes = ()  # PillowReader lists PNG
-
-    @classmethod
-    def recognises(cls, header: bytes) -> bool:
+    @staticmethod
+    def recognises(header: bytes) -> bool:
         return header.startswith(b"\x89PNG") and header[_BIT_DEPTH:].startswith(bytes([16]))
-
-    @classmethod
-    @contextmanager
-    def open(cls, file: BinaryIO) -> Iterator["Png16Reader"]:
-        yield cls(file)
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, colour_type = file, file.read(_COLOUR_TYPE + 1)[_COLOUR_TYPE]
-        file.seek(0)
-        image = PngImageFile(file)
-        super().__init__(image)
+        super().__init__(file)
+        has_alpha = self._image.has_transparency_data
         # Not from Pillow's mode, which is RGBA for grey with transparency.
-        self.bands = (3 if colour_type & _HAS_COLOUR else 1) + image.has_transparency_data
-        self.metadata = Metadata(alpha="straight" if image.has_transparency_data else None)
+        self.bands = (3 if colour_type & _HAS_COLOUR else 1) + has_alpha
+        self.metadata = Metadata(alpha="straight" if has_alpha else None)
 
     def read(self, window: Window | None = None, short_side: int | None = None) -> np.ndarray:
         import imagecodecs

@@ -1,24 +1,12 @@
 """TIFF files of any depth and number of bands, through tifffile."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from swinkit.data.readers.base import (
-    FileReader,
-    ImageError,
-    Metadata,
-    Pixels,
-    RawPixels,
-    Window,
-    check_size,
-    crop,
-    white_level,
-)
+from swinkit.data.readers.base import FileReader, ImageError, Metadata, Pixels, Window, check_size, crop, white_level
 from swinkit.data.readers.orientation import make_upright, upright_size
 from swinkit.data.readers.pillow import PillowReader
 
@@ -32,17 +20,12 @@ class TiffReader(FileReader):
     formats = ("TIFF",)
     suffixes = (".tif", ".tiff")
 
-    @classmethod
-    def recognises(cls, header: bytes) -> bool:
+    @staticmethod
+    def recognises(header: bytes) -> bool:
         return header.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 
-    @classmethod
-    @contextmanager
-    def open(cls, file: BinaryIO) -> Iterator["TiffReader"]:
-        with tifffile.TiffFile(file) as tiff:
-            yield cls(tiff, file)
-
-    def __init__(self, tiff: tifffile.TiffFile, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO) -> None:
+        self._tiff = tiff = tifffile.TiffFile(file)
         page, series = tiff.pages.first, tiff.series[0]
         if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) > tiff.filehandle.size:
             raise ImageError("the file is cut off")
@@ -78,9 +61,7 @@ class TiffReader(FileReader):
 
     def read(self, window: Window | None = None, short_side: int | None = None) -> Pixels:
         if self._needs_pillow:
-            self._file.seek(0)
-            with PillowReader.open(self._file) as image:
-                return image.read(window)
+            return PillowReader(self._file).read(window)
         page, values = self._page, self._decode(window)
         has_nodata = "GDAL_NODATA" in page.tags and page.nodata != 0 and values.dtype.kind in "if"
         if has_nodata and (missing := values == page.nodata).any():
@@ -89,14 +70,17 @@ class TiffReader(FileReader):
             values = (2**page.bitspersample - 1 if values.dtype.kind == "u" else white_level(values.dtype)) - values
         return values
 
-    def read_raw(self, window: Window | None = None) -> RawPixels:
+    def read_raw(self, window: Window | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         if self._extra_axes not in ("", "S"):
             raise ImageError("a mask has one page, and this has more")
         palette = None
         if self._page.photometric == PHOTOMETRIC.PALETTE and self._page.colormap is not None:
             colours = self._page.colormap.T  # 16-bit by the standard, but some writers store 8-bit values
             palette = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
-        return RawPixels(self._decode(window), palette)
+        return self._decode(window), palette
+
+    def close(self) -> None:
+        self._tiff.close()
 
     def _decode(self, window: Window | None) -> np.ndarray:
         check_size(self.size)
