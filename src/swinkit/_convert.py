@@ -1,7 +1,6 @@
 """`swinkit.convert`."""
 
 import logging
-from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,13 @@ from torch import nn
 from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit._files import atomic_path, refuse_existing
 from swinkit.data.files import at_home
-from swinkit.models import SwinConfig
-from swinkit.weights import adapt, loading, peers, saved, sources, upernet
-from swinkit.weights.checkpoint import Checkpoint, Unusable
+from swinkit.weights import adapt, loading, saved, sources
+from swinkit.weights.checkpoint import Checkpoint, State, Unusable
+from swinkit.weights.formats import FORMATS
+from swinkit.weights.formats.base import Converted, call
+from swinkit.weights.overrides import Overrides
 
 logger = logging.getLogger("swinkit")
-
-Writers = dict[str, Callable[[Checkpoint], peers.Converted]]
-
-_PEERS: Writers = {peer.__name__: peer for peer in (peers.official, peers.timm, peers.torchvision, peers.transformers)}
-_WRITERS: dict[str, Writers] = {
-    "classify": _PEERS,
-    "segment": {"transformers": upernet.transformers},
-    "detect": {},
-}
 
 
 def convert(
@@ -43,71 +35,63 @@ def convert(
     A model that the library would compute differently is refused: of segmenters and detectors, all but a UperNet on
     Swin for transformers. `overrides` are those of `load`.
     """
-    layouts, out = ["swinkit", *_PEERS], Path(at_home(out))
+    layouts, out = ["swinkit", *sorted(name for name in FORMATS if FORMATS[name].writers)], Path(at_home(out))
     to = str(to).lower()
     if to not in layouts:
         raise UsageError(f"`to` must be one of {', '.join(layouts)}, not {to!r}.{suggest(to, layouts)}")
     refuse_existing(out, overwrite)
     try:
         if isinstance(model, nn.Module):
-            checkpoint = adapt.apply(Checkpoint.from_model(model), adapt.Overrides.of(overrides))
+            checkpoint = adapt.apply(Checkpoint.from_model(model), Overrides.of(overrides))
         else:
             checkpoint = loading.read(model, overrides)
         if to == "swinkit":
             saved.write(checkpoint, out, overwrite)
             logger.info(f"Wrote {out}.")
             return out
-        converted = _for_peer(checkpoint, to)
+        converted = _convert(checkpoint, to)
     except Unusable as error:
         raise SwinkitError(f"Cannot convert the model to {to}: {error}") from None
 
-    as_folder = to == "transformers" or (to == "timm" and out.suffix.lower() not in sources.SUFFIXES)
-    if as_folder:
+    library = FORMATS[to]
+    names_a_file = library.writes_files and out.suffix.lower() in sources.SUFFIXES
+    folder_call = None if names_a_file else library.folder_call
+    if folder_call:
         saved.write_folder(out, converted.state, converted.records, overwrite)
+        logger.info(f"Wrote {out}. Its model is {folder_call(converted, out)}")
     else:
-        _write_file(out, converted, to == "official", overwrite)
-    logger.info(f"Wrote {out}. Its model is {_call(converted, out, to, as_folder)}")
-    _say_what_stays(checkpoint, converted, to, as_folder)
+        _write_file(out, converted.state, library.file_key, overwrite)
+        logger.info(f"Wrote {out}. Its model is {call(converted.constructor, **converted.arguments)}")
+    _report_omissions(checkpoint, converted, to, as_folder=folder_call is not None)
     return out
 
 
-def _for_peer(checkpoint: Checkpoint, to: str) -> peers.Converted:
-    task = saved.task_of(checkpoint.config)
-    if to not in _WRITERS[task]:
+def _convert(checkpoint: Checkpoint, to: str) -> Converted:
+    config = checkpoint.config
+    if config.kind not in FORMATS[to].writers:
+        able = sorted(name for name in FORMATS if config.kind in FORMATS[name].writers)
         raise Unusable(
-            f"it has no such model to {task} with. This one goes to {' or '.join(['swinkit', *_WRITERS[task]])}. "
+            f"it has no such model to {config.task} with. This one goes to {' or '.join(['swinkit', *able])}. "
             "To run it elsewhere, see `swinkit export`."
         )
-    if isinstance(checkpoint.trunk, SwinConfig):
-        peers.require(checkpoint.trunk, patch_pool=(False,))
-    at_own_size = adapt.Overrides(size=checkpoint.preprocessing.size)  # the peers build a model for one size
-    return _WRITERS[task][to](adapt.apply(checkpoint, at_own_size))
+    # The other libraries build a model for one size.
+    checkpoint = adapt.apply(checkpoint, Overrides(size=checkpoint.preprocessing.size))
+    return FORMATS[to].writers[config.kind](checkpoint, checkpoint.config)
 
 
-def _write_file(out: Path, converted: peers.Converted, wrapped: bool, overwrite: bool) -> None:
+def _write_file(out: Path, state: State, wrapper_key: str | None, overwrite: bool) -> None:
     if out.is_dir():
         raise UsageError(f"This layout is one file, but {out} is a folder. Give a name such as {out / 'model.pth'}.")
     with atomic_path(out, overwrite) as draft:
         if out.suffix.lower() == ".safetensors":
-            sources.write_safetensors(draft, converted.state)
+            sources.write_safetensors(draft, state)
             return
-        state = {key: tensor.contiguous().clone() for key, tensor in converted.state.items()}
+        state = {key: tensor.contiguous().clone() for key, tensor in state.items()}
         with draft.open("wb") as file:
-            torch.save({"model": state} if wrapped else state, file)
+            torch.save({wrapper_key: state} if wrapper_key else state, file)
 
 
-def _call(converted: peers.Converted, out: Path, to: str, as_folder: bool) -> str:
-    """The line of Python that builds the peer's model; from a folder, with the weights."""
-    arguments = {name: f"{name}={value!r}" for name, value in converted.arguments.items()}
-    if not as_folder:
-        return f"{converted.constructor}({', '.join(arguments.values())})"
-    if to == "transformers":
-        return f"{converted.constructor}.from_pretrained({', '.join([repr(str(out)), *arguments.values()])})"
-    norm = [arguments["norm_layer"]] if "norm_layer" in arguments else []
-    return f"timm.create_model({', '.join([repr(f'local-dir:{out}'), 'pretrained=True', *norm])})"
-
-
-def _say_what_stays(checkpoint: Checkpoint, converted: peers.Converted, to: str, as_folder: bool) -> None:
+def _report_omissions(checkpoint: Checkpoint, converted: Converted, to: str, as_folder: bool) -> None:
     preprocessing = checkpoint.preprocessing
     if "norm_layer" in converted.arguments:
         logger.warning(f"For the same logits, build it with norm_layer={converted.arguments['norm_layer']}.")
@@ -115,5 +99,5 @@ def _say_what_stays(checkpoint: Checkpoint, converted: peers.Converted, to: str,
         logger.info(f"The file holds no labels or preprocessing. The model's is {preprocessing}.")
     elif preprocessing.ranges:
         logger.warning(f"{to} has no place for the model's value ranges. Scale images by {preprocessing.ranges}.")
-    if checkpoint.multi_label and to != "transformers":
+    if checkpoint.multi_label and not FORMATS[to].stores_multi_label:
         logger.warning(f"{to} does not record that the model is multi-label. Its scores are sigmoids.")

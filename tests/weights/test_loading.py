@@ -21,8 +21,11 @@ from timm.models._hub import save_for_hf
 import swinkit
 from swinkit import SwinkitError
 from swinkit._errors import UsageError
-from swinkit.weights import PRESETS, architecture, layouts
-from swinkit.weights.checkpoint import skeleton
+from swinkit.weights import PRESETS
+from swinkit.weights.checkpoint import meta_model
+from swinkit.weights.formats import LAYOUTS
+from swinkit.weights.formats.timm import shifts_padded_map
+from swinkit.weights.state_dicts.layout import recognise
 
 
 def load_or_skip(name):
@@ -60,14 +63,14 @@ def test_a_preset_matches_timms_record_of_its_source(name):
         preprocessing.mean,
         preprocessing.std,
     )
-    peer, model = timm.create_model(record.architecture, device="meta"), skeleton(config)
-    *_, names = layouts.recognise(list(peer.state_dict()))
+    peer, model = timm.create_model(record.architecture, device="meta"), meta_model(config)
+    *_, names = recognise(list(peer.state_dict()), LAYOUTS)
     shapes = {names[key]: tensor.shape for key, tensor in peer.state_dict().items()}
     assert shapes == {key: tensor.shape for key, tensor in model.state_dict().items()}
     if not name.startswith("swin"):
         assert peer.blocks[0].attn.num_heads == config.heads
         return
-    assert not architecture.shifts_padded_map(config)
+    assert not shifts_padded_map(config)
     attention = [stage.blocks[0].attn for stage in peer.layers]
     assert tuple(attn.window_size[0] for attn in attention) == config.window
     if config.version == 2:

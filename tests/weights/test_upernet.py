@@ -18,7 +18,7 @@ import swinkit
 from swinkit import SwinkitError
 from swinkit.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from swinkit.weights import PRESETS
-from swinkit.weights.checkpoint import skeleton
+from swinkit.weights.checkpoint import meta_model
 
 SIZES = [(64, 64), (75, 53)]
 FOUR_STAGES = {"depths": (2, 1, 2, 2), "num_heads": (1, 2, 2, 4)}
@@ -176,7 +176,7 @@ def test_keep_head_opens_a_wrapped_half_precision_state_dict(tmp_path):
 @pytest.mark.parametrize(("name", "millions"), [("t", 60), ("s", 81), ("b", 121), ("l", 234)])
 def test_a_preset_has_the_papers_size(name, millions):
     """The paper's Swin-B has windows of 7, and the published one's 12 add 0.3 M."""
-    model = skeleton(PRESETS[f"upernet_swin_{name}"].config)
+    model = meta_model(PRESETS[f"upernet_swin_{name}"].config)
     assert sum(parameter.numel() for parameter in model.parameters()) / 1e6 == pytest.approx(millions, abs=0.6)
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from swinkit.exporting.blocks import Blocks
 from swinkit.exporting.nodes import Nodes, constant_of, replace
-from swinkit.models import Network, Swin, backbone_of
+from swinkit.models import Network, backbone_of
 from swinkit.ops.contract import Block
 
 OPSET = 18
@@ -53,7 +53,7 @@ def trace(
             elif node.op_type == "Pad" and (pads := constant_of(node.inputs[1])) is not None and not pads.any():
                 assert node.inputs[0] is not None
                 ir.convenience.replace_all_uses_with(node.outputs[0], node.inputs[0])
-        del graph.opset_imports[_DOMAIN]
+        graph.opset_imports.pop(_DOMAIN, None)
         optimizer.fold_constants(graph, onnx_shape_inference=True, output_size_limit=_LARGEST_FOLDED)
     _tidy(graph)
     if model.task == "detect":  # only now, so that no other constant of the same value is merged with it
@@ -106,12 +106,12 @@ class _Placeholder(nn.Module):
 
 @torch.no_grad()
 def _take_blocks(model: Network) -> list[list[Block]]:
-    backbone = backbone_of(model)
+    """Replace each run of transformer blocks with a placeholder, and return the blocks' weights."""
     stages = []
-    owners: Any = backbone.stages if isinstance(backbone, Swin) else [backbone]
-    for index, owner in enumerate(owners):
-        stages.append([block.operands() for block in owner.blocks])
-        owner.blocks = nn.ModuleList([_Placeholder(index)])
+    for index, blocks in enumerate(backbone_of(model).transformer_blocks()):
+        stages.append([cast(Any, block).operands() for block in blocks])
+        del blocks[:]
+        blocks.append(_Placeholder(index))
     return stages
 
 

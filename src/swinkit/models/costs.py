@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from swinkit.models.config import Config, ViTConfig
+from swinkit.models.backbones.base import BackboneConfig
 from swinkit.models.detection.config import DetectorConfig
 from swinkit.models.detection.levels import BOX_SIDE, MASK_SIDE, level_of, neck_levels
 from swinkit.models.network import DenseConfig
@@ -26,7 +26,7 @@ class _Layer(NamedTuple):
     vectors: int = _BIAS  # parameters for each output, besides its weights
 
 
-def head_costs(config: Config | DenseConfig, size: tuple[int, int]) -> dict[str, int]:
+def head_costs(config: BackboneConfig | DenseConfig, size: tuple[int, int]) -> dict[str, int]:
     """For one image. A detector is taken to score all its proposals, and to give the most masks that it can."""
     layers = list(_layers(config, size))
     return {
@@ -35,11 +35,9 @@ def head_costs(config: Config | DenseConfig, size: tuple[int, int]) -> dict[str,
     }
 
 
-def _layers(config: Config | DenseConfig, size: tuple[int, int]) -> Iterator[_Layer]:
-    if isinstance(config, ViTConfig):
-        yield from [_Layer(config.width, config.num_classes, 1)] * (1 + config.distilled)
-    elif not isinstance(config, DenseConfig):
-        yield _Layer(config.widths[-1], config.num_classes, 1)
+def _layers(config: BackboneConfig | DenseConfig, size: tuple[int, int]) -> Iterator[_Layer]:
+    if not isinstance(config, DenseConfig):
+        yield from [_Layer(config.feature_channels[-1], config.num_classes, 1)] * len(config.head_layers)
     else:
         with torch.device("meta"):
             pyramid = Pyramid(config.backbone)

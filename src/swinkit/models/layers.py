@@ -1,22 +1,24 @@
 """The layers that Swin and ViT share."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from swinkit import ops
 from swinkit._errors import UsageError
 from swinkit.models import fusion
-from swinkit.models.config import Config
+from swinkit.models.backbones.transformer import TransformerConfig
 from swinkit.models.fusion import Part
 from swinkit.ops.reference import add_branch
-from swinkit.ops.selection import is_exporting
 
 
 class PatchEmbed(nn.Module):
     """An NCHW image to tokens (B, H, W, C), after zero padding to whole patches."""
 
-    def __init__(self, config: Config, norm: bool) -> None:
+    def __init__(self, config: TransformerConfig, norm: bool) -> None:
         super().__init__()
         self.patch_size = config.patch_size
         self.proj = nn.Conv2d(config.in_channels, config.width, config.patch_size, config.patch_size)
@@ -24,7 +26,8 @@ class PatchEmbed(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 4 or not x.is_floating_point():
-            raise UsageError(f"The model takes a float tensor (batch, channels, height, width), not {_describe(x)}.")
+            found = f"{x.dtype} {tuple(x.shape)}"
+            raise UsageError(f"The model takes a float tensor (batch, channels, height, width), not {found}.")
         size = self.patch_size
         x = pad_to_multiple(x, size, channels_last=False)
         steps = fusion.fused_steps(self, x, (Part("proj", nn.Conv2d), Part("norm", nn.LayerNorm)))
@@ -46,14 +49,14 @@ class PatchEmbed(nn.Module):
 
 
 class PooledPatchEmbed(PatchEmbed):
-    """Small filters at every pixel, max-pooled, much as in Hassani et al. 2021. Few images suffice to train it."""
+    """A 3 x 3 convolution and max pooling, much as in Hassani et al. 2021. It learns from fewer images."""
 
-    def __init__(self, config: Config, norm: bool) -> None:
+    def __init__(self, config: TransformerConfig, norm: bool) -> None:
         super().__init__(config, norm)
         self.proj = nn.Conv2d(config.in_channels, config.width, 3, padding=1)
-        if not self.proj.weight.is_meta:  # where arithmetic would import the compiler, to no end
+        if not self.proj.weight.is_meta:  # arithmetic on the meta device imports torch's compiler, which is slow
             filters = self.proj.weight.detach().normal_(std=0.5)
-            filters -= 0.9 * filters.mean((2, 3), keepdim=True)  # edge detectors, or flat colour would drown all else
+            filters -= 0.9 * filters.mean((2, 3), keepdim=True)  # nearly zero-mean, so edges outweigh flat colour
 
     def _project(self, x: Tensor) -> Tensor:
         size = self.patch_size
@@ -61,7 +64,7 @@ class PooledPatchEmbed(PatchEmbed):
 
 
 class Mlp(nn.Module):
-    def __init__(self, width: int, config: Config) -> None:
+    def __init__(self, width: int, config: TransformerConfig) -> None:
         super().__init__()
         self.dropout = config.dropout
         self.fc1 = nn.Linear(width, int(width * config.mlp_ratio))
@@ -91,9 +94,9 @@ class Attention(nn.Module):
 class Block(nn.Module):
     """Attention, then an MLP, each on a residual branch with a norm before it or, in V2, after it."""
 
-    def __init__(self, attn: Attention, width: int, config: Config, drop_path: float, post_norm: bool = False) -> None:
+    def __init__(self, attn: Attention, width: int, config: TransformerConfig, post_norm: bool = False) -> None:
         super().__init__()
-        self.drop_path, self.dropout, self.post_norm = drop_path, config.dropout, post_norm
+        self.drop_path, self.dropout, self.post_norm = 0.0, config.dropout, post_norm
         self.norm1 = nn.LayerNorm(width, config.norm_eps)
         self.attn = attn
         self.norm2 = nn.LayerNorm(width, config.norm_eps)
@@ -115,7 +118,7 @@ class Block(nn.Module):
         return x
 
     def _keep(self, x: Tensor) -> Tensor | None:
-        """Drop path: for each image, 0 or the factor that keeps the branch's mean."""
+        """Drop path: for each image, 0 if the branch is dropped, else the factor that keeps its expected value."""
         if not (self.training and self.drop_path):
             return None
         return x.new_empty(x.shape[0]).bernoulli_(1 - self.drop_path) / (1 - self.drop_path)
@@ -140,7 +143,7 @@ class Block(nn.Module):
 
 
 def pad_to_multiple(x: Tensor, multiple: int, channels_last: bool = True) -> Tensor:
-    """Zeros to the right and below."""
+    """Pad with zeros at the right and bottom."""
     height, width = x.shape[1:3] if channels_last else x.shape[2:]
     # Not `-width % multiple`: with symbolic sizes, torch cannot then see that the result is a multiple.
     right, below = ((side + multiple - 1) // multiple * multiple - side for side in (width, height))
@@ -150,34 +153,7 @@ def pad_to_multiple(x: Tensor, multiple: int, channels_last: bool = True) -> Ten
     return F.pad(x, (0, 0, *padding) if channels_last else padding)
 
 
-def resize_grid(grid: Tensor, size: tuple[int, int], antialias: bool = False) -> Tensor:
-    """Positions or biases (H, W, C), resized bicubically."""
-    if not is_exporting() and grid.shape[:2] == size:
-        return grid
-    # As two products, because interpolate's own backward pass neither compiles with antialiasing nor repeats on CUDA.
-    exact = torch.promote_types(grid.dtype, torch.float32)
-    weights = _cubic_weights if is_exporting() else _interpolated_weights
-    down, across = (
-        weights(torch.eye(old, dtype=exact, device=grid.device), new, antialias)
-        for old, new in zip(grid.shape[:2], size, strict=True)
-    )
-    return (across @ (down @ grid.flatten(1).to(exact)).unflatten(1, grid.shape[1:])).to(grid.dtype)
-
-
-def _interpolated_weights(eye: Tensor, new: int, antialias: bool) -> Tensor:
-    """(new, old): how much of each old cell goes into each new one."""
-    return F.interpolate(eye[None, None], (new, len(eye)), mode="bicubic", antialias=antialias)[0, 0]
-
-
-def _cubic_weights(eye: Tensor, new: int, antialias: bool) -> Tensor:
-    """The same from Keys' kernel, since ONNX runtimes disagree about bicubic resizing, and some cannot antialias."""
-    old, a, beyond = len(eye), -0.5 if antialias else -0.75, 0 if antialias else 2
-    cells, step = torch.arange(-beyond, old + beyond, device=eye.device), old / eye.new_full((), new)
-    x = ((torch.arange(new, device=eye.device)[:, None] + 0.5) * step - 0.5 - cells).abs()
-    x = (x / step.clamp(min=1) if antialias else x).clamp(max=2)
-    weights = torch.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a)
-    return weights / weights.sum(1, keepdim=True) @ eye[cells.clamp(0, old - 1)]  # the edge repeats beyond itself
-
-
-def _describe(x: Tensor) -> str:
-    return f"{x.dtype} {tuple(x.shape)}"
+def run_blocks(blocks: Iterable[nn.Module], x: Tensor, checkpointing: bool) -> Tensor:
+    for block in blocks:
+        x = checkpoint(block, x, use_reentrant=False) if checkpointing and torch.is_grad_enabled() else block(x)
+    return x

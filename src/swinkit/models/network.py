@@ -1,30 +1,42 @@
 """What every model carries, and what segmenters and detectors share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
+from pydantic import Field
 from torch import nn
 
-from swinkit.models.config import Config, SwinConfig, counts, require
 from swinkit.models.preprocessing import Preprocessing
+from swinkit.models.validation import Validated, require
 
 if TYPE_CHECKING:
-    from swinkit.models.classifier import Classifier
+    from swinkit.models.backbones.base import Backbone
 
 Task = Literal["classify", "segment", "detect"]
 
 
+Count = Annotated[int, Field(ge=1, le=10**5)]
+
+
 @dataclass(frozen=True, kw_only=True)
-class DenseConfig:
+class DenseConfig(Validated):
     """A backbone under a head that reads its feature maps."""
 
-    backbone: Config
-    num_classes: int
+    error_prefix = "The head's "
+    task: ClassVar[Task]
+    kind: ClassVar[str]  # its `type` in config.json
+
+    backbone: Any
+    num_classes: Annotated[int, Field(ge=1, le=10**7)]
 
     def __post_init__(self) -> None:
-        counts(self, "num_classes")
+        super().__post_init__()
         require(self.backbone.num_classes == 0, "a backbone has no classes of its own, so its num_classes must be 0")
+
+    def build(self, backbone: "Backbone | None" = None) -> "DenseNetwork":
+        """The model, with fresh weights. It builds its own backbone unless it is given one."""
+        raise NotImplementedError
 
     @property
     def in_channels(self) -> int:
@@ -35,29 +47,23 @@ class DenseConfig:
         return self.backbone.image_size
 
 
-def as_backbone(config: Config) -> Config:
-    """A classifier's config with no head, and with a norm on each of a Swin's maps."""
-    if isinstance(config, SwinConfig):
-        return replace(config, num_classes=0, output_norms=tuple(range(len(config.depths))))
-    return replace(config, num_classes=0)
+def as_backbone(config: Any) -> Any:
+    return config.headless()
 
 
 class Network(nn.Module):
     """Its input is normalised float NCHW of any height and width."""
 
     task: ClassVar[Task]
-    config: Config | DenseConfig
+    config: Any
 
-    def __init__(self, config: Config | DenseConfig) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
         self.labels: tuple[str, ...] | None = None  # one name a class
         self.label_ids: tuple[str, ...] | None = None  # a second name a class: a synset, a category id, a mask's value
         self.multi_label = False  # a classifier's scores are sigmoids instead of a softmax
-        half = (0.5,) * config.in_channels
-        self.preprocessing = Preprocessing(size=config.image_size, resize=None)
-        if config.in_channels != 3:
-            self.preprocessing = replace(self.preprocessing, mean=half, std=half)
+        self.preprocessing = Preprocessing(size=config.image_size, resize=None).for_new_channels(config.in_channels)
         self.source: Path | None = None  # the file or folder it was loaded from
 
 
@@ -65,4 +71,4 @@ class DenseNetwork(Network):
     """A segmenter or a detector."""
 
     config: DenseConfig
-    backbone: "Classifier"
+    backbone: "Backbone"

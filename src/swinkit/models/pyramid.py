@@ -1,4 +1,4 @@
-"""Maps at several scales from any backbone: a Swin's own, or a ViT's one map resampled (ViTDet, Li et al. 2022)."""
+"""Maps at several scales from any backbone: its own, or its one map resampled (ViTDet, Li et al. 2022)."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swinkit.models.config import Config, SwinConfig
-from swinkit.models.swin import Swin
-from swinkit.models.vit import ViT
-
-
-def make_backbone(config: Config) -> Swin | ViT:
-    return Swin(config) if isinstance(config, SwinConfig) else ViT(config)
+from swinkit.models.backbones.base import BackboneConfig
 
 
 class Pyramid(nn.Module):
@@ -21,16 +15,16 @@ class Pyramid(nn.Module):
     channels: tuple[int, ...]
     strides: tuple[float, ...]  # not whole for a ViT whose patch is no multiple of 4
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: BackboneConfig) -> None:
         super().__init__()
-        self.patch_size, self.resamples = config.patch_size, not isinstance(config, SwinConfig)
-        if isinstance(config, SwinConfig):
-            self.channels = config.widths
-            self.strides = tuple(config.patch_size * 2**stage for stage in range(len(config.depths)))
+        self.resamples, self.patch_size = not config.is_hierarchical, config.feature_strides[0]
+        self.channels, self.strides = config.feature_channels, config.feature_strides
+        if not self.resamples:
             return
-        width, half, quarter = config.width, -(-config.width // 2), -(-config.width // 4)
+        (width,) = config.feature_channels
+        half, quarter = -(-width // 2), -(-width // 4)
         self.channels = (quarter, half, width, width)
-        self.strides = tuple(config.patch_size * factor for factor in (0.25, 0.5, 1, 2))
+        self.strides = tuple(self.patch_size * factor for factor in (0.25, 0.5, 1, 2))
         self.up2 = nn.ConvTranspose2d(width, half, 2, 2)
         self.up4 = nn.Sequential(
             nn.ConvTranspose2d(width, half, 2, 2), ChannelNorm(half), nn.GELU(), nn.ConvTranspose2d(half, quarter, 2, 2)
@@ -41,10 +35,14 @@ class Pyramid(nn.Module):
             return maps
         x = maps[0].contiguous(memory_format=torch.channels_last)
         halved = F.max_pool2d(F.pad(x, (0, 1, 0, 1), mode="replicate"), 2)  # an odd side rounds up
-        return [self._unpadded(self.up4(x), 4, size), self._unpadded(self.up2(x), 2, size), x, halved]
+        return [self._crop_padding(self.up4(x), 4, size), self._crop_padding(self.up2(x), 2, size), x, halved]
 
-    def _unpadded(self, x: Tensor, factor: int, size: Sequence[int]) -> Tensor:
-        """Without the cells that only the padding to whole patches brought."""
+    def upsamplers(self) -> list[nn.Module]:
+        """The layers that make the finest maps, finest first."""
+        return [self.up4, self.up2] if self.resamples else []
+
+    def _crop_padding(self, x: Tensor, factor: int, size: Sequence[int]) -> Tensor:
+        """Drop the cells that lie wholly in the padding to whole patches."""
         rows, columns = ((side * factor + self.patch_size - 1) // self.patch_size for side in size)
         return F.pad(x, (0, columns - x.shape[3], 0, rows - x.shape[2]))
 

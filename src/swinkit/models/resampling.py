@@ -1,4 +1,4 @@
-"""Pooling and upsampling of NCHW maps, and a convolution that skips the upsampling before it."""
+"""Resizing and pooling of maps, and a convolution that skips the upsampling before it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swinkit.ops.selection import is_exporting
+
 
 def upsample(x: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(x, tuple(size), mode="bilinear")
+
+
+def resize_grid(grid: Tensor, size: tuple[int, int], antialias: bool = False) -> Tensor:
+    """Positions or biases (H, W, C), resized bicubically."""
+    if not is_exporting() and grid.shape[:2] == size:
+        return grid
+    # As two products, because interpolate's own backward pass neither compiles with antialiasing nor repeats on CUDA.
+    exact = torch.promote_types(grid.dtype, torch.float32)
+    weights = _cubic_weights if is_exporting() else _interpolated_weights
+    down, across = (
+        weights(torch.eye(old, dtype=exact, device=grid.device), new, antialias)
+        for old, new in zip(grid.shape[:2], size, strict=True)
+    )
+    return (across @ (down @ grid.flatten(1).to(exact)).unflatten(1, grid.shape[1:])).to(grid.dtype)
+
+
+def _interpolated_weights(eye: Tensor, new: int, antialias: bool) -> Tensor:
+    """(new, old): how much of each old cell goes into each new one."""
+    return F.interpolate(eye[None, None], (new, len(eye)), mode="bicubic", antialias=antialias)[0, 0]
+
+
+def _cubic_weights(eye: Tensor, new: int, antialias: bool) -> Tensor:
+    """The same from Keys' kernel, since ONNX runtimes disagree about bicubic resizing, and some cannot antialias."""
+    old, a, beyond = len(eye), -0.5 if antialias else -0.75, 0 if antialias else 2
+    cells, step = torch.arange(-beyond, old + beyond, device=eye.device), old / eye.new_full((), new)
+    x = ((torch.arange(new, device=eye.device)[:, None] + 0.5) * step - 0.5 - cells).abs()
+    x = (x / step.clamp(min=1) if antialias else x).clamp(max=2)
+    weights = torch.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a)
+    return weights / weights.sum(1, keepdim=True) @ eye[cells.clamp(0, old - 1)]  # the edge repeats beyond itself
 
 
 def average_pool(x: Tensor, bins: int) -> Tensor:

@@ -2,36 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from swinkit.models import fusion
-from swinkit.models.config import counts, require
+from swinkit.models.backbones.base import Backbone
 from swinkit.models.fusion import Part
 from swinkit.models.network import DenseConfig, DenseNetwork
-from swinkit.models.pyramid import Pyramid, make_backbone
+from swinkit.models.pyramid import Pyramid
 from swinkit.models.resampling import average_pool, convolve_upsampled, upsample
+from swinkit.models.validation import Rate, Width
+
+MAX_POOLS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
 class UperNetConfig(DenseConfig):
     """The defaults are the Swin paper's."""
 
-    width: int = 512
-    pool_sizes: tuple[int, ...] = (1, 2, 3, 6)  # the coarsest map is averaged into grids of these sides
-    auxiliary_width: int = 256  # 0: no auxiliary head
-    norm: Literal["batch", "group"] = "batch"
-    dropout: float = 0.1  # of whole channels, before each classifier
+    task = "segment"
+    kind = "upernet"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        counts(self, "width", "pool_sizes")
-        counts(self, "auxiliary_width", least=0)
-        require(self.norm in ("batch", "group"), f"norm must be batch or group, not {self.norm!r}")
-        require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
+    width: Width = 512
+    # The coarsest map is averaged into grids with these sides.
+    pool_sizes: Annotated[tuple[Annotated[int, Field(ge=1, le=256)], ...], Field(max_length=MAX_POOLS)] = (1, 2, 3, 6)
+    auxiliary_width: Annotated[int, Field(ge=0, le=10**5)] = 256  # 0: no auxiliary head
+    norm: Literal["batch", "group"] = "batch"
+    dropout: Rate = 0.1  # of whole channels, before each classifier
+
+    def build(self, backbone: Backbone | None = None) -> "UperNet":
+        return UperNet(self, backbone)
 
 
 class BatchNorm(nn.BatchNorm2d):
@@ -111,9 +115,9 @@ class UperNet(DenseNetwork):
     task = "segment"
     config: UperNetConfig
 
-    def __init__(self, config: UperNetConfig) -> None:
+    def __init__(self, config: UperNetConfig, backbone: Backbone | None = None) -> None:
         super().__init__(config)
-        self.backbone = make_backbone(config.backbone)
+        self.backbone = backbone or config.backbone.build()
         self.pyramid = Pyramid(config.backbone)
         self.head = Head(self.pyramid.channels, config)
         self.auxiliary_head = AuxiliaryHead(self.pyramid.channels, config) if config.auxiliary_width else None

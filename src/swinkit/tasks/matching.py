@@ -10,7 +10,7 @@ import numpy as np
 from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit.data.datasets import some_of
 from swinkit.data.samples import class_key
-from swinkit.models import Classifier
+from swinkit.models import Backbone
 from swinkit.weights.checkpoint import names_of_head
 
 log = logging.getLogger("swinkit")
@@ -18,7 +18,7 @@ log = logging.getLogger("swinkit")
 
 def class_names(model: Any) -> tuple[str, ...]:
     """A model with no labels calls its classes by their indices."""
-    if not isinstance(model, Classifier):
+    if not isinstance(model, Backbone):
         return model.labels or tuple(map(str, range(model.config.num_classes)))
     widths = [layer.out_features for layer in model.head.modules() if hasattr(layer, "out_features")]
     count = cast(int, widths[-1]) if widths else 0  # not the config's, since the head may have been replaced
@@ -33,12 +33,6 @@ def distinct(labels: Sequence[str]) -> tuple[str, ...]:
     """A label that comes twice, as ImageNet's "crane" does, gets its index."""
     uses = Counter(labels)
     return tuple(label if uses[label] == 1 else f"{label} ({index})" for index, label in enumerate(labels))
-
-
-def known_rows(classes: Sequence[str], *names: Sequence[str] | None) -> list[int | None]:
-    """Each class's row in a model whose rows have these names, or None for a class that is new to it."""
-    row_of = {class_key(name): row for each in names for row, name in enumerate(each or ())}
-    return [row_of.get(class_key(name)) for name in classes]
 
 
 def match_classes(classes: Sequence[str], model: Any) -> np.ndarray:

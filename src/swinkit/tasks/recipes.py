@@ -1,7 +1,7 @@
 """What the three tasks' default recipes have in common."""
 
 from swinkit._train_options import TrainOptions
-from swinkit.models import Network, Swin, backbone_of
+from swinkit.models import Network, backbone_of
 
 
 def freezable_stages(options: TrainOptions, model: Network) -> int:
@@ -9,8 +9,7 @@ def freezable_stages(options: TrainOptions, model: Network) -> int:
     is_8_bit_colour = model.config.in_channels == 3 and not model.preprocessing.ranges
     if not is_8_bit_colour or options.scratch or options.window or options.tune != "all":
         return 0
-    backbone = backbone_of(model)
-    return len(backbone.stages) if isinstance(backbone, Swin) else 4
+    return len(backbone_of(model).stage_blocks())
 
 
 def rounded(value: float) -> float:

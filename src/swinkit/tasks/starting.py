@@ -25,7 +25,7 @@ def starting_model(options: TrainOptions, train: Samples, task: str) -> Network:
         model = weights.create(options.model, **shape)
     elif weights.is_preset(options.model) and (backbone := weights.pretrained_backbone(options.model)):
         model = weights.create(options.model, **shape)
-        windows = getattr(backbone_of(model).config, "window", None)  # one for each stage, so that none is cut
+        windows = model.config.backbone.windows  # one for each stage, so that none is cut to its map
         copy_backbone(weights.load(backbone, **shape | {"window": windows}), model)
     else:
         model = open_model(options.model, **shape)
@@ -41,10 +41,12 @@ def starting_model(options: TrainOptions, train: Samples, task: str) -> Network:
 
 
 def copy_backbone(source: Network, target: Network) -> None:
-    """Norms on a Swin's maps that the source lacks stay fresh, and a classifier's head is left behind."""
-    old, new = backbone_of(source).state_dict(), backbone_of(target)
-    fresh = {key: tensor for key, tensor in new.state_dict().items() if key.startswith("output_norms.")}
-    new.load_state_dict(fresh | {key: tensor for key, tensor in old.items() if not key.startswith("head")})
+    """Copy all but a classifier's head. Norms on the feature maps stay fresh if the source has none."""
+    old, new = backbone_of(source), backbone_of(target)
+    norms = tuple(f"{name}." for name in new.feature_only_layers())
+    heads = tuple(f"{name}." for name in old.config.head_layers)
+    fresh = {key: tensor for key, tensor in new.state_dict().items() if key.startswith(norms)}
+    new.load_state_dict(fresh | {key: tensor for key, tensor in old.state_dict().items() if not key.startswith(heads)})
 
 
 def open_model(source: Any, **overrides: Any) -> Network:

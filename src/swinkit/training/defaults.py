@@ -15,7 +15,7 @@ from swinkit._device import usable_cores
 from swinkit._errors import UsageError, suggest
 from swinkit._train_options import TrainOptions
 from swinkit.data.files import at_home
-from swinkit.models.swin import has_bias_tables
+from swinkit.models import backbone_of
 from swinkit.tasks.recipes import rounded
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.processes import Processes
@@ -75,7 +75,7 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
         tensorboard=False,
     )
     _check(options, task)
-    if options.bias_table_lr and not has_bias_tables(model):
+    if options.bias_table_lr and not backbone_of(model).bias_tables():
         raise UsageError("bias_table_lr does nothing without a Swin V1 that has relative positions.")
     return replace(options, model=_located(options.model), teacher=_located(options.teacher))
 

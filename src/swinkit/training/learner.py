@@ -13,10 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from swinkit._device import pick_dtype
 from swinkit._train_options import TrainOptions
 from swinkit.models import backbone_of
-from swinkit.models.classifier import drop_path_rates
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.batches import Batch, reseed
-from swinkit.training.optimizer import Optimizer, blocks_of, freeze
+from swinkit.training.optimizer import Optimizer, freeze
 from swinkit.training.processes import Processes
 
 
@@ -54,9 +53,7 @@ class Learner:
         self.model = model.to(processes.device)
         freeze(model, options)
         backbone_of(model).checkpointing = options.checkpointing
-        blocks = blocks_of(model)
-        for block, rate in zip(blocks, drop_path_rates(options.drop_path, len(blocks)), strict=True):
-            block.drop_path = rate if any(parameter.requires_grad for parameter in block.parameters()) else 0.0
+        backbone_of(model).set_drop_path(options.drop_path)
         self.objective = processes.wrap(_Objective(model, task))
         self.optimizer = Optimizer(model, options, self.total_batch)
         self.scaler = torch.GradScaler(processes.device.type, enabled=options.precision == "fp16")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -9,42 +10,29 @@ from torch import Tensor, nn
 
 from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions
-from swinkit.models import Classifier, Swin, backbone_of
-from swinkit.models.layers import Block
-
-_NO_DECAY = ("pos_embed", "cls_token", "dist_token", "relative_position_bias_table", "cpb_mlp", "logit_scale")
+from swinkit.models import Backbone, backbone_of
 
 
-def blocks_of(model: nn.Module) -> list[Block]:
-    return [module for module in model.modules() if isinstance(module, Block)]
+def _depths(backbone: Backbone) -> dict[Tensor, int]:
+    """Each parameter's depth: 0 before the first block, n in the nth, and one more after the last. The head has none.
 
-
-def stage_ends(backbone: Classifier) -> list[int]:
-    """How many blocks there are up to the end of each stage. A ViT's stages are quarters."""
-    if isinstance(backbone, Swin):
-        return [sum(backbone.config.depths[: stage + 1]) for stage in range(len(backbone.stages))]
-    return [len(blocks_of(backbone)) * quarter // 4 for quarter in (1, 2, 3, 4)]
-
-
-def _depths(backbone: Classifier) -> dict[Tensor, int]:
-    """For each parameter but the head's: 0 in the embedding, n in the nth block, and one more in the final norms."""
-    blocks = blocks_of(backbone)
-    depths: dict[Tensor, int] = {
-        parameter: len(blocks) + 1 if name.startswith(("norm.", "output_norms.")) else 0
-        for name, parameter in backbone.named_parameters()
-        if not name.startswith(("head.", "head_dist."))
-    }
-    for depth, block in enumerate(blocks, 1):
-        depths |= dict.fromkeys(block.parameters(), depth)
-    if isinstance(backbone, Swin):  # a merging goes with the block that it feeds
-        for stage, before in zip(backbone.stages[1:], stage_ends(backbone), strict=False):
-            depths |= dict.fromkeys(stage.get_submodule("downsample").parameters(), before + 1)
+    A layer between two blocks, such as a patch merging, goes with the block that it feeds.
+    """
+    blocks = chain.from_iterable(backbone.stage_blocks())
+    in_blocks = {parameter: depth for depth, block in enumerate(blocks, 1) for parameter in block.parameters()}
+    depths: dict[Tensor, int] = {}
+    last_block = 0
+    for name, parameter in backbone.named_parameters():
+        if parameter in in_blocks:
+            depths[parameter] = last_block = in_blocks[parameter]
+        elif name.split(".")[0] not in backbone.config.head_layers:
+            depths[parameter] = last_block + 1 if last_block else 0
     return depths
 
 
 def freeze(model: nn.Module, options: TrainOptions) -> None:
     backbone = backbone_of(model)
-    depths, ends = _depths(backbone), stage_ends(backbone)
+    depths, ends = _depths(backbone), list(accumulate(map(len, backbone.stage_blocks())))
     if options.freeze > len(ends):
         raise UsageError(f"freeze is {options.freeze}, but this model has {len(ends)} stages.")
     deepest = ends[options.freeze - 1] if options.freeze else -1
@@ -59,7 +47,8 @@ class Optimizer:
 
     def __init__(self, model: nn.Module, options: TrainOptions, total_batch: int) -> None:
         self.named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        depths = _depths(backbone_of(model))
+        backbone = backbone_of(model)
+        depths, bias_tables = _depths(backbone), set(backbone.bias_tables())
         top = max(depths.values())
         scale = total_batch / (options.lr_batch or total_batch)
         groups: dict[tuple[bool, float, float], list[Tensor]] = {}
@@ -67,9 +56,9 @@ class Optimizer:
             lr, decay = options.head_lr, options.head_weight_decay
             if parameter in depths:
                 lr, decay = options.lr * options.layer_decay ** (top - depths[parameter]), options.weight_decay
-            if options.bias_table_lr and name.endswith("relative_position_bias_table"):
+            if options.bias_table_lr and parameter in bias_tables:
                 lr = options.bias_table_lr
-            decays = parameter.ndim > 1 and not any(word in name for word in _NO_DECAY)
+            decays = parameter.ndim > 1 and not any(word in name for word in backbone.no_weight_decay)
             muon = options.optimizer == "muon" and decays and parameter.ndim == 2 and parameter in depths
             groups.setdefault((muon, lr * scale, decay if decays else 0.0), []).append(parameter)
 

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.models import Config, DenseConfig, Network, Preprocessing, build
-from swinkit.weights import values
+from swinkit.models import Config, DenseConfig, Network, Preprocessing
 
 State = dict[str, Tensor]
-BACKBONE = "backbone."  # what its keys start with in a segmenter or a detector
+BACKBONE = "backbone."  # the prefix of the backbone's keys in a segmenter or a detector
 
 
 class Unusable(SwinkitError):
@@ -24,7 +23,7 @@ class Unusable(SwinkitError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    config: Config | DenseConfig
+    config: Config
     state: State
     preprocessing: Preprocessing
     labels: tuple[str, ...] | None = None
@@ -33,14 +32,14 @@ class Checkpoint:
     source: Path | None = None  # the local folder or file that it was read from
 
     def __post_init__(self) -> None:
-        values.check_preprocessing(self.preprocessing, self.config.in_channels)
+        self.preprocessing.check(self.config.in_channels)
         for name, names in (("labels", self.labels), ("label_ids", self.label_ids)):
             if names is not None and len(names) != self.config.num_classes:
                 raise UsageError(f"There are {len(names)} {name} for a head of {self.config.num_classes} classes.")
 
     def to_model(self) -> Network:
         """The tensors are copied: a reader's may be views of a mapped file, or of each other."""
-        model = skeleton(self.config)
+        model = meta_model(self.config)
         dtypes = {key: torch.float32 if t.is_floating_point() else t.dtype for key, t in model.state_dict().items()}
         copy: dict[str, Any] = {"memory_format": torch.contiguous_format, "copy": True}
         model.load_state_dict({key: tensor.to(dtypes[key], **copy) for key, tensor in self.state.items()}, assign=True)
@@ -48,19 +47,14 @@ class Checkpoint:
         model.labels, model.label_ids, model.source = self.labels, self.label_ids, self.source
         return model.eval()
 
-    @property
-    def trunk(self) -> Config:
-        """The config of the Swin or ViT that it is or holds."""
-        return self.config.backbone if isinstance(self.config, DenseConfig) else self.config
-
     def backbone(self) -> "Checkpoint":
-        """A segmenter's or a detector's, as a model of its own."""
+        """A segmenter's or a detector's backbone, as a model of its own."""
         state = {key.removeprefix(BACKBONE): t for key, t in self.state.items() if key.startswith(BACKBONE)}
-        return Checkpoint(self.trunk, state, self.preprocessing)
+        return Checkpoint(self.config.backbone, state, self.preprocessing)
 
     def with_backbone(self, backbone: "Checkpoint") -> "Checkpoint":
         assert isinstance(self.config, DenseConfig)
-        config = replace(self.config, backbone=backbone.trunk)
+        config = replace(self.config, backbone=backbone.config.backbone)
         state = self.state | {BACKBONE + key: tensor for key, tensor in backbone.state.items()}
         return replace(self, config=config, state=state, preprocessing=backbone.preprocessing)
 
@@ -70,11 +64,11 @@ class Checkpoint:
         model = _unwrap(wrapped)
         layers = {name.replace("._orig_mod", ""): layer for name, layer in model.named_modules()}
         state = {key.replace("._orig_mod", ""): tensor.detach().cpu() for key, tensor in model.state_dict().items()}
-        config = _live_config(model.config, layers)
-        expected = skeleton(config)
+        config = _actual_config(model.config, layers)
+        expected = meta_model(config)
         for name, layer in list(expected.named_modules())[1:]:
             found = layers.get(name)
-            if not _is_like(found, layer):
+            if not _is_same_layer(found, layer):
                 raise Unusable(
                     f"its `{name}` was changed to a {type(found).__name__} that a config cannot describe. "
                     "Keep such a model with torch.save(model.state_dict(), ...)."
@@ -85,15 +79,16 @@ class Checkpoint:
         return Checkpoint(config, state, model.preprocessing, labels, label_ids, bool(model.multi_label))
 
 
-def _live_config(config: Config | DenseConfig, layers: dict[str, nn.Module]) -> Config | DenseConfig:
+def _actual_config(config: Config, layers: dict[str, nn.Module]) -> Config:
+    """The config with the channels and classes of the model's present layers, which its user may have replaced."""
     if isinstance(config, DenseConfig):
         inner = {name.removeprefix(BACKBONE): layer for name, layer in layers.items() if name.startswith(BACKBONE)}
-        return replace(config, backbone=_live_config(config.backbone, inner))  # type: ignore[arg-type]
-    in_channels = getattr(layers.get("patch_embed.proj"), "in_channels", config.in_channels)
+        return replace(config, backbone=_actual_config(config.backbone, inner).backbone)
+    in_channels = getattr(layers.get(config.input_layer), "in_channels", config.in_channels)
     return replace(config, in_channels=in_channels, num_classes=getattr(layers.get("head"), "out_features", 0))
 
 
-def _is_like(found: nn.Module | None, expected: nn.Module) -> bool:
+def _is_same_layer(found: nn.Module | None, expected: nn.Module) -> bool:
     """A batch norm's momentum, and whether it is shared between processes, matter only to training."""
     if isinstance(expected, nn.BatchNorm2d):
         return isinstance(found, nn.BatchNorm2d | nn.SyncBatchNorm) and found.eps == expected.eps
@@ -101,7 +96,10 @@ def _is_like(found: nn.Module | None, expected: nn.Module) -> bool:
 
 
 def names_of_head(names: Iterable[object] | None, built_with: int, count: int) -> tuple[str, ...] | None:
-    """A live model's labels or ids, which its owner may have set. None for those of a head that was since replaced."""
+    """A model's labels or ids, which its user may have set. None if they are for a head that has since been replaced.
+
+    `built_with` is the number of classes in the model's config, and `count` that of its present head.
+    """
     if names is None:
         return None
     if isinstance(names, Mapping | Set | str):
@@ -124,39 +122,41 @@ def _unwrap(model: Any) -> Network:
     return model
 
 
-def skeleton(config: Config | DenseConfig) -> Network:
+def meta_model(config: Config) -> Any:
     """A model whose tensors have shapes and no memory."""
-    values.check_limits(config)
-    with torch.device("meta"), _NoNormalDraws():
-        return build(config)
+    with torch.device("meta"), _SkipNormalInit():
+        return config.build()
 
 
-class _NoNormalDraws(TorchFunctionMode):
-    """On the meta device they do nothing, but they import torch's compiler, which takes seconds."""
+class _SkipNormalInit(TorchFunctionMode):
+    """On the meta device it does nothing, but it imports torch's compiler, which takes seconds."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return kwargs["tensor"] if func is nn.init.normal_ else func(*args, **kwargs or {})
 
 
 def check_tensors(
-    state: State, expected: Mapping[str, Tensor], spell: Callable[[str], str] = str, unknown: Iterable[str] = ()
+    state: State,
+    expected: Mapping[str, Tensor],
+    original_key: Callable[[str], str] = str,
+    unexpected: Iterable[str] = (),
 ) -> None:
-    """Raise unless `state` has exactly the expected tensors. `spell` gives the name that the file has for a key."""
+    """Raise unless `state` has exactly the expected tensors. `original_key` gives the file's name for a key."""
     shared = [key for key in expected if key in state]
     faults = {
-        "missing": [spell(key) for key in expected if key not in state],
-        "unexpected": [*unknown, *(spell(key) for key in state if key not in expected)],
+        "missing": [original_key(key) for key in expected if key not in state],
+        "unexpected": [*unexpected, *(original_key(key) for key in state if key not in expected)],
         "misshapen": [
-            f"{spell(key)} (it is {tuple(state[key].shape)}, not {tuple(expected[key].shape)})"
+            f"{original_key(key)} (it is {tuple(state[key].shape)}, not {tuple(expected[key].shape)})"
             for key in shared
             if state[key].shape != expected[key].shape
         ],
         "quantised or integer": [
-            spell(key) for key in shared if expected[key].is_floating_point() and state[key].dtype not in _FLOATS
+            original_key(key) for key in shared if expected[key].is_floating_point() and state[key].dtype not in _FLOATS
         ],
     }
     if not any(faults.values()):
-        faults = {"NaN or infinite values in": [spell(key) for key in shared if not _is_finite(state[key])]}
+        faults = {"NaN or infinite values in": [original_key(key) for key in shared if not _is_finite(state[key])]}
     if any(faults.values()):
         raise Unusable("; ".join(f"{fault} {listing(keys)}" for fault, keys in faults.items() if keys) + ".")
 
@@ -171,3 +171,6 @@ def _is_finite(tensor: Tensor) -> bool:
 def listing(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+skeleton = meta_model

@@ -1,4 +1,4 @@
-"""`load`."""
+"""`swinkit.load`: finds a model by its name or path, reads it, and applies the overrides."""
 
 import logging
 import os
@@ -10,24 +10,26 @@ from typing import Any
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.files import at_home
 from swinkit.models import DenseConfig, Network
-from swinkit.weights import adapt, foreign, imagenet, published, saved, sources, upernet
-from swinkit.weights.checkpoint import Checkpoint, State, Unusable
+from swinkit.weights import adapt, formats, imagenet, saved, sources
+from swinkit.weights.checkpoint import Checkpoint, Unusable
+from swinkit.weights.overrides import Overrides
 from swinkit.weights.presets import PRESETS, is_preset, suggest_preset
+from swinkit.weights.state_dicts.source import Metadata, Source
 
 logger = logging.getLogger("swinkit")
 
-Source = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"(?:hf[-_]hub:|https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 
 
-def load(source: Source, **overrides: Any) -> Network:
+def load(source: Location, **overrides: Any) -> Network:
     """A model with trained weights, in eval mode on the CPU.
 
     `source` is a preset, a Hugging Face id, a folder (a saved model, a run, transformers' or timm's) or one checkpoint
     file in the layout of the authors, timm, torchvision, transformers or OpenMMLab. No code in it is run.
 
-    These overrides adapt the weights, and say what they did. None leaves a thing as it is.
+    These overrides adapt the weights, and say what they did. None changes nothing.
         num_classes: an untrained head of another size; 0 for none; 1000 cuts a 22K head to ImageNet-1K.
             In a segmenter or a detector, only the layers that score classes are new, and 0 leaves the backbone.
         new_head: True for an untrained head even of the same size.
@@ -43,8 +45,8 @@ def load(source: Source, **overrides: Any) -> Network:
     return read(source, overrides).to_model()
 
 
-def read(source: Source, given: dict[str, Any]) -> Checkpoint:
-    overrides = adapt.Overrides.of(given)
+def read(source: Location, given: dict[str, Any]) -> Checkpoint:
+    overrides = Overrides.of(given)
     if not isinstance(source, str | os.PathLike) or source == "":
         raise UsageError(f"A model is loaded from a preset, a Hugging Face id or a path, not {source!r:.60}.")
     try:
@@ -56,7 +58,7 @@ def read(source: Source, given: dict[str, Any]) -> Checkpoint:
     return adapt.apply(checkpoint, overrides)
 
 
-def _read_preset(name: str, overrides: adapt.Overrides) -> Checkpoint:
+def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
     config, preprocessing, repository, _, backbone = PRESETS[name]
     if Path(name).exists():
         logger.warning(f"{name} means the preset. For the file or folder of that name, write ./{name}.")
@@ -72,11 +74,11 @@ def _read_preset(name: str, overrides: adapt.Overrides) -> Checkpoint:
     tensors = sources.read_weights(folder)
     if tensors is None:
         raise Unusable(f"Hugging Face has no weights at {repository}.")
-    known = published.Published(asdict(config), None, preprocessing, imagenet.names())
-    return foreign.read(tensors, known, overrides, name)
+    metadata = Metadata(asdict(config), preprocessing=preprocessing, labels=imagenet.names())
+    return formats.read(Source(name, tensors, metadata, overrides))
 
 
-def _read_named(source: Source, overrides: adapt.Overrides) -> Checkpoint:
+def _read_named(source: Location, overrides: Overrides) -> Checkpoint:
     name, path = os.fspath(source), Path(at_home(source))
     if path.suffix.lower() == ".onnx" and not path.is_dir():
         raise UsageError(
@@ -95,7 +97,7 @@ def _read_named(source: Source, overrides: adapt.Overrides) -> Checkpoint:
     )
 
 
-def _read_local(path: Path, overrides: adapt.Overrides, name: str) -> Checkpoint:
+def _read_local(path: Path, overrides: Overrides, name: str) -> Checkpoint:
     if path.is_dir():
         return _read_folder(sources.local_folder(path), overrides, name)
     if path.name not in (*sources.WEIGHT_FILES, "config.json"):
@@ -105,7 +107,7 @@ def _read_local(path: Path, overrides: adapt.Overrides, name: str) -> Checkpoint
                 f"{name}: the config.json beside it is not read. If that describes these weights, "
                 "name them model.safetensors or pytorch_model.bin."
             )
-        return _read_bare(tensors, overrides, name)
+        return formats.read(Source(name, tensors, Metadata(), overrides))
     # A file with one of these names is described by the files beside it.
     folder = sources.local_folder(path.parent)
     other_weights = set(sources.WEIGHT_FILES) - {path.name} if path.name != "config.json" else set()
@@ -123,24 +125,16 @@ def _model_folder(path: Path) -> Path:
     return path
 
 
-def _read_folder(folder: sources.Folder, overrides: adapt.Overrides, name: str) -> Checkpoint:
+def _read_folder(folder: sources.Folder, overrides: Overrides, name: str) -> Checkpoint:
     path = folder("config.json")
     record = sources.read_json(path) if path else None
     if record is not None and ("format_version" in record or isinstance(record.get("architecture"), dict)):
         return saved.read(record, folder)
-    if record is not None and record.get("model_type") == "upernet":
-        return upernet.read_folder(record, folder, overrides, name)
-    known = published.Published() if record is None else published.read(record, folder)
-    tensors = sources.require_weights(folder, name)
-    if not known.fields:
-        return _read_bare(tensors, overrides, name)
+    metadata = Metadata() if record is None else formats.read_metadata(record, folder)
+    source = Source(name, sources.require_weights(folder, name), metadata, overrides)
     try:
-        return foreign.read(tensors, known, overrides, name)
+        return formats.read(source)
     except UsageError as error:
+        if not metadata.fields:
+            raise
         raise Unusable(f"its config does not fit. {error}") from None
-
-
-def _read_bare(tensors: State, overrides: adapt.Overrides, name: str) -> Checkpoint:
-    if overrides.keep_head:
-        return upernet.read_bare(tensors, overrides, name)
-    return foreign.read(tensors, published.Published(), overrides, name)

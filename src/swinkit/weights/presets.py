@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from swinkit._errors import suggest
-from swinkit.models import Config, DenseConfig, Preprocessing, SwinConfig, ViTConfig
+from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.detection.config import Head, paper_config
 from swinkit.models.network import as_backbone
 from swinkit.models.upernet import UperNetConfig
 
 
 class Preset(NamedTuple):
-    config: Config | DenseConfig
+    config: Config
     preprocessing: Preprocessing
     source: str | None  # the Hugging Face repository with its weights, if any are published
     licence: str | None
@@ -52,7 +52,7 @@ def _deit(config: ViTConfig, name: str, distilled: bool = False) -> Preset:
     return Preset(replace(config, distilled=distilled), Preprocessing(), source, "Apache-2.0")
 
 
-def _small(config: Config) -> Preset:
+def _small(config: SwinConfig | ViTConfig) -> Preset:
     size = (32, 32)
     return Preset(
         replace(config, image_size=size, num_classes=10, init="fan_in"),

@@ -14,13 +14,14 @@ from swinkit.models import Config, DenseConfig, Preprocessing, SwinConfig, ViTCo
 from swinkit.models.detection.config import DetectorConfig
 from swinkit.models.network import Task
 from swinkit.models.upernet import UperNetConfig
-from swinkit.weights import sources, values
-from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, skeleton
+from swinkit.models.validation import from_fields, validate
+from swinkit.weights import sources
+from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, meta_model
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
-_TYPES: dict[Task, dict[str, type[Config | DenseConfig]]] = {
+_TYPES: dict[Task, dict[str, type[Config]]] = {
     "classify": {"swin": SwinConfig, "vit": ViTConfig},
     "segment": {"upernet": UperNetConfig},
     "detect": {"detector": DetectorConfig},
@@ -59,7 +60,7 @@ def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "task": task_of(checkpoint.config),
         "architecture": describe(checkpoint.config),
-        "preprocessing": asdict(values.make(Preprocessing, vars(checkpoint.preprocessing))),
+        "preprocessing": asdict(from_fields(Preprocessing, vars(checkpoint.preprocessing))),
         "multi_label": checkpoint.multi_label,
         "labels": checkpoint.labels,
         "label_ids": checkpoint.label_ids,
@@ -76,11 +77,11 @@ def write_folder(folder: Path, state: State, records: dict[str, dict[str, Any]],
             sources.write_json(draft / name, record)
 
 
-def task_of(config: Config | DenseConfig) -> Task:
+def task_of(config: Config) -> Task:
     return _NAMES[type(config)][0]
 
 
-def describe(config: Config | DenseConfig) -> dict[str, Any]:
+def describe(config: Config) -> dict[str, Any]:
     record = {"type": _NAMES[type(config)][1], **asdict(config)}
     return record | {"backbone": describe(config.backbone)} if isinstance(config, DenseConfig) else record
 
@@ -90,26 +91,25 @@ def read(record: dict[str, Any], folder: sources.Folder) -> Checkpoint:
     if path is None:
         raise Unusable("model.safetensors is missing.")
     checkpoint.state.update(sources.read_tensors(path))
-    check_tensors(checkpoint.state, skeleton(checkpoint.config).state_dict())
+    check_tensors(checkpoint.state, meta_model(checkpoint.config).state_dict())
     return checkpoint
 
 
 def parse(record: dict[str, Any]) -> Checkpoint:
     """The inverse of `record_of`: a checkpoint with no tensors."""
     try:
-        version = values.typed("format_version", record["format_version"], int)
+        version = validate("format_version", record["format_version"], int)
         if version != FORMAT_VERSION:
             raise Unusable(
                 f"it has format version {version}, and this swinkit reads {FORMAT_VERSION}. Upgrade swinkit."
             )
-        task = values.typed("task", record["task"], str)
+        task = validate("task", record["task"], str)
         if task not in _TYPES:
             raise Unusable(f"its task is {task!r:.60}, which this swinkit does not know. Upgrade swinkit.")
         config = _config(record, "architecture", task)
-        values.check_limits(config)
-        preprocessing = _complete(Preprocessing, values.typed("preprocessing", record["preprocessing"], dict))
-        labels, label_ids = (values.typed(key, record[key], tuple[str, ...] | None) for key in ("labels", "label_ids"))
-        multi_label = values.typed("multi_label", record["multi_label"], bool)
+        preprocessing = _complete(Preprocessing, validate("preprocessing", record["preprocessing"], dict))
+        labels, label_ids = (validate(key, record[key], tuple[str, ...] | None) for key in ("labels", "label_ids"))
+        multi_label = validate("multi_label", record["multi_label"], bool)
         return Checkpoint(config, {}, preprocessing, labels, label_ids, multi_label)
     except KeyError as error:
         raise Unusable(f"config.json lacks {error}.") from None
@@ -117,9 +117,9 @@ def parse(record: dict[str, Any]) -> Checkpoint:
         raise Unusable(f"config.json is not valid. {error}") from None
 
 
-def _config(parent: dict[str, Any], key: str, task: Task) -> Config | DenseConfig:
-    record = values.typed(key, parent[key], dict)
-    name = values.typed("type", record.pop("type"), str)
+def _config(parent: dict[str, Any], key: str, task: Task) -> Config:
+    record = validate(key, parent[key], dict)
+    name = validate("type", record.pop("type"), str)
     kind = _TYPES[task].get(name)
     if kind is None:
         raise Unusable(f"its {key} is {name!r:.60}, and this swinkit knows {listing(_TYPES[task])}. Upgrade swinkit.")
@@ -133,4 +133,4 @@ def _complete(kind: type[T], record: dict[str, Any]) -> T:
     record = _ADDED_LATER.get(kind, {}) | record
     if absent := [field.name for field in fields(kind) if field.name not in record]:  # type: ignore[arg-type]
         raise Unusable(f"config.json lacks {listing(absent)}.")
-    return values.make(kind, record)
+    return from_fields(kind, record)

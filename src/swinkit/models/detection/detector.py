@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swinkit.models.config import require
+from swinkit.models.backbones.base import Backbone
 from swinkit.models.detection.atss import ATSSHead
 from swinkit.models.detection.boxes import Detections, Target, have_area
 from swinkit.models.detection.config import DetectorConfig
@@ -14,8 +14,8 @@ from swinkit.models.detection.masks import paste_masks
 from swinkit.models.detection.neck import FPNBackbone, Neck
 from swinkit.models.detection.rcnn import RCNNHead
 from swinkit.models.network import DenseNetwork
-from swinkit.models.pyramid import Pyramid, make_backbone
-from swinkit.models.swin import Swin
+from swinkit.models.pyramid import Pyramid
+from swinkit.models.validation import require
 
 Images = Tensor | Sequence[Tensor]
 Sizes = Tensor | Sequence[Sequence[int]] | None
@@ -32,21 +32,17 @@ class Detector(DenseNetwork):
     task = "detect"
     config: DetectorConfig
 
-    def __init__(self, config: DetectorConfig) -> None:
+    def __init__(self, config: DetectorConfig, backbone: Backbone | None = None) -> None:
         super().__init__(config)
-        self.backbone = make_backbone(config.backbone)
+        self.backbone = backbone or config.backbone.build()
         self.pyramid = Pyramid(config.backbone)
         self.neck = Neck(self.pyramid, config)
         self.head = (ATSSHead if config.head == "atss" else RCNNHead)(config, self.neck.strides)
         self.flat_outputs = ("boxes", "scores", "labels", "images", *(("masks",) if config.masks else ()))
-        # What makes an unread map gets no gradient, which DistributedDataParallel allows only of frozen weights.
-        makers = (
-            list(self.backbone.output_norms.values())
-            if isinstance(self.backbone, Swin)
-            else [self.pyramid.up4, self.pyramid.up2]
-        )
-        for module in makers[: self.neck.skipped]:
-            module.requires_grad_(False)
+        # Layers that feed only unused pyramid levels get no gradient, so DistributedDataParallel needs them frozen.
+        norms = [self.backbone.get_submodule(name) for name in self.backbone.feature_only_layers()]
+        for layer in (self.pyramid.upsamplers() or norms)[: self.neck.skipped]:
+            layer.requires_grad_(False)
 
     def features(self, x: Tensor) -> list[Tensor]:
         """The NCHW maps that the neck is given, finest first."""

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 from torchvision.ops import FeaturePyramidNetwork
 
-from swinkit.models.classifier import Classifier
+from swinkit.models.backbones.base import Backbone
 from swinkit.models.detection.config import DetectorConfig
 from swinkit.models.detection.layers import group_norm
 from swinkit.models.detection.levels import neck_levels
@@ -38,7 +38,7 @@ class Neck(nn.Module):
 class FPNBackbone(nn.Module):
     """What torchvision's detectors take as a backbone: it gives maps named "0", "1" and so on, finest first."""
 
-    def __init__(self, backbone: Classifier, pyramid: Pyramid, neck: Neck) -> None:
+    def __init__(self, backbone: Backbone, pyramid: Pyramid, neck: Neck) -> None:
         super().__init__()
         self.backbone, self.pyramid, self.neck = backbone, pyramid, neck
         self.out_channels, self.strides = neck.out_channels, neck.strides

@@ -3,14 +3,13 @@
 import math
 
 from swinkit._train_options import TrainOptions
-from swinkit.models import Classifier
-from swinkit.models.swin import has_bias_tables
+from swinkit.models import Backbone
 from swinkit.tasks.recipes import freezable_stages
 
 TINY = 64  # the side up to which images have no margin to crop away
 
 
-def classifier_defaults(options: TrainOptions, model: Classifier, images: int, on_cpu: bool) -> TrainOptions:
+def classifier_defaults(options: TrainOptions, model: Backbone, images: int, on_cpu: bool) -> TrainOptions:
     size = model.preprocessing.size
     if options.scratch and max(size) <= TINY:
         options = _small_from_scratch(options, model, images)
@@ -37,14 +36,14 @@ def classifier_defaults(options: TrainOptions, model: Classifier, images: int, o
     return options.otherwise(rand_augment=0.0, mixup=0.0, cutmix=0.0, erasing=0.0)
 
 
-def _small_from_scratch(options: TrainOptions, model: Classifier, images: int) -> TrainOptions:
+def _small_from_scratch(options: TrainOptions, model: Backbone, images: int) -> TrainOptions:
     """Tuned on CIFAR-10. Someone who names an optimiser or a rate has a recipe of their own, as has a resumed run."""
     if options.optimizer != "adamw" and options.lr is None:
         options = options.otherwise(
             optimizer="muon",
             lr=5e-3,
             weight_decay=0.2,
-            bias_table_lr=0.05 if has_bias_tables(model) else None,
+            bias_table_lr=0.05 if model.bias_tables() else None,
             schedule="linear",
             batch_size=min(64, _batch_size(images, TINY, True)),
         )
@@ -67,7 +66,7 @@ def _batch_size(images: int, side: int, on_cpu: bool) -> int:
     return min(fits, gives_enough_steps)
 
 
-def _frozen_stages(options: TrainOptions, model: Classifier, images: int) -> int:
+def _frozen_stages(options: TrainOptions, model: Backbone, images: int) -> int:
     """Pretrained early layers suit any photo as they are. They are most of the cost, and few images only harm them."""
     stages = freezable_stages(options, model) if options.augment == "photo" else 0
     return max(stages - 1, 0) if images < 500 else stages // 2 if images < 2000 else 0

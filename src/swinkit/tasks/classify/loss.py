@@ -11,14 +11,14 @@ from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions
 from swinkit.data.samples import Samples
 from swinkit.data.tensors import normalised, unnormalised
-from swinkit.models import Classifier, Preprocessing, ViT
+from swinkit.models import Backbone, Preprocessing
 from swinkit.tasks.matching import named_weights
 
 
 class Teacher:
     """A model that is shown the student's batches, in its own size and scaling."""
 
-    def __init__(self, model: Classifier, columns: Sequence[int], student: Preprocessing, device: torch.device) -> None:
+    def __init__(self, model: Backbone, columns: Sequence[int], student: Preprocessing, device: torch.device) -> None:
         if model.config.in_channels != len(student.mean):
             raise UsageError(
                 f"The teacher takes {model.config.in_channels} channels, and the data has {len(student.mean)}."
@@ -51,8 +51,7 @@ class Loss:
     def __call__(self, model: nn.Module, images: Tensor, targets: Tensor) -> Tensor:
         if self.teacher is None:
             return self._against_labels(model(images).float(), targets)
-        # A distilled ViT has a head for the labels and one for the teacher. In other models one head serves both.
-        heads = (model(images, each_head=True) if isinstance(model, ViT) else model(images)[None]).float()
+        heads = (model.logits_by_head(images) if isinstance(model, Backbone) else model(images)[None]).float()
         imitation = self._against_teacher(heads[-1], self.teacher(images))
         assert self.options.distill_weight
         return self._against_labels(heads[0], targets).lerp(imitation, self.options.distill_weight)

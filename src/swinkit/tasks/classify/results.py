@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from swinkit.models import Classifier
+from swinkit.models import Backbone
 from swinkit.tasks.classify.metrics import THRESHOLD
 from swinkit.tasks.pictures import fitted, font
 
@@ -33,7 +33,7 @@ class Classification:
         return {"path": self.path, "labels": [asdict(label) for label in self.labels]}
 
 
-def scores_of(model: Classifier, logits: Tensor) -> Tensor:
+def scores_of(model: Backbone, logits: Tensor) -> Tensor:
     return logits.sigmoid() if model.multi_label else logits.softmax(dim=-1)
 
 

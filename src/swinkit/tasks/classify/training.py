@@ -13,15 +13,16 @@ from swinkit._train_options import TrainOptions
 from swinkit.data.datasets import read_dataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Dataset
-from swinkit.models import Classifier, Swin, backbone_of, build
+from swinkit.models import Backbone, backbone_of
 from swinkit.tasks.classify.defaults import TINY, classifier_defaults
 from swinkit.tasks.classify.examples import EvaluationImages, TrainingImages
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
 from swinkit.tasks.classify.metrics import classification_metrics
 from swinkit.tasks.classify.sections import sections
-from swinkit.tasks.matching import known_rows, match_classes
+from swinkit.tasks.matching import match_classes
 from swinkit.tasks.starting import open_model, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
+from swinkit.weights.transfer_classes import match_names, rows_per_class, transfer_rows
 
 
 class Training(TrainingTask[Dataset]):
@@ -35,7 +36,7 @@ class Training(TrainingTask[Dataset]):
         if data.multi_label:
             self.metrics = ("mean_ap", "micro_f1", "macro_f1", "exact_match", "auroc", "loss")
 
-    def new_model(self, options: TrainOptions) -> Classifier:
+    def new_model(self, options: TrainOptions) -> Backbone:
         start = starting_model(options, self.data.splits["train"], self.name)
         model, preprocessing = backbone_of(start), start.preprocessing
         if model is not start:
@@ -45,41 +46,42 @@ class Training(TrainingTask[Dataset]):
         if options.augment == "medical" or max(preprocessing.size) <= TINY:
             preprocessing = dataclasses.replace(preprocessing, resize=None)
 
-        student = build(dataclasses.replace(model.config, num_classes=len(self.data.classes)))
+        student = dataclasses.replace(model.config, num_classes=len(self.data.classes)).build()
         if not options.scratch:
             student.load_state_dict(model.state_dict() | self._head(model, student))
         student.labels, student.multi_label = self.data.classes, self.data.multi_label
         student.preprocessing = preprocessing
         return student
 
-    def _head(self, old: Classifier, new: Classifier) -> dict[str, Tensor]:
-        """The old head's rows if it knows every class. Else a head that starts by ignoring its input, so that its
-        first gradients cannot disturb the backbone."""
-        tensors = {name: tensor for name, tensor in new.state_dict().items() if name.startswith("head")}
-        rows = known_rows(self.data.classes, old.labels, old.label_ids)
-        if None not in rows and old.multi_label == self.data.multi_label:
-            return {name: old.state_dict()[name][rows] for name in tensors}
+    def _head(self, old: Backbone, new: Backbone) -> dict[str, Tensor]:
+        """The old head's rows, if it knows every class.
+
+        Otherwise the head starts with zero weights, so that its first gradients cannot disturb the backbone.
+        """
+        fresh, matches = new.state_dict(), match_names(self.data.classes, old.labels, old.label_ids)
+        if None not in matches and old.multi_label == self.data.multi_label:
+            return transfer_rows(old.state_dict(), fresh, new.config, matches)
         train = self.data.splits["train"]
-        odds = (torch.from_numpy(train.counts(len(rows)) + 1) / (len(train) + 2)).logit()
+        odds = (torch.from_numpy(train.counts(len(matches)) + 1) / (len(train) + 2)).logit()
         return {
-            name: odds if self.data.multi_label and name.endswith("bias") else torch.zeros_like(tensor)
-            for name, tensor in tensors.items()
+            name: odds if self.data.multi_label and name.endswith("bias") else torch.zeros_like(fresh[name])
+            for name in rows_per_class(new.config)
         }
 
     def defaults(self, options: TrainOptions, model: nn.Module, device: torch.device) -> TrainOptions:
-        assert isinstance(model, Classifier)
+        assert isinstance(model, Backbone)
         return classifier_defaults(options, model, self.counts["train"], device.type == "cpu")
 
     def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
-        assert isinstance(model, Classifier)
-        if isinstance(model, Swin):
-            model.output_norms.requires_grad_(False)  # a detector's backbone has them, and the head does not use them
+        assert isinstance(model, Backbone)
+        for name in model.feature_only_layers():  # a detector's backbone has them, and they would get no gradient
+            model.get_submodule(name).requires_grad_(False)
         data, preprocessing = self.data, model.preprocessing
         balance = class_weights(options.class_weights, data.classes, data.splits["train"], data.multi_label)
         teacher = None
         if options.teacher is not None:
             tutor = open_model(options.teacher)
-            if not isinstance(tutor, Classifier):
+            if not isinstance(tutor, Backbone):
                 raise UsageError("The teacher must be a classifier.")
             teacher = Teacher(tutor, self._teacher_columns(tutor), preprocessing, device)
         self._loss = Loss(options, data.multi_label, balance.to(device), teacher)
@@ -89,7 +91,7 @@ class Training(TrainingTask[Dataset]):
         }
         return splits | {"train": TrainingImages(data.splits["train"], len(data.classes), self._loader, options)}
 
-    def _teacher_columns(self, teacher: Classifier) -> list[int]:
+    def _teacher_columns(self, teacher: Backbone) -> list[int]:
         if teacher.multi_label != self.data.multi_label:
             raise UsageError("The teacher and the data must both have one label to an image, or both several.")
         try:

@@ -11,7 +11,7 @@ from swinkit._errors import SwinkitError
 from swinkit._train_options import TrainOptions
 from swinkit.data.objects import Annotations
 from swinkit.data.samples import Samples
-from swinkit.models import Config
+from swinkit.models import BackboneConfig
 from swinkit.models.detection import DetectorConfig, light_config, paper_config
 from swinkit.models.detection.config import Head
 from swinkit.models.detection.detector import Detector
@@ -95,7 +95,7 @@ def wants_light_heads(survey: Survey, on_cpu: bool) -> bool:
     return on_cpu or survey.images < 5_000
 
 
-def new_heads(backbone: Config, survey: Survey, head: Head, size: Size, light: bool) -> DetectorConfig:
+def new_heads(backbone: BackboneConfig, survey: Survey, head: Head, size: Size, light: bool) -> DetectorConfig:
     config = (light_config if light else paper_config)(backbone, 1, head=head)
     is_tiny = survey.small * min(fitted(survey.size, size)) < 2 * config.min_stride
     return replace(config, min_stride=4 if is_tiny else config.min_stride)

@@ -21,8 +21,9 @@ from swinkit.models import Network
 from swinkit.tasks.detect.examples import AnnotatedImages
 from swinkit.tasks.detect.inference import Found, detect_all
 from swinkit.tasks.detect.metrics import coco_results, score
-from swinkit.tasks.matching import known_rows, match_classes
+from swinkit.tasks.matching import match_classes
 from swinkit.tasks.runner import Runner
+from swinkit.weights.transfer_classes import match_names
 
 
 def evaluate(
@@ -64,7 +65,7 @@ def _results_file(out: str | os.PathLike[str], overwrite: bool) -> Path:
 def _data_classes(model: Network, classes: Sequence[str], samples: Samples) -> np.ndarray:
     """For each of the model's classes, the data's index or -1. The model must know each class that has an object."""
     to_data = np.array(
-        [-1 if row is None else row for row in known_rows(model.labels, classes)]
+        [-1 if row is None else row for row in match_names(model.labels, classes)]
         if model.labels
         else [-1] * model.config.num_classes
     )

@@ -18,11 +18,11 @@ from swinkit.data.preprocess import ImageLoader
 from swinkit.models import backbone_of
 from swinkit.models.detection.detector import Detector
 from swinkit.tasks.detect.augment import Augmentation
-from swinkit.tasks.detect.carrying import carry_heads
 from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, wants_light_heads, with_room
 from swinkit.tasks.detect.examples import AnnotatedImages, TrainingImages
 from swinkit.tasks.detect.inference import Found, detect
 from swinkit.tasks.detect.metrics import score
+from swinkit.tasks.detect.reuse_heads import reuse_heads
 from swinkit.tasks.detect.sections import sections
 from swinkit.tasks.starting import copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
@@ -66,7 +66,7 @@ class Training(TrainingTask[ObjectDataset]):
         model.preprocessing = replace(start.preprocessing, size=size, resize=None)
         if not options.scratch:
             copy_backbone(start, model)
-            if old and old.source and carry_heads(old, model):  # a preset has no source, and its heads are fresh
+            if old and old.source and reuse_heads(old, model):  # a preset has no source, and its heads are fresh
                 model.source = old.source
         return model
 

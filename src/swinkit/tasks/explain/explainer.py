@@ -15,7 +15,7 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.stream import Input
-from swinkit.models import Classifier, ViT, backbone_of
+from swinkit.models import Backbone, backbone_of
 from swinkit.tasks import NOUNS
 from swinkit.tasks.classify.results import scores_of
 from swinkit.tasks.explain import drawing
@@ -44,9 +44,9 @@ class Explainer:
         model = runner.model
         if model.task != "classify":
             raise UsageError(f"explain takes a classifier, and this is a {NOUNS[model.task]} model. Try predict --out.")
-        if not any(isinstance(part, Classifier) for part in model.modules()):
+        if not any(isinstance(part, Backbone) for part in model.modules()):
             raise UsageError(NO_GRADIENTS)
-        if pixel is not None and isinstance(backbone_of(model), ViT):
+        if pixel is not None and not backbone_of(model).config.windows:
             raise UsageError("pixel shows a Swin's windows, and a ViT has none. Its rollout needs no option.")
         self.runner, self.names = runner, class_names(model)
         self.index = None if label is None else _find_class(label, model)
@@ -118,7 +118,7 @@ class Explainer:
         )
 
 
-def _find_class(label: str | int, model: Classifier) -> int:
+def _find_class(label: str | int, model: Backbone) -> int:
     """An int is an index. So is a number in text, unless a class has that name."""
     names = class_names(model)
     if isinstance(label, bool) or not isinstance(label, str | Integral):

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from swinkit._errors import UsageError
-from swinkit.models import Swin, ViT, backbone_of
+from swinkit.models import Backbone, backbone_of
+from swinkit.models.backbones.swin import WindowAttention
 from swinkit.models.layers import Block
-from swinkit.models.swin import Stage, WindowAttention
 
 
 class Grid(NamedTuple):
@@ -47,18 +47,15 @@ class Probe:
 
     def __init__(self, model: nn.Module, attention: bool) -> None:
         # A compiled or PEFT model is a wrapper around ours.
-        self.model = twin = _frozen_twin(cast(Swin | ViT, backbone_of(model)))
+        self.model = twin = _frozen_twin(backbone_of(model))
         twin.checkpointing = False
         self._kept: dict[nn.Module, Tensor] = {}
+        self._layer = twin.grad_cam_layer()
+        self._layer.register_forward_hook(self._keep_output)
+        if twin.prefix:
+            twin.get_submodule("norm").register_forward_hook(_hold_divisor)
         blocks = [part for part in twin.modules() if isinstance(part, Block)]
-        if isinstance(twin, ViT):
-            # Its head reads only the class token, so the patches last matter as the values of the last attention.
-            self._layer: nn.Module = blocks[-1].attn.qkv
-            twin.norm.register_forward_hook(_hold_divisor)
-        else:
-            self._layer = twin.norm
-            twin.norm.register_forward_hook(self._keep_output)
-        self._blocks = blocks if attention or isinstance(twin, ViT) else []
+        self._blocks = blocks if attention or twin.prefix else []
         for block in self._blocks:
             block.attn.qkv.register_forward_hook(self._keep_output)
             block.attn.proj.register_forward_pre_hook(partial(self._keep_input, cut=block.attn.qkv is not self._layer))
@@ -70,7 +67,7 @@ class Probe:
                 logits = self.model(x.clone()).float()  # a clone is no inference tensor
                 chosen = logits.argmax(1) if index is None else torch.full_like(logits[:, 0], index, dtype=torch.long)
                 heat = self._grids(self._grad_cam(logits, chosen), x)
-                rollout = self._grids(self._rollout(), x) if isinstance(self.model, ViT) else [None] * len(x)
+                rollout = self._grids(self._rollout(), x) if self.model.prefix else [None] * len(x)
                 attention = self._window_attention(points) if points else [()] * len(x)
         finally:
             self._kept.clear()
@@ -94,14 +91,11 @@ class Probe:
             logits = logits - logits.mean(1, keepdim=True)  # a softmax ignores what all classes share
         tokens = self._kept[self._layer]
         (gradient,) = torch.autograd.grad(logits.gather(1, chosen[:, None]).sum(), tokens, retain_graph=True)
-        shares = tokens.detach().float() * gradient
-        if isinstance(self.model, ViT):
-            shares = _values(shares)[:, self.model.prefix :]
-        return shares.sum(-1).flatten(1).relu()
+        return self.model.grad_cam_patches(tokens.detach().float() * gradient).sum(-1).relu()
 
     def _rollout(self) -> Tensor:
         """From the tokens that the heads read, back through every block. (B, patches)."""
-        prefix = cast(ViT, self.model).prefix
+        prefix = self.model.prefix
         flow = torch.zeros_like(self._kept[self._layer][..., 0], dtype=torch.float32)
         flow[:, :prefix] = 1 / prefix
         for block in reversed(self._blocks):
@@ -110,9 +104,9 @@ class Probe:
 
     def _window_attention(self, points: list[tuple[int, int]]) -> list[tuple[BlockAttention, ...]]:
         found = []
-        for number, stage in enumerate(cast(list[Stage], self.model.stages)):
+        for number, blocks in enumerate(self.model.stage_blocks()):
             stride = self.model.feature_strides[number]
-            for place, block in enumerate(cast(list[Block], stage.blocks)):
+            for place, block in enumerate(cast(list[Block], blocks)):
                 queries = torch.zeros_like(self._kept[block.attn.proj][..., 0])
                 _, rows, columns = queries.shape
                 for image, (x, y) in enumerate(points):
@@ -149,7 +143,7 @@ def _hold_divisor(norm: nn.LayerNorm, inputs: tuple[Tensor], output: Tensor) -> 
 
 
 @torch.inference_mode(False)
-def _frozen_twin(model: Swin | ViT) -> Swin | ViT:
+def _frozen_twin(model: Backbone) -> Backbone:
     shared = {}
     for tensor in chain(model.parameters(), model.buffers()):
         data = tensor.detach().clone() if tensor.is_inference() else tensor.detach()  # autograd refuses the former

@@ -9,7 +9,7 @@ from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions
 from swinkit.data.preprocess import MAX_SIDE
 from swinkit.data.samples import Samples
-from swinkit.models import Config, SwinConfig
+from swinkit.models import BackboneConfig
 from swinkit.models.upernet import UperNet, UperNetConfig
 from swinkit.tasks.recipes import freezable_stages, rounded
 from swinkit.tasks.segment.examples import crops_in, zooms
@@ -20,7 +20,7 @@ log = logging.getLogger("swinkit")
 _CPU_CROP, _GPU_CROP = 224, 448
 
 
-def new_head(backbone: Config, classes: int, images: int, width: int | None, on_cpu: bool) -> UperNetConfig:
+def new_head(backbone: BackboneConfig, classes: int, images: int, width: int | None, on_cpu: bool) -> UperNetConfig:
     """At the paper's width the head costs several times what Swin-T does, and only large data sets repay that."""
     if width is None:
         width = (64 if classes <= 32 else 128) if on_cpu else 256 if images < 5000 else 512
@@ -34,14 +34,12 @@ def new_head(backbone: Config, classes: int, images: int, width: int | None, on_
 
 
 def framing(
-    options: TrainOptions, backbone: Config, train: Samples, sizes: np.ndarray, on_cpu: bool
+    options: TrainOptions, backbone: BackboneConfig, train: Samples, sizes: np.ndarray, on_cpu: bool
 ) -> tuple[tuple[int, int], int | None]:
     """The crop, which holds whole windows at every stage, and the short side that images are scaled to."""
     if options.resize and not MIN_TILE <= options.resize <= MAX_SIDE:
         raise UsageError(f"resize takes 0, or a side from {MIN_TILE} to {MAX_SIDE:,} pixels, not {options.resize}.")
-    unit = backbone.patch_size
-    if isinstance(backbone, SwinConfig):
-        unit *= backbone.window[-1] * 2 ** (len(backbone.depths) - 1)
+    unit = backbone.crop_multiple
     side = unit * max(round((_CPU_CROP if on_cpu else _GPU_CROP) / unit), 1)
     resize, usual = options.resize, int(np.median(sizes.min(1)))
     # A camera's pixels are finer than its subjects need. In a map or a slide, which come as TIFF, they are the scale.

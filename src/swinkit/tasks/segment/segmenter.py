@@ -12,7 +12,7 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.images import MAX_PIXELS
 from swinkit.data.preprocess import MAX_SIDE
 from swinkit.data.tensors import interpolated, normalised
-from swinkit.models import Preprocessing, ViTConfig
+from swinkit.models import Preprocessing
 from swinkit.models.network import Network
 from swinkit.models.upernet import UperNet
 from swinkit.tasks.runner import NOT_FINITE
@@ -133,8 +133,8 @@ class Segmenter:
         if self.tile is not None:
             return (self.tile, self.tile) if self.tile else None
         crop = self.preprocessing.size
-        is_vit = isinstance(getattr(self.model.config, "backbone", None), ViTConfig)  # its positions fit the crop
-        return self.fixed_size or (crop if is_vit or area > WHOLE_CROPS * math.prod(crop) else None)
+        always_tiled = self.model.config.backbone.prefers_training_size
+        return self.fixed_size or (crop if always_tiled or area > WHOLE_CROPS * math.prod(crop) else None)
 
     def _strip_width(self, views: list["_View"], width: int) -> int:
         """Tiles on a border between strips run twice, so a strip is never less than two tiles wide."""

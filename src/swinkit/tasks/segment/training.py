@@ -16,10 +16,7 @@ from swinkit.data.files import at_home
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.dataset import MaskDataset, read_masks
 from swinkit.data.preprocess import ImageLoader
-from swinkit.models import backbone_of
-from swinkit.models.network import as_backbone
 from swinkit.models.upernet import UperNet
-from swinkit.tasks.matching import known_rows
 from swinkit.tasks.segment.defaults import framing, new_head, segmenter_defaults
 from swinkit.tasks.segment.examples import Crops, WholeImages
 from swinkit.tasks.segment.loss import Loss, class_weights
@@ -29,6 +26,7 @@ from swinkit.tasks.segment.sections import Scored, Sketch, class_table, confusio
 from swinkit.tasks.segment.segmenter import Segmenter
 from swinkit.tasks.starting import copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Section, Split, TrainingTask
+from swinkit.weights.transfer_classes import match_names, transfer_rows
 
 log = logging.getLogger("swinkit")
 
@@ -48,7 +46,7 @@ class Training(TrainingTask[MaskDataset]):
     def new_model(self, options: TrainOptions) -> UperNet:
         start = starting_model(options, self._train, self.name)
         classes, on_cpu = self.data.classes, pick_device(options.device).type == "cpu"
-        backbone = as_backbone(backbone_of(start).config)
+        backbone = start.config.backbone.headless()
         if isinstance(start, UperNet) and options.head_width in (None, start.config.width):
             model = UperNet(replace(start.config, num_classes=len(classes)))
             self._head_is_trained = not options.scratch
@@ -59,7 +57,10 @@ class Training(TrainingTask[MaskDataset]):
         self._start_from_shares(model)
         if self._head_is_trained:
             assert isinstance(start, UperNet)
-            model.load_state_dict(start.state_dict() | _class_layers(start, model, classes))
+            old, matches = start.state_dict(), match_names(classes, start.labels)
+            known = len(matches) - matches.count(None)
+            log.info(f"The model's head is kept, and it already knows {known:,} of the {len(classes):,} classes.")
+            model.load_state_dict(old | transfer_rows(old, model.state_dict(), model.config, matches))
         elif not options.scratch:
             copy_backbone(start, model)
         size, resize = framing(options, backbone, self._train, self._sizes, on_cpu)
@@ -121,13 +122,3 @@ class Training(TrainingTask[MaskDataset]):
             return [class_table(figures), confusions(confusion, self.data.classes), worst]
 
         return Evaluation(metrics, sections)
-
-
-def _class_layers(old: UperNet, new: UperNet, classes: tuple[str, ...]) -> dict[str, Tensor]:
-    """The new model's class layers, with the old rows of the classes that both name alike."""
-    pairs = [(index, row) for index, row in enumerate(known_rows(classes, old.labels)) if row is not None]
-    log.info(f"The model's head is kept, and it already knows {len(pairs):,} of the {len(classes):,} classes.")
-    tensors = {name: tensor for name, tensor in new.state_dict().items() if ".classifier." in name}
-    for name, tensor in tensors.items():
-        tensor[[index for index, _ in pairs]] = old.state_dict()[name][[row for _, row in pairs]]
-    return tensors

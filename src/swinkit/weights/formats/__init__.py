@@ -1,0 +1,51 @@
+"""Other libraries' checkpoints. Each file has one `Format`, which recognises, reads and writes that library's."""
+
+import logging
+from typing import Any
+
+from swinkit._errors import UsageError
+from swinkit.weights.checkpoint import Checkpoint, Unusable
+from swinkit.weights.formats import official, openmmlab, timm, torchvision, transformers
+from swinkit.weights.formats.base import Format
+from swinkit.weights.sources import Folder
+from swinkit.weights.state_dicts.reader import BackboneReader
+from swinkit.weights.state_dicts.source import Metadata, Source
+from swinkit.weights.state_dicts.swin import OUR_SWIN
+
+logger = logging.getLogger("swinkit")
+
+# Where two libraries' names fit a file equally well, the first is taken.
+FORMATS: dict[str, Format] = {
+    "timm": timm.FORMAT,
+    "official": official.FORMAT,
+    "openmmlab": openmmlab.FORMAT,
+    "torchvision": torchvision.FORMAT,
+    "transformers": transformers.FORMAT,
+}
+LAYOUTS = [OUR_SWIN, *(layout for each in FORMATS.values() for layout in each.layouts)]
+
+
+def read_metadata(record: dict[str, Any], folder: Folder) -> Metadata:
+    """What a folder's config.json, given as `record`, and the files beside it say about its weights."""
+    try:
+        for each in FORMATS.values():
+            if each.read_metadata and (metadata := each.read_metadata(record, folder)):
+                return metadata
+    except UsageError as error:
+        raise Unusable(f"its config is not valid. {error}") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Unusable(f"its config is not as transformers or timm writes it ({error!r:.100}).") from error
+    logger.warning("Passed over config.json, which is not from swinkit, transformers or timm.")
+    return Metadata()
+
+
+def read(source: Source) -> Checkpoint:
+    """The model as it was made. A dense head is read if the metadata describes it, or with `keep_head`."""
+    if source.metadata.head_fields or (source.overrides.keep_head and not source.metadata.fields):
+        heads = [layout for each in FORMATS.values() for layout in each.head_layouts]
+        return max(heads, key=lambda layout: layout.count_known(source)).read(source, _read_backbone)
+    return _read_backbone(source)
+
+
+def _read_backbone(source: Source) -> Checkpoint:
+    return BackboneReader(source, LAYOUTS).read()
