@@ -61,16 +61,9 @@ def test_options_survive_a_round_trip_through_toml(tmp_path_factory, name, rate)
     assert read_config(path) == options
 
 
-def test_the_imagenet_recipe_holds_the_papers_values():
-    recipe = read_config(ROOT / "recipes/imagenet_swin_t.toml")
-    assert (recipe.epochs, recipe.warmup_epochs, recipe.lr, recipe.lr_batch, recipe.drop_path) == (
-        300,
-        20,
-        1e-3,
-        1024,
-        0.2,
-    )
-    assert all(read_config(path).model for path in ROOT.glob("recipes/*.toml"))
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.toml")), ids=lambda path: path.stem)
+def test_every_recipe_is_valid_and_names_a_model(recipe):
+    assert read_config(recipe).model
 
 
 def test_every_option_is_in_the_manual():

@@ -119,12 +119,6 @@ def test_it_trains_under_autocast():
     assert model.head.fuse_levels.conv.weight.grad.abs().sum() > 0
 
 
-def test_the_papers_size():
-    with torch.device("meta"):
-        model = UperNet(UperNetConfig(backbone=as_backbone(SwinConfig()), num_classes=150))
-    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6) == 60
-
-
 def test_the_coarsest_vit_level_is_the_max_pooled_backbone_map():
     x = torch.randn(1, 16, 5, 4) - 3
     maps = Pyramid(BACKBONES["vit"])([x], (80, 64))

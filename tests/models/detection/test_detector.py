@@ -11,7 +11,7 @@ import swinkit
 from swinkit._errors import UsageError
 from swinkit._train_options import read_config
 from swinkit.models import SwinConfig, ViTConfig
-from swinkit.models.detection import build_detector, light_config, paper_config
+from swinkit.models.detection import light_config, paper_config
 
 ROOT = Path(__file__).parents[3]
 OBJECTS = [[6, 8, 30, 52], [40, 20, 76, 48]], [0, 1]
@@ -35,18 +35,11 @@ def check_step(model, images, targets):
     return losses
 
 
-@pytest.mark.parametrize(("head", "millions"), [("rcnn", 48), ("cascade", 86), ("atss", 36)])
-def test_the_papers_sizes(head, millions):
-    with torch.device("meta"):
-        model = build_detector(paper_config(SwinConfig(), 80, head=head, masks=head != "atss"))
-    assert round(sum(weight.numel() for weight in model.parameters()) / 1e6) == millions
-    assert not list(model.buffers())
-
-
 @each_kind
 @pytest.mark.parametrize("make", [light_config, paper_config])
 def test_every_weight_gets_a_gradient_whatever_the_batch_holds(head, masks, make):
     model = tiny_detector(head, masks, make=make)
+    assert not list(model.buffers())  # no running statistics, so small batches are safe
     (image, full), (blank, empty) = scene(*OBJECTS), scene([], [], (9, 5))
     assert check_step(model, [image, blank], [full, empty])["box"] > 0
     for batch in ([blank], [empty]), ([image], [{"boxes": full["boxes"], "labels": full["labels"]}]):

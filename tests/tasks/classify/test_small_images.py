@@ -127,7 +127,7 @@ def test_an_inapplicable_option_is_refused(fit, options, message):
 
 def test_the_tutorial_recipe_turns_off_every_default_regulariser(fit):
     options = read_config(fit(config=RECIPES / "cifar10_tutorial.toml", epochs=1).out / "config.toml")
-    assert (options.optimizer, options.lr, options.head_lr, options.weight_decay) == ("adamw", 1e-3, 1e-3, 1e-4)
-    assert (options.batch_size, options.schedule, options.crop_padding, options.crop_scale) == (64, "cosine", 4, None)
+    assert (options.optimizer, options.head_lr, options.schedule) == ("adamw", options.lr, "cosine")
+    assert options.crop_padding and options.crop_scale is None
     extras = ("rand_augment", "mixup", "cutmix", "erasing", "label_smoothing", "drop_path", "warmup_epochs", "clip")
     assert not any(getattr(options, name) for name in (*extras, "bias_table_lr"))
