@@ -116,6 +116,7 @@ def test_dense_head_multiply_adds_match_the_torch_flop_counter(backbone, design)
     assert report["task"] == model.task
 
 
+@pytest.mark.slow
 def test_info_imports_neither_torchvision_nor_the_compiler():
     code = (
         "import sys, swinkit; swinkit.info('upernet_swin_t'); print({'torchvision', 'torch._dynamo'} & {*sys.modules})"

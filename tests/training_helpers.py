@@ -92,7 +92,9 @@ def before_call(monkeypatch, owner, name, number, action):
 def start_process(target, *args):
     """A real process, forked from a server that has done the slow imports once."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["swinkit._train", "accelerate", "torch._dynamo"])
+    context.set_forkserver_preload(
+        [swinkit.train.__module__, Training.__module__, "accelerate", "pytest", "torch._dynamo", "torchvision"]
+    )
     process = context.Process(target=target, args=args)
     process.start()
     return process

@@ -10,7 +10,7 @@ from shapes import write_coco
 from tiny_detectors import tiny_detector
 
 import swinkit
-from swinkit.models import Preprocessing
+from swinkit.models import Preprocessing, SwinConfig
 from swinkit.models.network import as_backbone
 from swinkit.models.upernet import UperNet, UperNetConfig
 
@@ -35,9 +35,12 @@ def test_a_segmenter_takes_any_size_and_matches_the_source_model(backbone, tmp_p
         assert 0 < actual["miou"] == pytest.approx(expected["miou"], abs=1e-3)
 
 
-@pytest.mark.parametrize(("head", "masks"), [("atss", False), ("rcnn", True)])
-def test_a_detector_matches_the_source_model(head, masks, tmp_path):
-    model, path = tiny_detector(head, masks, num_classes=3).eval(), tmp_path / "model.onnx"
+@pytest.mark.parametrize(("head", "masks", "min_stride"), [("atss", False, 4), ("rcnn", True, 8)])
+def test_a_detector_matches_the_source_model(head, masks, min_stride, tmp_path):
+    # Tracing takes seconds for each pyramid level, so there are only two stages and one level added by the neck.
+    backbone = SwinConfig(width=8, depths=(1, 1), heads=(1, 1), window=(4, 4))
+    model = tiny_detector(head, masks, backbone, num_classes=3, min_stride=min_stride, max_stride=16, box_convs=1)
+    model, path = model.eval(), tmp_path / "model.onnx"
     with torch.no_grad():  # fresh scores are all alike, so rounding would decide their order
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1 and not name.startswith("backbone"):

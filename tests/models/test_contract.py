@@ -19,11 +19,24 @@ MODELS = {
     "vit": tiny_vit,
     "deit": lambda **fields: tiny_vit(distilled=True, **fields),
 }
+# Tracing takes seconds for each block, so these have the fewest blocks that still include every kind of layer.
+SHALLOW = {
+    "swin": {"depths": (2,), "heads": (2,), "window": (4,)},
+    "swinv2": {"depths": (2, 1)},
+    "pooled swin": {"depths": (1, 1)},
+    "vit": {"depth": 1},
+    "deit": {"depth": 1},
+}
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def make(request):
     return MODELS[request.param]
+
+
+@pytest.fixture(params=MODELS)
+def shallow_model(request):
+    return MODELS[request.param](**SHALLOW[request.param])
 
 
 def gradients(model, x):
@@ -82,12 +95,11 @@ def test_it_runs_on_the_meta_device(make):
 
 
 @pytest.mark.slow
-def test_compiles_as_one_graph_with_gradients(make):
+def test_compiles_as_one_graph_with_gradients(shallow_model):
     torch.compiler.reset()
-    model = make()
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(shallow_model, fullgraph=True, backend="aot_eager")
     for x in (torch.randn(2, 3, 32, 32, requires_grad=True), torch.randn(2, 3, 45, 38, requires_grad=True)):
-        ours, eager = compiled(x), model(x)
+        ours, eager = compiled(x), shallow_model(x)
         torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
         torch.testing.assert_close(
             torch.autograd.grad(ours.sum(), x), torch.autograd.grad(eager.sum(), x), atol=1e-4, rtol=0
@@ -97,13 +109,15 @@ def test_compiles_as_one_graph_with_gradients(make):
 @pytest.mark.slow
 def test_compiles_with_inductor():
     model, x = tiny_swin(depths=(2,), heads=(2,), window=(4,)), torch.randn(2, 3, 37, 32)
+    # Otherwise inductor probes each instruction set, with a build and a new interpreter for each.
+    compiled = torch.compile(model, fullgraph=True, options={"cpp.vec_isa_ok": True})
     with torch.no_grad():
-        torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x), atol=1e-4, rtol=0)
+        torch.testing.assert_close(compiled(x), model(x), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
-def test_export_holds_only_standard_operators(make):
-    model, x = make(), torch.randn(2, 3, 45, 38)
+def test_export_holds_only_standard_operators(shallow_model):
+    model, x = shallow_model, torch.randn(2, 3, 45, 38)
     program = torch.export.export(model, (x,))
     assert not [node for node in program.graph.nodes if "swinkit" in str(node.target)]
     other = torch.randn_like(x)

@@ -93,11 +93,20 @@ def test_the_same_options_give_the_same_weights(fit):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.fixture(scope="module")
+def baselines():
+    """Trained weights by their options, so that each baseline is trained once."""
+    return {}
+
+
 @pytest.mark.parametrize(("name", "value", "shared"), CHANGE_THE_WEIGHTS, ids=str)
-def test_an_option_changes_the_trained_weights(fit, teacher, name, value, shared):
-    runs = [shared, shared | {name: value}]
-    before, after = (fit(**options | ({"teacher": teacher} if "teacher" in options else {})).out for options in runs)
-    assert not same(weights_of(before), weights_of(after))
+def test_an_option_changes_the_trained_weights(fit, teacher, baselines, name, value, shared):
+    def train(options):
+        return weights_of(fit(**options | ({"teacher": teacher} if "teacher" in options else {})).out)
+
+    if str(shared) not in baselines:
+        baselines[str(shared)] = train(shared)
+    assert not same(baselines[str(shared)], train(shared | {name: value}))
 
 
 def changed_and_all_names(run, pretrained):
