@@ -1,4 +1,4 @@
-"""Small models from the other libraries, with random weights, and what comparing with them takes."""
+"""Small models from other libraries, with random weights, and helpers that compare ours with them."""
 
 import timm
 import torch

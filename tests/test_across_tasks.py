@@ -14,8 +14,7 @@ from training_helpers import CLASSES, write_folders
 import swinkit
 from swinkit.cli import main
 from swinkit.models import Preprocessing
-from swinkit.models.network import as_backbone
-from swinkit.models.upernet import UperNet, UperNetConfig
+from swinkit.models.heads.upernet import UperNet, UperNetConfig
 from swinkit.training import report
 
 TASKS = ("classify", "segment", "detect")
@@ -29,7 +28,7 @@ def root(tmp_path_factory):
     write_scenes(root / "data/segment", values=(0, 1, 2))
     write_coco(root / "data/detect", train=4, val=2)
     torch.manual_seed(0)
-    segmenter = UperNet(UperNetConfig(backbone=as_backbone(tiny_swin().config), num_classes=3, width=8))
+    segmenter = UperNet(UperNetConfig(backbone=tiny_swin().config.headless(), num_classes=3, width=8))
     models = (tiny_swin(num_classes=3), segmenter, tiny_detector(masks=True, num_classes=3))
     for task, model in zip(TASKS, models, strict=True):
         model.labels = NAMES if task == "segment" else CLASSES
@@ -80,7 +79,7 @@ def test_a_dense_model_embeds_only_when_cut_to_its_backbone(root, task):
     with pytest.raises(swinkit.SwinkitError, match="--num-classes 0"):
         swinkit.embed(root / task, photos)
     vectors = [result.vector for result in swinkit.embed(root / task, photos, num_classes=0)]
-    assert [vector.shape for vector in vectors] == [(backbone.config.widths[-1],)] * 3
+    assert [vector.shape for vector in vectors] == [(backbone.feature_channels[-1],)] * 3
 
 
 @pytest.mark.parametrize(("source", "task"), [("segment", "classify"), ("detect", "segment"), ("segment", "detect")])

@@ -83,6 +83,7 @@ def test_a_peer_gives_our_logits_or_is_refused(tmp_path, peer_of, name, to):
         assert_same_logits(swinkit.load(tmp_path / "out", heads=model.config.heads), model, x)
 
 
+@pytest.mark.slow
 @settings(max_examples=30, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(
     to=st.sampled_from(["timm", "torchvision", "transformers"]),
@@ -92,7 +93,7 @@ def test_a_peer_gives_our_logits_or_is_refused(tmp_path, peer_of, name, to):
     keep_shift=st.sampled_from([False, False, False, True]),
     position=st.sampled_from(["relative", "relative", "both"]),
 )
-def test_whatever_is_not_refused_gives_our_logits(peer_of, tmp_path, to, **fields):
+def test_any_swin_that_converts_gives_our_logits(peer_of, tmp_path, to, **fields):
     model = tiny_swin(**fields)
     try:
         peer = peer_of(model, to, name := uuid4().hex)
@@ -120,7 +121,7 @@ def test_a_model_without_a_head(peer_of, make):
 
 
 @pytest.mark.parametrize("name", ["v1_window7_224", "v1_window7_224_ape", "v2_window8_256", "v2_window6to12_192"])
-def test_the_authors_files_are_written_again_buffers_and_all(real_data, tmp_path, name):
+def test_official_checkpoints_round_trip_with_their_buffers(real_data, tmp_path, name):
     path = real_data("official-checkpoints") / f"{name}.pth"
     swinkit.convert(path, tmp_path / "ours", to="swinkit")
     written = torch.load(swinkit.convert(tmp_path / "ours", tmp_path / "a.pth", to="official"))
@@ -137,7 +138,7 @@ def test_official_deit_has_timms_keys_and_official_swin_needs_whole_windows(tmp_
 
 
 @pytest.mark.parametrize("resize", [None, 36, 186])  # 32 / (32 / 186) falls short of 186
-def test_labels_and_preprocessing_travel(tmp_path, peer_of, resize):
+def test_folders_keep_labels_and_preprocessing(tmp_path, peer_of, resize):
     model = tiny_vit()
     model.labels, model.label_ids = tuple("abcde"), tuple("vwxyz")
     model.preprocessing = replace(model.preprocessing, resize=resize, mean=(0.1, 0.2, 0.3), interpolation="bilinear")
@@ -155,7 +156,7 @@ def test_labels_and_preprocessing_travel(tmp_path, peer_of, resize):
     assert swinkit.load(tmp_path / "a").label_ids == model.label_ids
 
 
-def test_the_command(tmp_path, capsys):
+def test_the_command_writes_a_file_and_reports_mistakes(tmp_path, capsys):
     def run(*flags):
         with pytest.raises(SystemExit) as stopped:
             main(["convert", "--model", str(tmp_path / "m"), "--out", str(tmp_path / "a.pth"), *flags])

@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -15,11 +14,11 @@ import swinkit
 from swinkit import ops
 from swinkit.cli import main
 from swinkit.models import build
-from swinkit.models.detection import light_config, paper_config
-from swinkit.models.network import as_backbone
-from swinkit.models.upernet import UperNetConfig
+from swinkit.models.costs import model_costs
+from swinkit.models.heads import dense_config
+from swinkit.models.heads.upernet import UperNetConfig
+from swinkit.models.network import meta_model
 from swinkit.weights import PRESETS
-from swinkit.weights.checkpoint import skeleton
 
 
 @pytest.fixture(autouse=True)
@@ -74,28 +73,29 @@ def test_classifier_multiply_adds_match_the_torch_flop_counter(make):
 def test_segmenter_and_detector_counts_match_the_papers(name, size, millions, billions):
     """The papers count slightly more multiply-adds, since `info` leaves out padded tokens, norms and upsampling."""
     report = swinkit.info(name, size=size)
-    assert report["parameters"] == sum(parameter.numel() for parameter in skeleton(PRESETS[name].config).parameters())
+    assert report["parameters"] == sum(parameter.numel() for parameter in meta_model(PRESETS[name].config).parameters())
     assert round(report["parameters"] / 1e6) == millions
     assert 0.97 * billions < report["multiply_adds"] / 1e9 < billions
 
 
-def detector(sizes, **choices):
+def detector(head, **choices):
     """An R-CNN head adds one dummy row to its input, so 199 proposals cost the 200 that `info` counts."""
-    return lambda backbone: replace(sizes(backbone, 3, **choices), width=8, fc_width=16, proposals=199, anchor_scale=1)
+    regions = {} if head == "atss" else {"fc_width": 16, "proposals": 199}
+    return lambda backbone: dense_config(head, backbone, 3, width=8, anchor_scale=1, **regions, **choices)
 
 
 @pytest.mark.parametrize("backbone", [lambda: tiny_swin(depths=(1, 1, 1), heads=(1, 2, 4), window=(2,) * 3), tiny_vit])
 @pytest.mark.parametrize(
     "design",
     [
-        lambda backbone: UperNetConfig(backbone=as_backbone(backbone), num_classes=3, width=8, pool_sizes=(1, 5)),
-        lambda backbone: UperNetConfig(backbone=as_backbone(backbone), num_classes=3, width=8, auxiliary_width=0),
-        detector(paper_config),
-        detector(paper_config, head="cascade", masks=True),
-        detector(paper_config, head="atss"),
-        detector(light_config, masks=True),
-        detector(light_config, head="cascade"),
-        detector(light_config, head="atss"),
+        lambda backbone: UperNetConfig(backbone=backbone.headless(), num_classes=3, width=8, pool_sizes=(1, 5)),
+        lambda backbone: UperNetConfig(backbone=backbone.headless(), num_classes=3, width=8, auxiliary_width=0),
+        detector("rcnn"),
+        detector("cascade", masks=True),
+        detector("atss"),
+        detector("rcnn", light=True, masks=True),
+        detector("cascade", light=True),
+        detector("atss", light=True),
     ],
 )
 @torch.no_grad()
@@ -117,10 +117,14 @@ def test_dense_head_multiply_adds_match_the_torch_flop_counter(backbone, design)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.recorded_costs])
+def test_recorded_costs_match_the_counted_ones(name):
+    preset = PRESETS[name]
+    assert preset.recorded_costs == model_costs(preset.config, preset.preprocessing.size)[0]
+
+
 def test_info_imports_neither_torchvision_nor_the_compiler():
-    code = (
-        "import sys, swinkit; swinkit.info('upernet_swin_t'); print({'torchvision', 'torch._dynamo'} & {*sys.modules})"
-    )
+    code = "import sys, swinkit; swinkit.info(); print({'torchvision', 'torch._dynamo'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -1,19 +1,19 @@
 """Small detectors, and images for them to learn."""
 
-from dataclasses import replace
-
 import torch
 
 from swinkit.models import SwinConfig
-from swinkit.models.detection import build_detector, light_config
+from swinkit.models.heads import dense_config
 
 SWIN = SwinConfig(width=8, depths=(1, 1, 1, 1), heads=(1, 1, 2, 2), window=(4, 4, 4, 4))
 KINDS = [("rcnn", False), ("rcnn", True), ("cascade", True), ("atss", False)]
 
 
-def tiny_detector(head="rcnn", masks=False, backbone=SWIN, make=light_config, num_classes=2, **fields):
-    small = {"width": 8, "fc_width": 32, "mask_convs": 1, "proposals": 30, "max_detections": 10, "mask_samples": 4}
-    return build_detector(replace(make(backbone, num_classes, head=head, masks=masks), **(small | fields)))
+def tiny_detector(head="rcnn", masks=False, backbone=SWIN, light=True, num_classes=2, **fields):
+    small = {"width": 8, "max_detections": 10}
+    if head != "atss":
+        small |= {"fc_width": 32, "mask_convs": 1, "proposals": 30, "mask_samples": 4}
+    return dense_config(head, backbone, num_classes, light=light, masks=masks, **small | fields).build()
 
 
 def scene(boxes, labels, size=(64, 80)):

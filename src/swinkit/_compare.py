@@ -9,10 +9,11 @@ from typing import Any
 from swinkit._errors import UsageError, suggest
 from swinkit._files import atomic_path, refuse_existing
 from swinkit.data.files import at_home
+from swinkit.models.costs import model_costs
 from swinkit.training import curves
 from swinkit.training.run_folder import Record, RunFolder
 from swinkit.training.schedule import best_epoch
-from swinkit.weights import costs, loading
+from swinkit.weights import loading
 
 log = logging.getLogger("swinkit")
 
@@ -67,6 +68,6 @@ def _row(name: str, record: Record, metric: str) -> dict[str, Any]:
         "best_epoch": best,
         "val": history[best - 1][f"val_{metric}"],
         "test": record.test_metrics.get(metric),
-        **costs.totals(checkpoint.config, checkpoint.preprocessing.size),
+        **model_costs(checkpoint.config, checkpoint.preprocessing.size)[0]._asdict(),
         "seconds": round(sum(line["seconds"] for line in history), 2),
     }

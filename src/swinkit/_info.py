@@ -9,9 +9,11 @@ from torch import nn
 from swinkit import ops
 from swinkit._device import pick_device
 from swinkit._errors import SwinkitError
-from swinkit.models.costs import head_costs
-from swinkit.weights import PRESETS, adapt, costs, is_preset, loading, saved
-from swinkit.weights.checkpoint import Checkpoint, Unusable, skeleton
+from swinkit.models.costs import model_costs
+from swinkit.models.network import meta_model
+from swinkit.weights import PRESETS, adapt, is_preset, loading, saved
+from swinkit.weights.checkpoint import Checkpoint, Unusable
+from swinkit.weights.overrides import Overrides
 
 
 def info(
@@ -26,25 +28,26 @@ def info(
     outline = _outline(model, overrides)
     config, preprocessing = outline.config, outline.preprocessing
     preset = PRESETS[str(model)] if is_preset(model) else None
+    total, head = model_costs(config, preprocessing.size)
     return {
         "model": type(model).__name__ if isinstance(model, nn.Module) else str(model),
         "source": preset and preset.source,
         "licence": preset and preset.licence,
-        "task": saved.task_of(config),
+        "task": config.task,
         "architecture": saved.describe(config),
         "preprocessing": asdict(preprocessing),
         "size": preprocessing.size,
-        "stages": costs.stages(config, preprocessing.size),
-        "head": head_costs(config, preprocessing.size),
-        **costs.totals(config, preprocessing.size),
+        "stages": [stage._asdict() for stage in config.backbone.stages(preprocessing.size)],
+        "head": head._asdict(),
+        **total._asdict(),
         "device": str(chosen),
         "kernel": ops.kernel_name(chosen),
         "presets": [
             {
                 "name": name,
-                "task": saved.task_of(preset.config),
+                "task": preset.task,
                 "size": preset.preprocessing.size,
-                **costs.totals(preset.config, preset.preprocessing.size),
+                **preset.costs._asdict(),
                 "source": preset.source,
                 "licence": preset.licence,
             }
@@ -61,8 +64,8 @@ def _outline(model: nn.Module | str | PathLike[str], overrides: dict[str, Any]) 
         except Unusable as error:
             raise SwinkitError(f"Cannot describe the model: {error}") from None
     elif is_preset(model):
-        config, preprocessing, *_ = PRESETS[str(model)]
-        checkpoint = Checkpoint(config, skeleton(config).state_dict(), preprocessing)
+        preset = PRESETS[str(model)]
+        checkpoint = Checkpoint(preset.config, meta_model(preset.config).state_dict(), preset.preprocessing)
     else:
         return loading.read(model, overrides)
-    return adapt.apply(checkpoint, adapt.Overrides.of(overrides))
+    return adapt.apply(checkpoint, Overrides.of(overrides))

@@ -11,15 +11,14 @@ from tiny_detectors import tiny_detector
 
 import swinkit
 from swinkit.models import Preprocessing, SwinConfig
-from swinkit.models.network import as_backbone
-from swinkit.models.upernet import UperNet, UperNetConfig
+from swinkit.models.heads.upernet import UperNet, UperNetConfig
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("backbone", [tiny_swin, tiny_vit])
 def test_a_segmenter_takes_any_size_and_matches_the_source_model(backbone, tmp_path):
-    config = UperNetConfig(backbone=as_backbone(backbone().config), num_classes=3, width=12, auxiliary_width=8)
+    config = UperNetConfig(backbone=backbone().config.headless(), num_classes=3, width=12, auxiliary_width=8)
     model, path = randomise(UperNet(config)).eval(), tmp_path / "model.onnx"
     model.labels, model.preprocessing = NAMES, Preprocessing(size=(32, 32), resize=None)
     swinkit.export(model, path)

@@ -8,11 +8,11 @@ from torch import nn
 
 from swinkit import ops
 from swinkit._errors import UsageError
-from swinkit.models import SwinConfig, ViTConfig, upernet
-from swinkit.models.network import as_backbone
-from swinkit.models.pyramid import Pyramid
+from swinkit.models import SwinConfig, ViTConfig
+from swinkit.models.heads import upernet
+from swinkit.models.heads.pyramid import Pyramid
+from swinkit.models.heads.upernet import UperNet, UperNetConfig
 from swinkit.models.resampling import average_pool, convolve_upsampled
-from swinkit.models.upernet import UperNet, UperNetConfig
 
 BACKBONES = {
     "swin": SwinConfig(width=8, depths=(1, 2, 1, 1), heads=(1, 1, 2, 2)),
@@ -27,7 +27,7 @@ BACKBONES = {
 def tiny(backbone="swin", **fields):
     torch.manual_seed(0)
     fields = {"num_classes": 4, "width": 12, "auxiliary_width": 8, "dropout": 0.0, **fields}
-    return UperNet(UperNetConfig(backbone=as_backbone(BACKBONES[backbone]), **fields))
+    return UperNet(UperNetConfig(backbone=BACKBONES[backbone].headless(), **fields))
 
 
 def upsample_then_convolve(maps, weight):

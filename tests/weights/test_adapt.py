@@ -95,7 +95,7 @@ def test_a_v2_model_that_knows_its_window_is_adapted(tmp_path, reload):
 
 
 @pytest.mark.parametrize("distilled", [False, True])
-def test_a_new_grid_is_timms(tmp_path, caplog, distilled):
+def test_resized_positions_match_timm(tmp_path, caplog, distilled):
     state, peer = peers.timm_vit(distilled).state_dict(), peers.timm_vit(distilled, img_size=(16, 56))
     model = swinkit.load(saved(state, tmp_path / "a.pth"), heads=3, size=(16, 56))
     peer.load_state_dict(timm.models.vision_transformer.checkpoint_filter_fn(state, peer))
@@ -104,7 +104,7 @@ def test_a_new_grid_is_timms(tmp_path, caplog, distilled):
     assert "from a grid of 4 x 4 to 2 x 7" in caplog.text
 
 
-def test_plain_settings(reload):
+def test_overrides_that_change_no_weights(reload):
     model = reload(tiny_swin(), mean=0.5, std=[1, 2, 3], drop_path=0.3, dropout=0.1, keep_shift=True, window=None)
     assert (model.preprocessing.mean, model.preprocessing.std) == ((0.5, 0.5, 0.5), (1, 2, 3))
     block = model.stages[1].blocks[1]
@@ -130,6 +130,6 @@ def test_plain_settings(reload):
         (tiny_vit, {"window": 4}, "no windows"),
     ],
 )
-def test_wrong_overrides(reload, make, overrides, message):
+def test_an_invalid_override_is_refused(reload, make, overrides, message):
     with pytest.raises(UsageError, match=message):
         reload(make(), **overrides)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from frozen_files import add_release_fields
 from safetensors.torch import load_file
 from torch import nn
 
@@ -17,9 +18,9 @@ from swinkit._errors import UsageError
 from swinkit.models import ViTConfig
 from swinkit.weights import PRESETS, pretrained_backbone
 
-# Format version 1, as it was first released. Users hold such folders, so nothing in this one is ever written again.
-FROZEN = Path(__file__).parent / "format_1"
-OUTPUTS = json.loads((FROZEN / "outputs.json").read_text())
+# The same five models in each format version. Users hold such folders, so these are never written again.
+FORMAT_1, FROZEN = Path(__file__).with_name("format_1"), Path(__file__).with_name("format_2")
+OUTPUTS = json.loads((FORMAT_1 / "outputs.json").read_text())
 IMAGE = torch.sin(torch.arange(3 * 45 * 58, dtype=torch.float64) ** 2 % 101).float().view(1, 3, 45, 58)
 TINY = {"width": 4, "depths": (1, 1), "heads": (1, 2), "head_width": 8}
 CLASS_LAYERS = {
@@ -51,9 +52,12 @@ def edited(tmp_path, name, change):
     return folder
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", CLASS_LAYERS)
-def test_version_1(name):
-    model = swinkit.load(FROZEN / name)
+def test_every_format_version_opens(tmp_path, name, version):
+    folder = add_release_fields(shutil.copytree(FORMAT_1 / name, tmp_path / name)) if version == 1 else FROZEN / name
+    model = swinkit.load(folder)
+    assert model.config == swinkit.load(FROZEN / name).config
     expected = {key: torch.tensor(values) for key, values in OUTPUTS[name].items()}
     torch.testing.assert_close(outputs(model), expected, atol=2e-3, rtol=0)
     assert (model.labels, model.label_ids, model.training) == (("ant", "bée", "cat"), ("1", "7", "255"), False)
@@ -69,12 +73,12 @@ def test_a_round_trip_changes_no_tensor(tmp_path, name):
     assert (again.config, again.labels, again.preprocessing) == (model.config, model.labels, model.preprocessing)
 
 
-def test_a_detector_that_lacks_the_later_fields_has_the_papers(tmp_path):
-    config = swinkit.load(edited(tmp_path, "cascade", lambda r: r["architecture"].pop("max_detections"))).config
-    assert (config.max_detections, config.vote_iou, config.mask_cells) == (100, None, 14)
+def test_atss_has_no_rcnn_fields_and_create_ignores_them_with_a_warning(caplog):
+    config = swinkit.create("atss_swin_t", **TINY, proposals=10).config
+    assert not hasattr(config, "proposals") and "proposals is a field of another head" in caplog.text
 
 
-def test_what_training_does_to_a_model_does_not_stop_its_saving(tmp_path):
+def test_a_model_with_synchronised_norms_in_bf16_is_saved(tmp_path):
     model = nn.SyncBatchNorm.convert_sync_batchnorm(swinkit.load(FROZEN / "upernet")).bfloat16()
     model.head.fuse_pools.norm.momentum = 0.01
     swinkit.save(model, tmp_path)
@@ -88,7 +92,7 @@ def test_a_norm_that_no_head_reads_stays_frozen():
     assert frozen == {"backbone.output_norms.0.weight", "backbone.output_norms.0.bias"}
 
 
-def test_a_changed_layer_is_followed_or_refused(tmp_path):
+def test_a_replaced_layer_is_saved_or_refused(tmp_path):
     model = swinkit.load(FROZEN / "upernet")
     model.backbone.patch_embed.proj = nn.Conv2d(1, 4, 4, 4)
     model.preprocessing = replace(model.preprocessing, mean=(0.5,), std=(0.5,))
@@ -147,7 +151,7 @@ def test_the_backbone_is_adapted_as_a_classifier_is(tmp_path, name):
     assert (steps.size, steps.resize, len(steps.mean)) == ((64, 64), None if name == "cascade" else 80, 5)
 
 
-def test_create_tells_the_heads_fields_from_the_backbones():
+def test_create_separates_head_fields_from_backbone_fields():
     model = swinkit.create("upernet_swin_t", **TINY, num_classes=5, dropout=0.2, head_dropout=0.3, pool_sizes=[2])
     config = model.config
     assert (config.width, config.dropout, config.pool_sizes, config.num_classes) == (8, 0.3, (2,), 5)
@@ -184,7 +188,7 @@ def test_create_refuses(fields, message):
         swinkit.create("upernet_swin_t", **fields)
 
 
-@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.backbone])
+@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.starts_from])
 def test_a_preset_with_no_weights_says_how_to_train_it_from_a_backbone_that_fits(name):
     start = pretrained_backbone(name)
     with pytest.raises(UsageError, match=f"no published weights.*--model {name} .* from {start},"):

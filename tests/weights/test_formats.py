@@ -17,7 +17,7 @@ import swinkit
 from swinkit import SwinkitError
 
 
-def formula(height, width):
+def fixed_image(height, width):
     return (
         torch.sin(torch.arange(3 * height * width, dtype=torch.float64) ** 2 % 1009).float().view(1, 3, height, width)
     )
@@ -26,22 +26,22 @@ def formula(height, width):
 @pytest.mark.parametrize(
     "name", ["v1_window7_224", "v1_window7_224_ape", "v1_window7_224_training", "v2_window8_256", "v2_window6to12_192"]
 )
-def test_the_authors_checkpoints(real_data, name):
+def test_official_checkpoints_give_the_recorded_logits(real_data, name):
     folder = real_data("official-checkpoints")
     expected = json.loads((folder / "logits.json").read_text())[name.removesuffix("_training")]
     side = int(re.search(r"\d{3}", name)[0])
     model = swinkit.load(folder / f"{name}.pth")
     assert model.preprocessing.size == (side, side)
     with torch.no_grad():
-        torch.testing.assert_close(model(formula(side, side))[0], torch.tensor(expected), atol=1e-4, rtol=0)
+        torch.testing.assert_close(model(fixed_image(side, side))[0], torch.tensor(expected), atol=1e-4, rtol=0)
 
 
-def test_the_backbone_in_an_mmdet_file(real_data, tmp_path, caplog):
+def test_an_mmdet_backbone_gives_the_recorded_maps(real_data, tmp_path, caplog):
     folder = real_data("official-checkpoints")
     whole = torch.load(folder / "mmdet_backbone.pth")
     whole["state_dict"] |= {"neck.convs.0.weight": torch.ones(2), "roi_head.fc.weight": torch.ones(2)}
     with torch.no_grad():
-        maps = swinkit.load(saved(whole, tmp_path / "detector.pth")).features(formula(150, 203))
+        maps = swinkit.load(saved(whole, tmp_path / "detector.pth")).features(fixed_image(150, 203))
     expected = load_file(folder / "mmdet_backbone_maps.safetensors")
     torch.testing.assert_close(maps, [expected[key] for key in sorted(expected)], atol=1e-4, rtol=0)
     assert "took backbone, and left neck, roi_head" in caplog.text
@@ -74,7 +74,7 @@ def test_timm_swin_now_and_before_0_9(tmp_path):
         assert_same_logits(swinkit.load(saved(state, tmp_path / "a.pth")), peer, images(64))
 
 
-def test_a_bare_timm_v2_file_is_told_its_windows(tmp_path, caplog):
+def test_overrides_supply_the_windows_of_a_bare_timm_v2_file(tmp_path, caplog):
     peer = peers.timm_swin(2, window_size=8, pretrained_window_sizes=(4, 4, 2))
     path = saved(peer.state_dict(), tmp_path / "a.pth")
     assert swinkit.load(path).config.window == (8, 8, 8)
@@ -85,7 +85,7 @@ def test_a_bare_timm_v2_file_is_told_its_windows(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("distilled", [False, True])
-def test_a_bare_timm_vit_is_told_its_heads(tmp_path, distilled):
+def test_overrides_supply_the_heads_of_a_bare_timm_vit(tmp_path, distilled):
     peer = peers.timm_vit(distilled, img_size=(16, 48))
     path = saved({"model": peer.state_dict()}, tmp_path / "a.pth")
     with pytest.raises(SwinkitError, match="Give `heads`"):
@@ -105,7 +105,7 @@ def test_a_bare_timm_vit_is_told_its_heads(tmp_path, distilled):
         (lambda: peers.timm_vit(True), 32),
     ],
 )
-def test_a_timm_folder(tmp_path, make, side):
+def test_a_timm_folder_gives_its_logits_labels_and_preprocessing(tmp_path, make, side):
     peer, names = make(), list("abcde")
     save_for_hf(peer, tmp_path, model_config={"label_names": names}, safe_serialization=True)
     model = swinkit.load(tmp_path)
@@ -199,7 +199,7 @@ def test_headless_checkpoints(tmp_path, caplog):
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod.", "model.", "net.backbone.0."])
 @pytest.mark.parametrize("make", [peers.timm_swin, peers.transformers_swin, peers.torchvision_swin, tiny_swin])
-def test_prefixes(tmp_path, make, prefix):
+def test_key_prefixes_are_removed(tmp_path, make, prefix):
     peer = make()
     state = {prefix + key: tensor for key, tensor in peer.state_dict().items()}
     assert_same_logits(swinkit.load(saved({"state_dict": state}, tmp_path / "a.ckpt")), peer, images(64))
@@ -212,7 +212,7 @@ def test_other_precisions_load_as_float32(tmp_path, dtype):
     assert_same_logits(swinkit.load(tmp_path / "a.bin"), peer.float(), images(64))
 
 
-FAULT_HOSTS = {
+MODELS_TO_DAMAGE = {
     "timm": lambda: peers.timm_swin(depths=(3, 3), num_heads=(2, 4)),
     "transformers": lambda: peers.transformers_swin(depths=(2, 2), num_heads=(1, 2)),
     "transformers-v2": lambda: peers.transformers_swin("Swinv2ForImageClassification", depths=(2, 2), num_heads=(1, 2)),
@@ -220,9 +220,9 @@ FAULT_HOSTS = {
 }
 
 
-@pytest.mark.parametrize("host", FAULT_HOSTS)
+@pytest.mark.parametrize("host", MODELS_TO_DAMAGE)
 def test_every_missing_or_misshapen_tensor_is_named(tmp_path, host):
-    state = {key: tensor.detach() for key, tensor in FAULT_HOSTS[host]().named_parameters()}
+    state = {key: tensor.detach() for key, tensor in MODELS_TO_DAMAGE[host]().named_parameters()}
     kinds = {re.sub(r"\d+(?=.*\..*\..*\.)", "", key): key for key in state}  # one block stands for all
     for key in kinds.values():
         longer = torch.cat([state[key], state[key][..., :1]], -1)
@@ -257,7 +257,7 @@ def test_a_config_exposes_a_whole_missing_block_or_head(tmp_path):
             swinkit.load(tmp_path)
 
 
-def test_what_the_tensors_cannot_show_is_refused_by_its_config(tmp_path):
+def test_a_config_with_an_unsupported_setting_is_refused(tmp_path):
     peers.transformers_vit(hidden_act="relu").save_pretrained(tmp_path / "relu")
     save_for_hf(peers.timm_vit(global_pool="avg", fc_norm=False), tmp_path / "avg")
     transformers.ResNetConfig().save_pretrained(tmp_path / "resnet")
@@ -290,7 +290,7 @@ def test_another_architecture_is_refused(tmp_path):
         swinkit.load(saved({"conv1.weight": torch.ones(4, 3, 7, 7)}, tmp_path / "resnet.pth"))
 
 
-def test_imagenet_names_are_assumed_aloud_and_never_over_given_ones(tmp_path, caplog):
+def test_imagenet_labels_are_assumed_with_a_warning_unless_the_file_has_labels(tmp_path, caplog):
     model = swinkit.load(saved(peers.timm_swin(num_classes=1000).state_dict(), tmp_path / "a.pth"))
     assert (model.labels[1], model.label_ids[1]) == ("goldfish", "n01443537")
     assert "its 1000 classes are ImageNet's" in caplog.text

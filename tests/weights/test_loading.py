@@ -21,8 +21,8 @@ from timm.models._hub import save_for_hf
 import swinkit
 from swinkit import SwinkitError
 from swinkit._errors import UsageError
+from swinkit.models.network import meta_model
 from swinkit.weights import PRESETS
-from swinkit.weights.checkpoint import meta_model
 from swinkit.weights.formats import LAYOUTS
 from swinkit.weights.formats.timm import shifts_padded_map
 from swinkit.weights.state_dicts.layout import recognise
@@ -37,6 +37,7 @@ def load_or_skip(name):
         pytest.skip(str(error))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "size"), [("swin_t", (225, 259)), ("vit_b16", (64, 96))])
 def test_real_weights_give_transformers_logits(preset, size, caplog):
     model, source = load_or_skip(preset), PRESETS[preset].source
@@ -53,9 +54,17 @@ def test_real_weights_give_transformers_logits(preset, size, caplog):
     assert by_id.preprocessing == replace(model.preprocessing, resize=None)
 
 
-@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if "timm/" in str(preset.source)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("swin_s", "swinv2_t", "deit_ti_distilled") else pytest.mark.slow)
+        for name, preset in PRESETS.items()
+        if "timm/" in str(preset.source)
+    ],
+)
 def test_a_preset_matches_timms_record_of_its_source(name):
-    config, preprocessing, source, licence, _ = PRESETS[name]
+    preset = PRESETS[name]
+    config, preprocessing, source, licence = preset.config, preset.preprocessing, preset.source, preset.licence
     record = timm.get_pretrained_cfg(source.removeprefix("timm/"))
     assert (record.hf_hub_id, record.license, record.num_classes) == (source, licence.lower(), 1000)
     assert (record.input_size[1:], record.mean, record.std) == (
@@ -124,20 +133,20 @@ def test_a_missing_path_is_not_looked_for_on_the_hub(hub, source):
 
 
 @pytest.mark.parametrize("source", ["swin_s", "someone/some-swin"])
-def test_no_network_gets_one_line(hub, source, monkeypatch):
+def test_no_network_is_a_one_line_error(hub, source, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("waited to try again"))
     with (
-        socket.socket() as deaf,
+        socket.socket() as not_listening,
         pytest.raises(SwinkitError, match=r"^Could not download .* \(no connection\).* Check .*path\.$"),
     ):
-        deaf.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/" + "{repo_id}/resolve/{revision}/{filename}"
+        not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}/" + "{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         swinkit.load(source)
 
 
-def test_an_unknown_hub_id_gets_one_line(hub, monkeypatch):
+def test_an_unknown_hub_id_is_a_one_line_error(hub, monkeypatch):
     def refuse(*args):
         raise errors.RepositoryNotFoundError.__new__(errors.RepositoryNotFoundError)
 
@@ -193,7 +202,7 @@ def test_a_preset_downloads_what_timm_publishes_and_only_once(served, monkeypatc
     if name.startswith("swin"):
         ours = {"width": 8, "depths": (2, 1, 2, 1), "heads": (1, 1, 2, 2)}
         theirs = {"embed_dim": 8, "depths": ours["depths"], "num_heads": ours["heads"]}
-    monkeypatch.setitem(PRESETS, name, preset._replace(config=replace(preset.config, **ours)))
+    monkeypatch.setitem(PRESETS, name, replace(preset, backbone=replace(preset.backbone, **ours)))
     peer = randomise(timm.create_model(preset.source.removeprefix("timm/"), **theirs)).eval()
     (served.root / preset.source).mkdir(parents=True)
     save_for_hf(peer, served.root / preset.source, safe_serialization=safe)

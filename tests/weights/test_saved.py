@@ -9,6 +9,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from frozen_files import add_release_fields
 from helpers import tiny_swin, tiny_vit
 from peer_models import assert_same_logits, images
 from safetensors.torch import save_file
@@ -17,7 +18,7 @@ from torch import nn
 import swinkit
 from swinkit import SwinkitError
 
-# Format version 1, as it was first released. Users hold such folders, so nothing down to `test_version_1` may change.
+# Format version 1. Users hold such folders, so nothing down to `test_version_1` may change.
 SHARED = '"in_channels": 2, "num_classes": 3, "image_size": [8, 12], "mlp_ratio": 2.0, "qkv_bias": true, '
 SHARED += '"dropout": 0.0, "drop_path": 0.1, "patch_size": 2, "width": 4, "norm_eps": 1e-05'
 SWIN = '"type": "swin", "depths": [2, 1], "heads": [1, 2], "window": [2, 2], "shift": true, "keep_shift": false, '
@@ -72,6 +73,7 @@ def write_version_1(folder, kind="swin"):
     shapes = sorted(version_1_shapes(kind).items())
     save_file({key: wave(shape, i) for i, (key, shape) in enumerate(shapes)}, folder / "model.safetensors")
     (folder / "config.json").write_text(CONFIG % (ARCHITECTURES[kind], SHARED))
+    add_release_fields(folder)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_version_1(tmp_path, kind, logits):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("format_version", 2, "format version 2.*Upgrade"),
+        ("format_version", 3, "format version 3.*Upgrade"),
         ("format_version", ..., "lacks 'format_version'"),
         ("task", "dance", "task is 'dance'"),
         ("architecture.type", "mixer", "architecture is 'mixer'"),
@@ -162,7 +164,7 @@ def test_round_trip(tmp_path, make):
         assert all(parameter.requires_grad for parameter in loaded.parameters())
 
 
-def test_a_run_folder_means_its_best_weights(tmp_path):
+def test_a_run_folder_loads_its_best_weights(tmp_path):
     best = tiny_swin()
     swinkit.save(tiny_swin(), tmp_path / "last")
     swinkit.save(best, tmp_path / "best")
@@ -179,7 +181,7 @@ def test_a_loaded_model_does_not_depend_on_its_file(tmp_path):
     assert_same_logits(loaded, model, images(32))
 
 
-def test_nothing_is_overwritten_unasked(tmp_path):
+def test_save_overwrites_only_when_asked(tmp_path):
     first, second = tiny_swin(), tiny_vit()
     swinkit.save(first, tmp_path)
     (tmp_path / "notes.txt").write_text("mine")

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 
 import swinkit
 from swinkit import SwinkitError
+from swinkit.models.network import meta_model
 from swinkit.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from swinkit.weights import PRESETS
-from swinkit.weights.checkpoint import meta_model
 
 SIZES = [(64, 64), (75, 53)]
 FOUR_STAGES = {"depths": (2, 1, 2, 2), "num_heads": (1, 2, 2, 4)}
@@ -48,7 +48,7 @@ def edit_config(folder, change):
 
 
 @pytest.mark.parametrize("keys", [None, dict, as_on_the_hub])
-def test_logits_are_transformers(tmp_path, caplog, keys):
+def test_logits_match_transformers(tmp_path, caplog, keys):
     peer = peers.transformers_upernet(FOUR_STAGES, id2label=dict(enumerate(["wall", "bed ", "a", "b", "c"])))
     peer.save_pretrained(tmp_path)
     transformers.SegformerImageProcessor().save_pretrained(tmp_path)
@@ -180,6 +180,7 @@ def test_a_preset_has_the_papers_size(name, millions):
     assert sum(parameter.numel() for parameter in model.parameters()) / 1e6 == pytest.approx(millions, abs=0.6)
 
 
+@pytest.mark.slow
 def test_the_published_ade20k_model():
     try:
         model = swinkit.load("upernet_swin_t")
@@ -242,7 +243,7 @@ def test_the_written_processor_scales_and_normalises_as_we_do(tmp_path, resize, 
         ("transformers", {"output_norms": ()}, "output_norms=()"),
     ],
 )
-def test_what_a_peer_would_compute_differently_is_not_written(tmp_path, to, fields, message):
+def test_a_model_that_the_library_would_compute_differently_is_refused(tmp_path, to, fields, message):
     with pytest.raises(SwinkitError, match=f"Cannot convert the model to {to}.*{re.escape(message)}"):
         swinkit.convert(segmenter(**fields), tmp_path / "out", to=to)
     assert not any(tmp_path.iterdir())

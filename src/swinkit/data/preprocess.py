@@ -17,12 +17,11 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.images import Source, UnreadableImage, Warn, bands_of, name_of, read_image
 from swinkit.data.readers.base import Pixels, white_level
 from swinkit.data.readers.pillow import extent_of, full_size_of
-from swinkit.models import Preprocessing
+from swinkit.models.preprocessing import MAX_SIDE, Preprocessing
 
 log = logging.getLogger("swinkit")
 
 Ranges = tuple[tuple[float, float], ...]
-MAX_SIDE = 16_384  # of a model's input
 JPEG_MARGIN = 4  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this many times larger than needed
 _LUMA = (0.299, 0.587, 0.114)  # Pillow's weights
 

@@ -16,7 +16,7 @@ from swinkit.ops.contract import MASK, Block, Linear, Norm, Window
 
 _TINY = float(np.finfo(np.float32).tiny)
 # exp(MASK) is a subnormal number, and products with those cost ONNX Runtime a fifth of its time on Intel processors.
-# V2's logits reach 100 either way, so that masked pairs count, and it keeps MASK.
+# V2 keeps MASK: its logits reach ±100, so its masked pairs do affect the result.
 _HARD_MASK = -1e4
 
 
@@ -28,7 +28,7 @@ class Blocks:
     """
 
     def __init__(self, op: Nodes, blocks: Sequence[Block], sides: Sequence[int | None], convolve: bool) -> None:
-        self.op, self.blocks, self.known = op, blocks, sides
+        self.op, self.blocks, self.static_sides = op, blocks, sides
         self.heads, self.width, window = blocks[0].heads, len(blocks[0].proj.weight), blocks[0].window
         self.convolve = convolve and window is not None
         self.padded = window is not None and any(side is None or side % window.size for side in sides)
@@ -37,7 +37,7 @@ class Blocks:
         op = self.op
         self.sides = [
             op.Shape(x, start=axis, end=axis + 1) if side is None else op.constant([side])
-            for axis, side in enumerate(self.known, 1)
+            for axis, side in enumerate(self.static_sides, 1)
         ]
         self.count = op.Mul(*self.sides) if len(self.sides) == 2 else self.sides[0]
         windows = dict.fromkeys(block.window for block in self.blocks if block.window)
@@ -53,29 +53,33 @@ class Blocks:
         return op.view(x, -1, *self.sides, self.width)
 
     def _attention(self, x: Value, block: Block) -> Value:
-        op, depth = self.op, self.width // self.heads
-        if self.padded:  # with one zero token an image, which every padded place reads
+        op, head_width = self.op, self.width // self.heads
+        if self.padded:  # add one zero token to each image, which every padded position then reads
             x = op.view(op.Pad(op.view(x, -1, self.count, self.width), [0, 0, 0, 0, 1, 0]), -1, self.width)
         # The softmax cancels the key's bias. Its weights sum to one, so the value's bias can join the projection's.
         weights = block.qkv.weight.chunk(3)
         q_bias, _, v_bias = (torch.zeros(3 * self.width) if block.qkv.bias is None else block.qkv.bias).chunk(3)
-        factor = depth**-0.5 if block.scale is None else 1.0
+        factor = head_width**-0.5 if block.scale is None else 1.0
         q = self._linear(x, Linear(weights[0] * factor, q_bias * factor))
         k, v = (self._linear(x, Linear(weight, None)) for weight in weights[1:])
         if block.scale is not None:
-            q, k = op.Mul(self._direction(q), block.scale[:, None]), self._direction(k)
-        x = self._globally(q, k, v) if block.window is None else self._in_windows(q, k, v, block, block.window)
+            q, k = op.Mul(self._l2_normalize(q), block.scale[:, None]), self._l2_normalize(k)
+        x = (
+            self._global_attention(q, k, v)
+            if block.window is None
+            else self._window_attention(q, k, v, block, block.window)
+        )
         proj = Linear(block.proj.weight, torch.nn.functional.linear(v_bias, *block.proj))
         return self._linear(op.view(x, -1, self.width), proj)
 
-    def _globally(self, *qkv: Value) -> Value:
-        op, depth = self.op, self.width // self.heads
-        q, k, v = (op.Transpose(op.view(x, -1, self.count, self.heads, depth), perm=[0, 2, 1, 3]) for x in qkv)
+    def _global_attention(self, *qkv: Value) -> Value:
+        op, head_width = self.op, self.width // self.heads
+        q, k, v = (op.Transpose(op.view(x, -1, self.count, self.heads, head_width), perm=[0, 2, 1, 3]) for x in qkv)
         return op.Transpose(self._attend(q, k, v, None), perm=[0, 2, 1, 3])
 
-    def _in_windows(self, q: Value, k: Value, v: Value, block: Block, window: Window) -> Value:
-        op, heads, depth, area = self.op, self.heads, self.width // self.heads, window.size**2
-        into, back, mask, windows = self.layouts[window]
+    def _window_attention(self, q: Value, k: Value, v: Value, block: Block, window: Window) -> Value:
+        op, heads, head_width, area = self.op, self.heads, self.width // self.heads, window.size**2
+        to_windows, to_map, mask, windows = self.layouts[window]
         bias = None if block.table is None else relative_bias(op, op.constant(block.table.T), window.size)
         groups: int | Value = heads
         if mask is not None:  # OpenVINO fuses attention only over four axes, so the windows share one with the heads
@@ -83,18 +87,20 @@ class Blocks:
             bias = op.Add(mask, np.zeros((heads, 1, 1)) if bias is None else bias)
         if bias is not None:
             bias = op.view(bias, 1, -1, area, area)
-        by_head = op.sizes(-1, op.Mul(op.Add(self.count, int(self.padded)), heads), depth)
-        by_window = op.sizes(-1, groups, area, depth)
-        q, k, v = (op.Reshape(op.Gather(op.Reshape(x, by_head), into, axis=1), by_window) for x in (q, k, v))
-        return op.Gather(op.view(self._attend(q, k, v, bias), -1, op.Mul(windows, heads * area), depth), back, axis=1)
+        by_head = op.sizes(-1, op.Mul(op.Add(self.count, int(self.padded)), heads), head_width)
+        by_window = op.sizes(-1, groups, area, head_width)
+        q, k, v = (op.Reshape(op.Gather(op.Reshape(x, by_head), to_windows, axis=1), by_window) for x in (q, k, v))
+        return op.Gather(
+            op.view(self._attend(q, k, v, bias), -1, op.Mul(windows, heads * area), head_width), to_map, axis=1
+        )
 
     def _attend(self, q: Value, k: Value, v: Value, bias: Value | None) -> Value:
         op = self.op
         logits = op.MatMul(q, op.Transpose(k, perm=[0, 1, 3, 2]))
         return op.MatMul(op.Softmax(logits if bias is None else op.Add(logits, bias), axis=-1), v)
 
-    def _direction(self, x: Value) -> Value:
-        """Each head's unit vector. A padded key is zero, and stays so."""
+    def _l2_normalize(self, x: Value) -> Value:
+        """Over each head's channels. A padded key is zero, and stays so."""
         op = self.op
         x = op.view(x, -1, self.heads, self.width // self.heads)
         return op.Div(x, op.Sqrt(op.Max(op.ReduceSumSquare(x, [2]), _TINY)))

@@ -24,8 +24,8 @@ log = logging.getLogger("swinkit")
 
 MOST_IMAGES = 200
 _HELD_OUT = 4  # one image in this many is kept for the comparison
-_SURE = 0.3  # the score from which a detection counts in the comparison
-_MOST_ERROR = 0.7  # of the outputs' own spread. A file that errs by more is of no use
+_CONFIDENT_SCORE = 0.3  # the score from which a detection counts in the comparison
+_MAX_ERROR = 0.7  # relative to the outputs' RMS. A file with more is refused
 
 
 class Calibration:
@@ -72,7 +72,7 @@ class Calibration:
         return (F.pad(x, (0, steps.size[1] - x.shape[2], 0, steps.size[0] - x.shape[1])) if self.fixed else x)[None]
 
     def compare(self, exact: Exported, quantised: Exported) -> dict[str, Any]:
-        """Agreement on the held-out images, and each model's time for one. They take turns, so load hits both."""
+        """Agreement on the held-out images, and each model's time for one. They alternate, so load affects both."""
         seconds: tuple[list[float], list[float]] = [], []
         same = total = error = spread = 0.0
         for model in (exact, quantised):
@@ -83,12 +83,12 @@ class Calibration:
                 start = time.perf_counter()
                 outputs.append(model(x)[0])
                 times.append(time.perf_counter() - start)
-            agreed = _agreed(exact, *outputs)
+            agreed = _agreement(exact, *outputs)
             same, total = same + float(agreed.sum()), total + agreed.numel()
             if self.task != "detect":
                 error += float((outputs[0] - outputs[1]).square().sum())
                 spread += float(outputs[0].square().sum())
-        if not error <= _MOST_ERROR**2 * spread:
+        if not error <= _MAX_ERROR**2 * spread:
             raise SwinkitError("In INT8 this model's outputs are mostly error, so nothing was written. Try --fp16.")
         return {
             "calibration_images": len(self.paths),
@@ -100,17 +100,17 @@ class Calibration:
         }
 
 
-def _agreed(model: Exported, exact: Any, quantised: Any) -> Tensor:
+def _agreement(model: Exported, exact: Any, quantised: Any) -> Tensor:
     """For each of one image's answers (its label, a pixel's class or a box), whether both models give it."""
     if model.task == "detect":
-        return torch.cat([_found_too(*pair) for pair in ((exact, quantised), (quantised, exact))])
+        return torch.cat([_matched_boxes(*pair) for pair in ((exact, quantised), (quantised, exact))])
     if not model.config.num_classes:
         return F.cosine_similarity(exact, quantised, 0)
     return ((exact > 0) == (quantised > 0)).all() if model.multi_label else exact.argmax(0) == quantised.argmax(0)
 
 
-def _found_too(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> Tensor:
+def _matched_boxes(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> Tensor:
     from torchvision.ops import box_iou
 
     same = (box_iou(ours["boxes"], theirs["boxes"]) >= 0.5) & (ours["labels"][:, None] == theirs["labels"])
-    return same.any(1)[ours["scores"] >= _SURE]
+    return same.any(1)[ours["scores"] >= _CONFIDENT_SCORE]

@@ -23,23 +23,27 @@ OPSET = 18
 INPUT = "image"
 MIN_SCORE_NAME = "min_score"  # a detector's constant, which a runtime can be told to replace
 _DOMAIN = "swinkit"  # of the nodes that stand for blocks until they are written
-_LARGEST_FOLDED = 2**15  # values. A runtime computes larger constants as it loads the file, which so stays small
-_TRACED_AT = (2, 2053, 3079)  # so large that no map has a side of 1, which torch would take to hold always
+_LARGEST_FOLDED = 2**15  # values. Larger constants are left for the runtime to compute, to keep the file small
+_TRACED_AT = (2, 2053, 3079)  # so large that no map has a side of 1, which torch would make a constant
 
 
 def trace(
     model: Network, size: tuple[int, int] | None = None, batch: int | None = None, convolve: bool = False
 ) -> ir.Model:
-    """What is None stays free. The model loses its blocks, so pass a copy."""
+    """A size or batch of None stays dynamic. This removes the model's blocks, so pass a copy."""
     stages = _take_blocks(model)
-    free = {0: batch, 2: size, 3: size}
+    fixed_axes = {0: batch, 2: size, 3: size}
     shape = (batch or _TRACED_AT[0], model.config.in_channels, *(size or _TRACED_AT[1:]))
     inputs = {INPUT: torch.empty(shape)} | ({MIN_SCORE_NAME: torch.empty(())} if model.task == "detect" else {})
-    dynamic = [{axis: torch.export.Dim.DYNAMIC for axis, fixed in free.items() if fixed is None}, {}][: len(inputs)]
+    dynamic = [{axis: torch.export.Dim.DYNAMIC for axis, fixed in fixed_axes.items() if fixed is None}, {}][
+        : len(inputs)
+    ]
     outputs = list(getattr(model, "flat_outputs", ["logits" if model.config.num_classes else "embedding"]))
     # ONNX has no assertions, and the bounds that torch asserts on a detector's counts overflow int64.
     with torch.no_grad(), _quietly(), torch._dynamo.config.patch(do_not_emit_runtime_asserts=True):
-        program = torch.export.export(_Tensors(model), tuple(inputs.values()), dynamic_shapes=dynamic, strict=False)
+        program = torch.export.export(
+            _TensorOutputs(model), tuple(inputs.values()), dynamic_shapes=dynamic, strict=False
+        )
         exported = torch.onnx.export(
             program, input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False, optimize=False
         )
@@ -57,7 +61,7 @@ def trace(
         optimizer.fold_constants(graph, onnx_shape_inference=True, output_size_limit=_LARGEST_FOLDED)
     _tidy(graph)
     if model.task == "detect":  # only now, so that no other constant of the same value is merged with it
-        from swinkit.models.detection.detector import MIN_SCORE
+        from swinkit.models.heads.detection.detector import MIN_SCORE
 
         threshold = graph.graph.inputs.pop()
         threshold.const_value = ir.tensor(MIN_SCORE, ir.DataType.FLOAT, MIN_SCORE_NAME)
@@ -73,7 +77,7 @@ def save(graph: ir.Model, path: Path, metadata: Mapping[str, str]) -> None:
 
 
 def _tidy(graph: ir.Model) -> None:
-    """Without unused nodes, repeated constants, or the paths and source lines that torch notes on each node."""
+    """Remove unused nodes, repeated constants, and the paths and source lines that torch notes on each node."""
     for step in (
         passes.RemoveUnusedNodesPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
@@ -84,7 +88,9 @@ def _tidy(graph: ir.Model) -> None:
         step(graph)
 
 
-class _Tensors(nn.Module):
+class _TensorOutputs(nn.Module):
+    """A model whose inputs and outputs are all tensors, as tracing needs."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -123,7 +129,7 @@ def _write_blocks(node: ir.Node, stages: list[list[Block]], convolve: bool) -> N
 
 
 def _name_axes(graph: ir.Model) -> None:
-    """torch calls them s77 and the like."""
+    """Name the dynamic axes, which torch calls s77 and the like."""
     shape = graph.graph.inputs[0].shape
     assert shape is not None
     names = dict(zip(map(str, shape), ("batch", "channels", "height", "width"), strict=True))
@@ -134,7 +140,7 @@ def _name_axes(graph: ir.Model) -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter's notices are about its own insides. The check of the finished file says whether it is right."""
+    """Silence the exporter's warnings, which are about its internals. The finished file is verified anyway."""
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings(action="ignore"):

@@ -1,6 +1,6 @@
 """Half precision, as autocast has it: the layers and their activations in fp16, and all else in fp32.
 
-Norms, softmax, residual sums and box arithmetic so keep their range, and so do the graph's input and outputs.
+Norms, softmax, residual sums, box arithmetic and the graph's input and outputs keep fp32's range.
 """
 
 import numpy as np
@@ -12,8 +12,8 @@ from swinkit.exporting.nodes import PRODUCTS, Nodes, constant_of, replace
 
 
 def to_half(model: ir.Model) -> None:
-    halves: dict[ir.Value, ir.Value] = {}  # each fp32 value's fp16 twin
-    computed: set[ir.Value] = set()  # the fp32 values that are only casts of their twins
+    halves: dict[ir.Value, ir.Value] = {}  # the fp16 copy of each fp32 value
+    computed: set[ir.Value] = set()  # the fp32 values that are only casts of an fp16 result
 
     def half(value: ir.Value, op: Nodes) -> ir.Value:
         if value not in halves:
@@ -29,9 +29,9 @@ def to_half(model: ir.Model) -> None:
         if count := _half_inputs(node.op_type, kinds):
             op = Nodes(node, f"half{index}")
             operands = [half(value, op) for value in inputs[:count]] + inputs[count:]
-            twin = getattr(op, node.op_type)(*operands, **node.attributes)
-            replace(node, cast := op.Cast(twin, to=ir.DataType.FLOAT))
-            halves[cast] = twin
+            result = getattr(op, node.op_type)(*operands, **node.attributes)
+            replace(node, cast := op.Cast(result, to=ir.DataType.FLOAT))
+            halves[cast] = result
             computed.add(cast)
     RemoveUnusedNodesPass()(model)
 

@@ -18,15 +18,15 @@ from swinkit.tasks import runtimes
 
 Inputs = Callable[[], Iterable[np.ndarray]]  # read afresh for each pass, so that no image is held
 
-_ORDINARY = 0.9  # of a layer's input channels. The rest are its outliers
+_OUTLIER_QUANTILE = 0.9  # a layer's input channels that peak above this are its outliers
 _NEGLIGIBLE = 1e-30
 
 
 def quantise(model: ir.Model, inputs: Inputs, scratch: Path) -> ir.Model:
-    """`model` is used up. `scratch` is a folder for the quantiser's files."""
+    """This changes `model`. `scratch` is a folder for the quantiser's files."""
     for index, node in enumerate(_layers(model)):
         if node.op_type in ("MatMul", "Gemm"):
-            _as_bare_product(node, Nodes(node, f"linear{index}"))
+            _as_matmul(node, Nodes(node, f"linear{index}"))
     products = [node for node in _layers(model) if node.op_type == "MatMul"]
     for index, (node, peaks) in enumerate(zip(products, _peaks(model, products, inputs, scratch), strict=True)):
         _shrink_outliers(node, Nodes(node, f"outliers{index}"), peaks)
@@ -75,7 +75,7 @@ def _layers(model: ir.Model) -> list[ir.Node]:
     return layers[1:]
 
 
-def _as_bare_product(node: ir.Node, op: Nodes) -> None:
+def _as_matmul(node: ir.Node, op: Nodes) -> None:
     """A MatMul whose bias is added by Sum. ONNX Runtime would fuse Add into a Gemm, and compute that in floats."""
     x, weight, bias = node.inputs[0], constant_of(node.inputs[1]), node.inputs[2:]
     assert weight is not None
@@ -89,8 +89,8 @@ def _as_bare_product(node: ir.Node, op: Nodes) -> None:
         elif user.op_type == "Reshape":
             # Without a bias between them, OpenVINO moves the channels' scales past the reshape, and fails.
             # It would drop a bias of zeros.
-            nothing = np.linspace(0, _NEGLIGIBLE, weight.shape[1])
-            user.replace_input_with(0, Nodes(user, f"{user.name}/bias").Sum(node.outputs[0], nothing))
+            tiny_bias = np.linspace(0, _NEGLIGIBLE, weight.shape[1])
+            user.replace_input_with(0, Nodes(user, f"{user.name}/bias").Sum(node.outputs[0], tiny_bias))
 
 
 def _peaks(model: ir.Model, products: list[ir.Node], inputs: Inputs, scratch: Path) -> list[np.ndarray]:
@@ -112,13 +112,13 @@ def _peaks(model: ir.Model, products: list[ir.Node], inputs: Inputs, scratch: Pa
 
 
 def _shrink_outliers(node: ir.Node, op: Nodes, peaks: np.ndarray) -> None:
-    """A few channels would set the step for all, so their weights take over half of the excess (Xiao et al. 2023).
+    """SmoothQuant (Xiao et al. 2023): scale outlier input channels down, and their weights up.
 
-    Each product so also gets an input of its own, without which ONNX Runtime would compute it in floats.
+    This also gives each product an input of its own, without which ONNX Runtime would compute it in floats.
     """
     weight = constant_of(node.inputs[1])
     assert weight is not None
-    ordinary = max(float(np.quantile(peaks, _ORDINARY)), float(peaks.max()) / 100, 1e-6)
-    factor = np.sqrt(np.maximum(peaks / ordinary, 1))
+    threshold = max(float(np.quantile(peaks, _OUTLIER_QUANTILE)), float(peaks.max()) / 100, 1e-6)
+    factor = np.sqrt(np.maximum(peaks / threshold, 1))
     node.replace_input_with(0, op.Mul(node.inputs[0], 1 / factor))
     node.replace_input_with(1, op.constant(weight * factor[:, None]))

@@ -17,7 +17,7 @@ from swinkit.tasks.exported import Exported
 
 # The error that is allowed, as a share of the largest output. INT8 is judged on real images, so here it need only run.
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "int8": math.inf}
-_MATCHED = 0.9  # of a detector's boxes must be the same. Rounding decides near ties in its rankings
+_MATCHED = 0.9  # the share of a detector's boxes that must match; rounding decides near ties
 
 Found = dict[str, Tensor]
 
@@ -54,7 +54,7 @@ def check(model: Any, path: Path, precision: str) -> list[dict[str, Any]]:
 
 
 def _shapes(exported: Exported) -> Iterator[tuple[int, int, int]]:
-    """The model's own size; odd sides, which pad; and a strip so thin that the small-map rule holds along one axis."""
+    """The model's own size; odd sides, which pad; and a strip so thin that one window covers its height."""
     height, width = exported.preprocessing.size
     shapes = [(1, height, width), (2, min(height, 320) * 2 // 3 | 1, min(width, 320) * 5 // 4 | 1), (3, 19, 150)]
     if exported.fixed_size:
@@ -78,7 +78,7 @@ def _box_error(expected: Found, actual: Found) -> float:
 
 
 def _score_error(expected: Found, actual: Found) -> float:
-    """Coarser arithmetic picks other boxes out of noise, but their scores, in order, barely move."""
+    """On noise, lower precision finds other boxes, but the sorted scores barely change."""
     ours, theirs = expected["scores"], actual["scores"]
     if not (count := min(len(ours), len(theirs))):
         return float(len(ours) != len(theirs))

@@ -11,8 +11,8 @@ from swinkit.ops.contract import Window
 class Layout(NamedTuple):
     """Where each head of each token goes. One gather pads, rolls and cuts a map, and one more undoes all three."""
 
-    into: Value  # (windows * heads * M²,): rows of the map, in which token H * W is the padding
-    back: Value  # (H * W * heads,): rows of the windows
+    to_windows: Value  # (windows * heads * M²,): rows of the map, in which token H * W is the padding
+    to_map: Value  # (H * W * heads,): rows of the windows
     mask: Value | None  # (windows, 1, M², M²)
     windows: Value  # (1,)
 
@@ -35,23 +35,23 @@ def layout(op: Nodes, height: Value, width: Value, heads: int, window: Window, m
         cut = op.Transpose(op.view(grid, down.windows, size, across.windows, size), perm=[0, 2, 1, 3])
         return op.view(cut, -1, 1, size * size)
 
-    tokens = op.view(_count_to(op, count), height, width)
+    tokens = op.view(_arange(op, count), height, width)
     tokens = op.Pad(
         tokens, op.sizes(0, 0, op.Sub(down.padded, height), op.Sub(across.padded, width)), op.Squeeze(count)
     )
     tokens = partition(op.Gather(op.Gather(tokens, down.rolled, axis=0), across.rolled, axis=1))
-    into = op.Add(op.Mul(tokens, heads), [[head] for head in range(heads)])
+    to_windows = op.Add(op.Mul(tokens, heads), [[head] for head in range(heads)])
 
-    places = _count_to(op, op.Mul(windows, heads * size * size))
+    places = _arange(op, op.Mul(windows, heads * size * size))
     places = op.Transpose(op.view(places, down.windows, across.windows, heads, size, size), perm=[0, 3, 1, 4, 2])
     places = op.view(places, down.padded, across.padded, heads)
-    back = op.Gather(op.Gather(places, down.unrolled, axis=0), across.unrolled, axis=1)
+    to_map = op.Gather(op.Gather(places, down.unrolled, axis=0), across.unrolled, axis=1)
 
     mask = None
     if window.shift:
         region = partition(op.Add(op.view(op.Mul(down.wrapped, 2), -1, 1), across.wrapped))
         mask = op.Where(op.Equal(op.Unsqueeze(region, [3]), op.Unsqueeze(region, [2])), 0.0, masked)
-    return Layout(op.view(into, -1), op.view(back, -1), mask, windows)
+    return Layout(op.view(to_windows, -1), op.view(to_map, -1), mask, windows)
 
 
 def relative_bias(op: Nodes, table: Value, size: int) -> Value:
@@ -63,12 +63,12 @@ def relative_bias(op: Nodes, table: Value, size: int) -> Value:
 def _axis(op: Nodes, side: Value, window: Window) -> _Axis:
     windows = op.Div(op.Add(side, window.size - 1), window.size)
     padded = op.Mul(windows, window.size)
-    # The small-map rule: an axis that one window covers is not shifted.
+    # An axis that one window covers is not shifted.
     shift = window.shift if window.keep_shift else op.Mul(op.Min(op.Sub(windows, 1), 1), window.shift)
-    moved = op.Add(_count_to(op, padded), shift)
-    unrolled = op.Mod(op.Add(_count_to(op, side), op.Sub(padded, shift)), padded)
+    moved = op.Add(_arange(op, padded), shift)
+    unrolled = op.Mod(op.Add(_arange(op, side), op.Sub(padded, shift)), padded)
     return _Axis(windows, padded, op.Mod(moved, padded), op.Div(moved, padded), unrolled)
 
 
-def _count_to(op: Nodes, end: Value) -> Value:
+def _arange(op: Nodes, end: Value) -> Value:
     return op.Range(0, op.Squeeze(end), 1)

@@ -6,7 +6,8 @@ from swinkit.models.backbones import backbone_of
 from swinkit.models.backbones.base import Backbone, BackboneConfig
 from swinkit.models.backbones.swin import SwinConfig
 from swinkit.models.backbones.vit import ViTConfig
-from swinkit.models.network import DenseConfig, DenseNetwork, Network
+from swinkit.models.heads.base import DenseConfig, DenseNetwork
+from swinkit.models.network import Network
 from swinkit.models.preprocessing import Preprocessing
 
 __all__ = [

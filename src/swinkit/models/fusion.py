@@ -24,10 +24,10 @@ Parts = tuple[Part, ...]
 
 
 def fused_steps(owner: nn.Module, x: Tensor, parts: Parts) -> ops.Steps | None:
-    """The steps that may replace `owner`'s calls to `parts`, or None if anyone could tell the difference.
+    """The steps that may replace `owner`'s calls to `parts`, or None if skipping those calls could matter.
 
-    An adapter, a quantiser or a parametrisation changes a layer's class or its tensors' class. A hook or a replaced
-    `forward` must run.
+    It could if an adapter, a quantiser or a parametrisation has changed a layer's class or its tensors' class, or if a
+    layer has a hook or a replaced `forward`.
     """
     if needs_standard_ops() or type(x) is not Tensor:
         return None

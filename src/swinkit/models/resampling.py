@@ -29,22 +29,24 @@ def resize_grid(grid: Tensor, size: tuple[int, int], antialias: bool = False) ->
 
 
 def _interpolated_weights(eye: Tensor, new: int, antialias: bool) -> Tensor:
-    """(new, old): how much of each old cell goes into each new one."""
+    """(new, old): the weight of each old cell in each new one."""
     return F.interpolate(eye[None, None], (new, len(eye)), mode="bicubic", antialias=antialias)[0, 0]
 
 
 def _cubic_weights(eye: Tensor, new: int, antialias: bool) -> Tensor:
-    """The same from Keys' kernel, since ONNX runtimes disagree about bicubic resizing, and some cannot antialias."""
+    """The same from Keys' cubic formula, since ONNX runtimes differ in bicubic resizing and antialiasing."""
     old, a, beyond = len(eye), -0.5 if antialias else -0.75, 0 if antialias else 2
     cells, step = torch.arange(-beyond, old + beyond, device=eye.device), old / eye.new_full((), new)
     x = ((torch.arange(new, device=eye.device)[:, None] + 0.5) * step - 0.5 - cells).abs()
     x = (x / step.clamp(min=1) if antialias else x).clamp(max=2)
     weights = torch.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a)
-    return weights / weights.sum(1, keepdim=True) @ eye[cells.clamp(0, old - 1)]  # the edge repeats beyond itself
+    return weights / weights.sum(1, keepdim=True) @ eye[cells.clamp(0, old - 1)]  # cells past the edge repeat it
 
 
 def average_pool(x: Tensor, bins: int) -> Tensor:
     """`adaptive_avg_pool2d`, as two products, which export for any size."""
+    if x.is_meta:  # where multiply-adds are counted, and pooling has none
+        return x.new_empty(*x.shape[:2], bins, bins)
     down, across = (_bin_means(side, bins, x) for side in x.shape[2:])
     rows = down @ x.permute(0, 2, 3, 1).flatten(2)  # (B, bins, W * C)
     return (across @ rows.unflatten(2, (x.shape[3], x.shape[1]))).permute(0, 3, 1, 2)
@@ -61,7 +63,7 @@ def convolve_upsampled(maps: Sequence[Tensor], weight: Tensor) -> Tensor:
     """A padded 3 x 3 convolution over the maps, upsampled to the first one's size and joined.
 
     Upsampling treats each channel alike, so it commutes with mixing channels. Each of the kernel's nine taps therefore
-    mixes a coarse map at its own size. Only then are the nine results upsampled, shifted and summed, an axis at a time.
+    mixes a coarse map at its own size. The nine results are then upsampled, shifted and summed, one axis at a time.
     """
     first, *others = maps
     batch, _, height, width = first.shape

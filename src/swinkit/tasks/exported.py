@@ -34,7 +34,7 @@ class Exported(Network):
     def __init__(self, path: Path, open_session: Callable[[Path], runtimes.Session] = runtimes.onnxruntime) -> None:
         described, (batch, _, height, width), self._outputs = _read(path)
         super().__init__(described.config)
-        self.task = saved.task_of(described.config)  # type: ignore[misc]
+        self.task = described.config.task  # type: ignore[misc]
         self.labels, self.label_ids, self.multi_label = described.labels, described.label_ids, described.multi_label
         self.preprocessing, self.source = described.preprocessing, path
         self.fixed_batch, self.fixed_size = batch or None, (height, width) if height and width else None
@@ -44,7 +44,7 @@ class Exported(Network):
 
     def forward(self, x: Tensor, min_score: float | None = None, paste: Literal[False] = False) -> Any:
         if min_score is not None:
-            from swinkit.models.detection.detector import MIN_SCORE
+            from swinkit.models.heads.detection.detector import MIN_SCORE
 
             if min_score < MIN_SCORE:
                 raise UsageError(f"An exported detector keeps only scores from {MIN_SCORE}, so min_score is too low.")
@@ -120,7 +120,7 @@ def _read(path: Path) -> tuple[Checkpoint, list[int], list[str]]:
         refuse(str(error).replace("config.json", "its metadata"))
     shapes = [[dim.dim_value for dim in each.type.tensor_type.shape.dim] for each in file.graph.input]
     outputs = [each.name for each in file.graph.output]
-    needed = {"boxes", "scores", "labels", "images"} if saved.task_of(described.config) == "detect" else set()
+    needed = {"boxes", "scores", "labels", "images"} if described.config.task == "detect" else set()
     if [len(shape) for shape in shapes] != [4] or not outputs or not needed <= set(outputs):
         refuse("its inputs or outputs were changed after it was exported.")
     return described, shapes[0], outputs

@@ -20,7 +20,7 @@ from swinkit.data.preprocess import ImageLoader, adjust
 from swinkit.data.stream import Input, Read, pick_workers, read_batches
 from swinkit.models import Network
 from swinkit.tasks import exported
-from swinkit.weights.adapt import Overrides
+from swinkit.weights.overrides import Overrides
 
 log = logging.getLogger("swinkit")
 

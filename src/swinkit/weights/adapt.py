@@ -10,9 +10,10 @@ from swinkit._errors import UsageError
 from swinkit.data.preprocess import adjust
 from swinkit.models import DenseConfig, Preprocessing
 from swinkit.models.backbones.base import init_linear
+from swinkit.models.network import meta_model
 from swinkit.models.validation import to_tuple
 from swinkit.weights import imagenet
-from swinkit.weights.checkpoint import Checkpoint, meta_model
+from swinkit.weights.checkpoint import Checkpoint
 from swinkit.weights.overrides import Overrides
 from swinkit.weights.transfer_classes import match_22k_to_1k, rows_per_class, transfer_rows
 

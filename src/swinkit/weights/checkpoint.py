@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.models import Config, DenseConfig, Network, Preprocessing
+from swinkit.models.network import meta_model
 
 State = dict[str, Tensor]
 BACKBONE = "backbone."  # the prefix of the backbone's keys in a segmenter or a detector
@@ -122,19 +122,6 @@ def _unwrap(model: Any) -> Network:
     return model
 
 
-def meta_model(config: Config) -> Any:
-    """A model whose tensors have shapes and no memory."""
-    with torch.device("meta"), _SkipNormalInit():
-        return config.build()
-
-
-class _SkipNormalInit(TorchFunctionMode):
-    """On the meta device it does nothing, but it imports torch's compiler, which takes seconds."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return kwargs["tensor"] if func is nn.init.normal_ else func(*args, **kwargs or {})
-
-
 def check_tensors(
     state: State,
     expected: Mapping[str, Tensor],
@@ -171,6 +158,3 @@ def _is_finite(tensor: Tensor) -> bool:
 def listing(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-skeleton = meta_model

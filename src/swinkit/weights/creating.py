@@ -1,14 +1,19 @@
 """`swinkit.create`: a preset with fresh weights, and with any fields changed."""
 
+import dataclasses
+import logging
 from dataclasses import replace
 from typing import Any
 
 from swinkit._errors import UsageError, suggest
 from swinkit.data.preprocess import adjust
 from swinkit.models import DenseConfig, Network
+from swinkit.models.heads import config_class, heads_for
 from swinkit.models.validation import from_fields, to_tuple
 from swinkit.weights.adapt import with_normalisation
 from swinkit.weights.presets import PRESETS, Preset, is_preset, suggest_preset
+
+logger = logging.getLogger("swinkit")
 
 
 def create(preset: str, **fields: Any) -> Network:
@@ -21,7 +26,7 @@ def create(preset: str, **fields: Any) -> Network:
     """
     base = _preset(preset)
     fields = {name: value for name, value in fields.items() if value is not None}
-    if isinstance(base.config, DenseConfig) and "backbone" in fields:
+    if base.head and "backbone" in fields:
         base = _on_backbone(base, fields.pop("backbone"))
     mean, std = fields.pop("mean", None), fields.pop("std", None)
     size = fields.pop("size", fields.get("image_size"))
@@ -46,19 +51,27 @@ def _preset(name: Any) -> Preset:
 def _on_backbone(dense: Preset, name: Any) -> Preset:
     """The head and the size of one preset, on the backbone of another."""
     other = _preset(name)
-    assert isinstance(dense.config, DenseConfig)
-    if isinstance(other.config, DenseConfig):
+    if other.head:
         raise UsageError(f"backbone takes a classifier's preset, such as swin_t or vit_b16, not {name}.")
-    backbone = replace(other.config.for_dense_preset(), image_size=dense.config.image_size)
+    backbone = replace(other.backbone.for_dense_preset(), image_size=dense.backbone.image_size)
     preprocessing = replace(dense.preprocessing, mean=other.preprocessing.mean, std=other.preprocessing.std)
-    return dense._replace(config=replace(dense.config, backbone=backbone), preprocessing=preprocessing)
+    return replace(dense, backbone=backbone, preprocessing=preprocessing)
 
 
-def _with_dense_fields(base: DenseConfig, fields: dict[str, Any]) -> DenseConfig:
+def _with_dense_fields(base: DenseConfig, given: dict[str, Any]) -> DenseConfig:
+    """Giving another `head` keeps the preset's values of the fields that both heads have."""
+    kind = config_class(base.task, given["head"]) if "head" in given and "head" in vars(base) else type(base)
     of_backbone = vars(base.backbone).keys() - {"num_classes"}
-    of_head = {f"head_{name}" if name in of_backbone else name: name for name in vars(base)}
-    for name in fields.keys() - of_backbone - of_head.keys():
-        raise UsageError(f"This model has no field {name!r:.60}.{suggest(name, [*of_backbone, *of_head])}")
-    given = {name: value for name, value in fields.items() if name in of_backbone}
-    head = {of_head[name]: value for name, value in fields.items() if name in of_head}
-    return from_fields(type(base), vars(base) | head | {"backbone": base.backbone.with_fields(given)})
+    of_head = {f"head_{name}" if name in of_backbone else name: name for name in _field_names(kind)}
+    for name in given.keys() - of_backbone - of_head.keys():
+        if not any(name in _field_names(config_class(base.task, head)) for head in heads_for(base.task)):
+            raise UsageError(f"This model has no field {name!r:.60}.{suggest(name, [*of_backbone, *of_head])}")
+        logger.warning(f"{name} is a field of another head, and does nothing in this one.")
+    values = {name: value for name, value in vars(base).items() if name in of_head.values()}
+    values |= {of_head[name]: value for name, value in given.items() if name in of_head}
+    values["backbone"] = base.backbone.with_fields({name: given[name] for name in given.keys() & of_backbone})
+    return from_fields(kind, values)
+
+
+def _field_names(kind: type[DenseConfig]) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.files import at_home
-from swinkit.models import DenseConfig, Network
+from swinkit.models import Network
 from swinkit.weights import adapt, formats, imagenet, saved, sources
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 from swinkit.weights.overrides import Overrides
@@ -59,22 +59,22 @@ def read(source: Location, given: dict[str, Any]) -> Checkpoint:
 
 
 def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
-    config, preprocessing, repository, _, backbone = PRESETS[name]
+    preset = PRESETS[name]
     if Path(name).exists():
         logger.warning(f"{name} means the preset. For the file or folder of that name, write ./{name}.")
-    if repository is None:
-        start = f"which starts its backbone from {backbone}, " if backbone else ""
+    if preset.source is None:
+        start = f"which starts its backbone from {preset.starts_from}, " if preset.starts_from else ""
         raise UsageError(
             f"{name} has no published weights. Train it with `swinkit train DATA --model {name} --out RUN`, "
             f"{start}or get it untrained from swinkit.create."
         )
-    folder = sources.hub_folder(repository, preset=True)
-    if isinstance(config, DenseConfig):  # the names of its classes come with it
-        return replace(_read_folder(folder, overrides, name), preprocessing=preprocessing)
+    folder = sources.hub_folder(preset.source, preset=True)
+    if preset.head:  # the names of its classes come with it
+        return replace(_read_folder(folder, overrides, name), preprocessing=preset.preprocessing)
     tensors = sources.read_weights(folder)
     if tensors is None:
-        raise Unusable(f"Hugging Face has no weights at {repository}.")
-    metadata = Metadata(asdict(config), preprocessing=preprocessing, labels=imagenet.names())
+        raise Unusable(f"Hugging Face has no weights at {preset.source}.")
+    metadata = Metadata(asdict(preset.backbone), preprocessing=preset.preprocessing, labels=imagenet.names())
     return formats.read(Source(name, tensors, metadata, overrides))
 
 

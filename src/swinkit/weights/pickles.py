@@ -1,7 +1,7 @@
-"""Reading what `torch.save` wrote, without running any of it.
+"""Reads what `torch.save` wrote, without running any code in it.
 
 `weights_only=True` refuses a whole training checkpoint for the config object beside its weights. This unpickler
-imports nothing: the few names that make tensors map to functions here, and every other name to an inert stand-in.
+imports nothing: the few names that make tensors map to functions here, and every other name to an inert placeholder.
 """
 
 import logging
@@ -20,7 +20,7 @@ from swinkit.weights.checkpoint import State, Unusable, listing
 logger = logging.getLogger("swinkit")
 
 
-class _StandIn(dict):
+class _Placeholder(dict):
     """Any class, function or object. It keeps items and attributes as data, since weights may be among them."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
@@ -28,8 +28,8 @@ class _StandIn(dict):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __call__(self, *args: Any) -> "_StandIn":
-        return _StandIn()
+    def __call__(self, *args: Any) -> "_Placeholder":
+        return _Placeholder()
 
     def append(self, item: Any) -> None:
         pass
@@ -52,12 +52,12 @@ _KNOWN = {
 
 class _Unpickler(pickle._Unpickler):  # the Python class, whose opcodes can be replaced
     def find_class(self, module: str, name: str) -> Any:
-        return _KNOWN.get((module, name), _StandIn)
+        return _KNOWN.get((module, name), _Placeholder)
 
     def _build(self: Any) -> None:
-        """The opcode that would set attributes on any object, functions and classes included."""
+        """Replaces the BUILD opcode, which could set attributes on any object, even a function or a class."""
         attributes = self.stack.pop()
-        if isinstance(self.stack[-1], _StandIn) and isinstance(attributes, dict):
+        if isinstance(self.stack[-1], _Placeholder) and isinstance(attributes, dict):
             self.stack[-1].update(attributes)
 
     dispatch: ClassVar = {**pickle._Unpickler.dispatch, pickle.BUILD[0]: _build}
@@ -85,12 +85,13 @@ def read(path: Path) -> State:
         raise Unusable("it holds no named tensors.")
     layers = {place: sum(key.endswith("weight") for key in state) for place, state in found.items()}
     chosen, *others = sorted(found, key=lambda place: (-layers[place], "ema" in place.lower()))
-    if rivals := [place for place in others if layers[place]]:
-        logger.warning(f"{path.name} holds several sets of weights. Took {chosen}, and left {listing(rivals)}.")
+    if skipped := [place for place in others if layers[place]]:
+        logger.warning(f"{path.name} holds several sets of weights. Took {chosen}, and left {listing(skipped)}.")
     return found[chosen]
 
 
 def _states(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, State]]:
+    """Each dict of tensors inside `value`, with the path of keys that leads to it."""
     if not isinstance(value, dict | list | tuple) or id(value) in seen:
         return
     if isinstance(value, dict) and "_modules" in value:
@@ -107,8 +108,9 @@ def _states(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, State
 def _parameters(module: dict, prefix: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
     """The tensors of a module that was pickled whole."""
     seen.add(id(module))
-    telling = {"relative_coords_table": module["_buffers"].get("relative_coords_table")}  # the only buffer of use
-    for name, tensor in (*module["_parameters"].items(), *telling.items()):
+    # Of the buffers, only this one is needed: it gives a Swin V2's windows.
+    buffers = {"relative_coords_table": module["_buffers"].get("relative_coords_table")}
+    for name, tensor in (*module["_parameters"].items(), *buffers.items()):
         if isinstance(tensor, Tensor):
             yield prefix + name, tensor
     for name, child in module["_modules"].items():

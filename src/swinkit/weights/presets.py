@@ -1,21 +1,37 @@
 """The named models. timm's repositories hold the authors' weights, and their names say how each was trained."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from swinkit._errors import suggest
-from swinkit.models import Config, Preprocessing, SwinConfig, ViTConfig
-from swinkit.models.detection.config import Head, paper_config
-from swinkit.models.network import as_backbone
-from swinkit.models.upernet import UperNetConfig
+from swinkit.models import BackboneConfig, Config, Preprocessing, SwinConfig, ViTConfig
+from swinkit.models.costs import Costs, model_costs
+from swinkit.models.heads import HEADS, dense_config
 
 
-class Preset(NamedTuple):
-    config: Config
+@dataclass(frozen=True)
+class Preset:
+    backbone: BackboneConfig  # with no `head`, the whole classifier
     preprocessing: Preprocessing
-    source: str | None  # the Hugging Face repository with its weights, if any are published
-    licence: str | None
-    backbone: str | None = None  # otherwise, the preset whose weights its backbone starts from
+    source: str | None = None  # the Hugging Face repository with its weights, if any are published
+    licence: str | None = None
+    starts_from: str | None = None  # otherwise, the preset whose weights its backbone starts from
+    head: str | None = None  # a name in `HEADS`
+    head_fields: dict[str, Any] = field(default_factory=dict)
+    # Counting a dense head imports torch's compiler, too slow for listing the presets. A test checks these figures.
+    recorded_costs: Costs | None = None
+
+    @property
+    def task(self) -> str:
+        return HEADS[self.head].task if self.head else self.backbone.task
+
+    @property
+    def config(self) -> Config:
+        return dense_config(self.head, self.backbone, **self.head_fields) if self.head else self.backbone
+
+    @property
+    def costs(self) -> Costs:
+        return self.recorded_costs or model_costs(self.config, self.preprocessing.size)[0]
 
 
 _T = SwinConfig()
@@ -27,7 +43,7 @@ _VIT_S = ViTConfig(width=384, heads=6)
 _VIT_B = ViTConfig()
 _VIT_L = ViTConfig(width=1024, depth=24, heads=16)
 
-_HALF = Preprocessing(resize=248, mean=(0.5,) * 3, std=(0.5,) * 3)
+_VIT_PREPROCESSING = Preprocessing(resize=248, mean=(0.5,) * 3, std=(0.5,) * 3)
 ADE20K = Preprocessing(size=(512, 512), resize=512, interpolation="bilinear")
 _COCO = Preprocessing(size=(800, 1333), resize=None, interpolation="bilinear")
 
@@ -44,7 +60,7 @@ def _swin(base: SwinConfig, size: int, window: int, source: str, version: int = 
 
 
 def _vit(config: ViTConfig, source: str) -> Preset:
-    return Preset(config, _HALF, f"timm/{source}.augreg_in21k_ft_in1k", "Apache-2.0")
+    return Preset(config, _VIT_PREPROCESSING, f"timm/{source}.augreg_in21k_ft_in1k", "Apache-2.0")
 
 
 def _deit(config: ViTConfig, name: str, distilled: bool = False) -> Preset:
@@ -52,24 +68,21 @@ def _deit(config: ViTConfig, name: str, distilled: bool = False) -> Preset:
     return Preset(replace(config, distilled=distilled), Preprocessing(), source, "Apache-2.0")
 
 
-def _small(config: SwinConfig | ViTConfig) -> Preset:
+def _cifar(config: SwinConfig | ViTConfig) -> Preset:
     size = (32, 32)
-    return Preset(
-        replace(config, image_size=size, num_classes=10, init="fan_in"),
-        Preprocessing(size=size, resize=None),
-        None,
-        None,
-    )
+    config = replace(config, image_size=size, num_classes=10, init="fan_in")
+    return Preset(config, Preprocessing(size=size, resize=None))
 
 
-def _upernet(base: SwinConfig, window: int, name: str) -> Preset:
-    backbone = as_backbone(replace(base, image_size=ADE20K.size, window=(window,) * 4, keep_shift=True))
-    return Preset(UperNetConfig(backbone=backbone, num_classes=150), ADE20K, f"openmmlab/upernet-swin-{name}", "MIT")
+def _upernet(base: SwinConfig, window: int, name: str, costs: Costs) -> Preset:
+    backbone = replace(base, image_size=ADE20K.size, window=(window,) * 4).for_dense_preset()
+    source, fields = f"openmmlab/upernet-swin-{name}", {"num_classes": 150}
+    return Preset(backbone, ADE20K, source, "MIT", head="upernet", head_fields=fields, recorded_costs=costs)
 
 
-def _detector(base: SwinConfig, backbone: str, head: Head) -> Preset:
-    config = paper_config(replace(base, image_size=_COCO.size, keep_shift=True), 80, head=head, masks=head != "atss")
-    return Preset(config, _COCO, None, None, backbone)
+def _detector(base: SwinConfig, starts_from: str, head: str, costs: Costs, masks: bool = True) -> Preset:
+    backbone, fields = replace(base, image_size=_COCO.size).for_dense_preset(), {"num_classes": 80, "masks": masks}
+    return Preset(backbone, _COCO, starts_from=starts_from, head=head, head_fields=fields, recorded_costs=costs)
 
 
 PRESETS = {
@@ -89,7 +102,7 @@ PRESETS = {
     "vit_s16": _vit(_VIT_S, "vit_small_patch16_224"),
     "vit_b16": Preset(
         replace(_VIT_B, norm_eps=1e-12, antialias=False),
-        replace(_HALF, resize=None, interpolation="bilinear"),
+        replace(_VIT_PREPROCESSING, resize=None, interpolation="bilinear"),
         "google/vit-base-patch16-224",
         "Apache-2.0",
     ),
@@ -100,44 +113,44 @@ PRESETS = {
     "deit_ti_distilled": _deit(_VIT_TI, "tiny", distilled=True),
     "deit_s_distilled": _deit(_VIT_S, "small", distilled=True),
     "deit_b_distilled": _deit(_VIT_B, "base", distilled=True),
-    "vit_cifar": _small(ViTConfig(patch_size=4, width=192, depth=6, heads=4, dropout=0.1)),
-    "swin_cifar": _small(
+    "vit_cifar": _cifar(ViTConfig(patch_size=4, width=192, depth=6, heads=4, dropout=0.1)),
+    "swin_cifar": _cifar(
         SwinConfig(
             patch_size=2, width=64, depths=(2, 2, 2), heads=(4, 8, 16), window=(4, 4, 4), mlp_ratio=2.0, patch_pool=True
         )
     ),
-    "upernet_swin_t": _upernet(_T, 7, "tiny"),
-    "upernet_swin_s": _upernet(_S, 7, "small"),
-    "upernet_swin_b": _upernet(_B, 12, "base"),
-    "upernet_swin_l": _upernet(_L, 12, "large"),
-    "mask_rcnn_swin_t": _detector(_T, "swin_t", "rcnn"),
-    "mask_rcnn_swin_s": _detector(_S, "swin_s", "rcnn"),
-    "cascade_mask_rcnn_swin_t": _detector(_T, "swin_t", "cascade"),
-    "cascade_mask_rcnn_swin_s": _detector(_S, "swin_s", "cascade"),
-    "cascade_mask_rcnn_swin_b": _detector(_B, "swin_b", "cascade"),
-    "atss_swin_t": _detector(_T, "swin_t", "atss"),
+    "upernet_swin_t": _upernet(_T, 7, "tiny", Costs(59_941_862, 234_819_158_016)),
+    "upernet_swin_s": _upernet(_S, 7, "small", Costs(81_259_766, 257_024_851_968)),
+    "upernet_swin_b": _upernet(_B, 12, "base", Costs(121_415_076, 295_842_086_912)),
+    "upernet_swin_l": _upernet(_L, 12, "large", Costs(233_962_976, 398_439_481_344)),
+    "mask_rcnn_swin_t": _detector(_T, "swin_t", "rcnn", Costs(47_794_602, 271_581_091_072)),
+    "mask_rcnn_swin_s": _detector(_S, "swin_s", "rcnn", Costs(69_112_506, 362_659_132_672)),
+    "cascade_mask_rcnn_swin_t": _detector(_T, "swin_t", "cascade", Costs(85_629_804, 749_832_099_072)),
+    "cascade_mask_rcnn_swin_s": _detector(_S, "swin_s", "cascade", Costs(106_947_708, 840_910_140_672)),
+    "cascade_mask_rcnn_swin_b": _detector(_B, "swin_b", "cascade", Costs(144_977_002, 985_142_870_272)),
+    "atss_swin_t": _detector(_T, "swin_t", "atss", Costs(35_734_548, 220_197_580_800), masks=False),
 }
 
 
 def is_preset(name: object) -> bool:
-    """A `Path` never is one: it means the file or folder of that name."""
+    """A `Path` is never a preset: it means the file or folder of that name."""
     return isinstance(name, str) and name in PRESETS
 
 
 def is_untrained(name: object) -> bool:
     """Whether this is a preset that has no weights to start from, not even for its backbone."""
-    return is_preset(name) and PRESETS[str(name)].source is None and PRESETS[str(name)].backbone is None
+    return is_preset(name) and PRESETS[str(name)].source is None and PRESETS[str(name)].starts_from is None
 
 
 def pretrained_backbone(preset: str) -> str | None:
     """The ImageNet preset that starts one with no published weights. None for a preset that has its own."""
-    return PRESETS[preset].backbone
+    return PRESETS[preset].starts_from
 
 
 def suggest_preset(name: str) -> str:
     """A sentence for the error about a name that is no preset. It knows the presets by timm's names too."""
     name = name.lower().replace("-", "_")
-    for preset, (_, _, source, *_) in PRESETS.items():
-        if source and source.partition("/")[2].replace("-", "_").startswith(name) and name.count("_"):
-            return f" Did you mean {preset!r}?"
+    for ours, preset in PRESETS.items():
+        if preset.source and preset.source.partition("/")[2].replace("-", "_").startswith(name) and "_" in name:
+            return f" Did you mean {ours!r}?"
     return suggest(name, PRESETS)

@@ -3,41 +3,29 @@
 from dataclasses import asdict, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from torch import nn
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
 from swinkit.data.files import at_home
-from swinkit.models import Config, DenseConfig, Preprocessing, SwinConfig, ViTConfig
-from swinkit.models.detection.config import DetectorConfig
-from swinkit.models.network import Task
-from swinkit.models.upernet import UperNetConfig
-from swinkit.models.validation import from_fields, validate
+from swinkit.models import Config, DenseConfig, Preprocessing
+from swinkit.models.backbones import BACKBONES
+from swinkit.models.heads import config_class, heads_for
+from swinkit.models.network import Task, meta_model
+from swinkit.models.validation import Positive, from_fields, validate
 from swinkit.weights import sources
-from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, meta_model
+from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
-_TYPES: dict[Task, dict[str, type[Config]]] = {
-    "classify": {"swin": SwinConfig, "vit": ViTConfig},
-    "segment": {"upernet": UperNetConfig},
-    "detect": {"detector": DetectorConfig},
-}
-_NAMES = {kind: (task, name) for task, kinds in _TYPES.items() for name, kind in kinds.items()}
-# A field that is added to a config or to Preprocessing goes here, with the value that older files mean by its absence.
-_ADDED_LATER: dict[type, dict[str, Any]] = {
-    SwinConfig: {"init": "fixed", "patch_pool": False},
-    ViTConfig: {"init": "fixed"},
-    DetectorConfig: {
-        "max_detections": 100,
-        "vote_iou": None,
-        "mask_cells": 14,
-        "refined_masks": False,
-        "mask_weight": 1.0,
-    },
+FORMAT_VERSION = 2
+# Version 1 wrote these for every detector, though ATSS uses none of them.
+_RCNN_FIELDS_OF_VERSION_1 = {
+    *("anchor_iou", "proposals", "jittered_boxes", "box_samples", "positive_fraction", "box_fcs", "fc_width"),
+    *("class_boxes", "box_loss", "mask_stride", "mask_cells", "mask_convs", "mask_heads", "mask_samples"),
+    *("refined_masks", "mask_weight"),
 }
 
 
@@ -58,7 +46,7 @@ def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """What config.json holds."""
     return {
         "format_version": FORMAT_VERSION,
-        "task": task_of(checkpoint.config),
+        "task": checkpoint.config.task,
         "architecture": describe(checkpoint.config),
         "preprocessing": asdict(from_fields(Preprocessing, vars(checkpoint.preprocessing))),
         "multi_label": checkpoint.multi_label,
@@ -77,12 +65,9 @@ def write_folder(folder: Path, state: State, records: dict[str, dict[str, Any]],
             sources.write_json(draft / name, record)
 
 
-def task_of(config: Config) -> Task:
-    return _NAMES[type(config)][0]
-
-
 def describe(config: Config) -> dict[str, Any]:
-    record = {"type": _NAMES[type(config)][1], **asdict(config)}
+    """The `architecture` in config.json."""
+    record = {"type": config.kind, **asdict(config)}
     return record | {"backbone": describe(config.backbone)} if isinstance(config, DenseConfig) else record
 
 
@@ -98,16 +83,12 @@ def read(record: dict[str, Any], folder: sources.Folder) -> Checkpoint:
 def parse(record: dict[str, Any]) -> Checkpoint:
     """The inverse of `record_of`: a checkpoint with no tensors."""
     try:
-        version = validate("format_version", record["format_version"], int)
-        if version != FORMAT_VERSION:
-            raise Unusable(
-                f"it has format version {version}, and this swinkit reads {FORMAT_VERSION}. Upgrade swinkit."
-            )
+        record = _migrate(record)
         task = validate("task", record["task"], str)
-        if task not in _TYPES:
+        if task not in get_args(Task):
             raise Unusable(f"its task is {task!r:.60}, which this swinkit does not know. Upgrade swinkit.")
-        config = _config(record, "architecture", task)
-        preprocessing = _complete(Preprocessing, validate("preprocessing", record["preprocessing"], dict))
+        config = _parse_config("architecture", record["architecture"], task)
+        preprocessing = _from_all_fields(Preprocessing, validate("preprocessing", record["preprocessing"], dict))
         labels, label_ids = (validate(key, record[key], tuple[str, ...] | None) for key in ("labels", "label_ids"))
         multi_label = validate("multi_label", record["multi_label"], bool)
         return Checkpoint(config, {}, preprocessing, labels, label_ids, multi_label)
@@ -117,20 +98,31 @@ def parse(record: dict[str, Any]) -> Checkpoint:
         raise Unusable(f"config.json is not valid. {error}") from None
 
 
-def _config(parent: dict[str, Any], key: str, task: Task) -> Config:
-    record = validate(key, parent[key], dict)
-    name = validate("type", record.pop("type"), str)
-    kind = _TYPES[task].get(name)
-    if kind is None:
-        raise Unusable(f"its {key} is {name!r:.60}, and this swinkit knows {listing(_TYPES[task])}. Upgrade swinkit.")
-    if issubclass(kind, DenseConfig):
-        record["backbone"] = _config(record, "backbone", "classify")
-    return _complete(kind, record)
+def _migrate(record: dict[str, Any]) -> dict[str, Any]:
+    """A record of any earlier version, as the present one. Each new version adds a step here."""
+    version = validate("format_version", record["format_version"], Positive)
+    if version > FORMAT_VERSION:
+        raise Unusable(f"it has format version {version}, and this swinkit reads {FORMAT_VERSION}. Upgrade swinkit.")
+    architecture = validate("architecture", record["architecture"], dict)
+    if version < 2 and architecture.get("head") == "atss":
+        architecture = {name: value for name, value in architecture.items() if name not in _RCNN_FIELDS_OF_VERSION_1}
+    return record | {"architecture": architecture}
 
 
-def _complete(kind: type[T], record: dict[str, Any]) -> T:
-    """No field takes its default, which may be wrong for these weights without any tensor showing it."""
-    record = _ADDED_LATER.get(kind, {}) | record
+def _parse_config(key: str, value: Any, task: str) -> Config:
+    record = dict(validate(key, value, dict))
+    kind = validate("type", record.pop("type"), str)
+    known = {"classify": [*BACKBONES], "detect": ["detector"]}.get(task) or heads_for(task)
+    if kind not in known:
+        raise Unusable(f"its {key} is {kind!r:.60}, and this swinkit knows {listing(known)}. Upgrade swinkit.")
+    if task == "classify":
+        return _from_all_fields(BACKBONES[kind], record)
+    record["backbone"] = _parse_config("backbone", record["backbone"], "classify")
+    return _from_all_fields(config_class(task, record["head"] if kind == "detector" else kind), record)
+
+
+def _from_all_fields(kind: type[T], record: dict[str, Any]) -> T:
+    """A missing field is an error: its default could be wrong for these weights, and no tensor would show it."""
     if absent := [field.name for field in fields(kind) if field.name not in record]:  # type: ignore[arg-type]
         raise Unusable(f"config.json lacks {listing(absent)}.")
     return from_fields(kind, record)

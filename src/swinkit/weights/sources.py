@@ -40,7 +40,7 @@ def hub_folder(repository: str, preset: bool) -> Folder:
             if preset and cached is not None:
                 return Path(cached) if isinstance(cached, str) else None
             if not isinstance(cached, str):
-                with suppress(errors.HfHubHTTPError):  # with no network, the download would retry for half a minute
+                with suppress(errors.HfHubHTTPError):  # fails at once offline, where a download retries for 30 s
                     get_hf_file_metadata(hf_hub_url(repository, name))
             return Path(hf_hub_download(repository, name))
         except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
@@ -90,7 +90,7 @@ def require_weights(folder: Folder, name: str) -> State:
 
 
 def read_tensors(path: Path) -> State:
-    """By content, since `.bin` and `.pth` are used for either format."""
+    """The format is told by the content, since `.bin` and `.pth` are used for either format."""
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(b"version https://git-lfs"):

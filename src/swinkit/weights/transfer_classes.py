@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from swinkit.data.samples import class_key
 from swinkit.models import Config
+from swinkit.models.network import meta_model
 from swinkit.weights import imagenet
-from swinkit.weights.checkpoint import Checkpoint, State, meta_model
+from swinkit.weights.checkpoint import Checkpoint, State
 
 Matches = Sequence[int | None]  # for each new class, its index among the old ones, or None if it is new
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from tiny_detectors import plain_iou, random_boxes, tiny_detector
 
-from swinkit.models.detection.atss import assign, centredness
-from swinkit.models.detection.boxes import anchors_of
+from swinkit.models.heads.atss import assign, centredness
+from swinkit.models.heads.detection.boxes import anchors_of
 
 
 def grid(side, strides, scale):

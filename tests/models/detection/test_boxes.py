@@ -3,7 +3,7 @@ import torch
 from tiny_detectors import plain_iou, random_boxes
 from torchvision.ops import box_iou
 
-from swinkit.models.detection.boxes import Detections, anchors_of, paired_iou, pool, select, suppress
+from swinkit.models.heads.detection.boxes import Detections, anchors_of, paired_iou, pool, select, suppress
 
 
 def test_anchors_sit_on_cell_centres_row_by_row():

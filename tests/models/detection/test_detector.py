@@ -11,7 +11,6 @@ import swinkit
 from swinkit._errors import UsageError
 from swinkit._train_options import read_config
 from swinkit.models import SwinConfig, ViTConfig
-from swinkit.models.detection import light_config, paper_config
 
 ROOT = Path(__file__).parents[3]
 OBJECTS = [[6, 8, 30, 52], [40, 20, 76, 48]], [0, 1]
@@ -36,9 +35,9 @@ def check_step(model, images, targets):
 
 
 @each_kind
-@pytest.mark.parametrize("make", [light_config, paper_config])
-def test_every_weight_gets_a_gradient_whatever_the_batch_holds(head, masks, make):
-    model = tiny_detector(head, masks, make=make)
+@pytest.mark.parametrize("light", [True, False])
+def test_every_weight_gets_a_gradient_whatever_the_batch_holds(head, masks, light):
+    model = tiny_detector(head, masks, light=light)
     assert not list(model.buffers())  # no running statistics, so small batches are safe
     (image, full), (blank, empty) = scene(*OBJECTS), scene([], [], (9, 5))
     assert check_step(model, [image, blank], [full, empty])["box"] > 0
@@ -116,7 +115,8 @@ def test_the_global_seed_decides_the_losses():
 @pytest.mark.parametrize(("head", "masks"), KINDS[1:])
 def test_it_learns_two_images(head, masks):
     backbone = SwinConfig(width=16, depths=(1, 1), heads=(1, 2), window=(4, 4))
-    model = tiny_detector(head, masks, backbone, width=16, box_samples=24, max_stride=32, box_convs=1)
+    sampling = {} if head == "atss" else {"box_samples": 24}
+    model = tiny_detector(head, masks, backbone, width=16, max_stride=32, box_convs=1, **sampling)
     images, targets = zip(scene(*OBJECTS), scene([[10, 30, 44, 60], [50, 4, 72, 40]], [1, 0]), strict=True)
     optimizer = torch.optim.AdamW(model.parameters(), 8e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 120)
@@ -182,14 +182,14 @@ def test_the_coco_recipes_are_valid_and_use_the_size_of_their_preset(name):
         ({"head": "atss", "masks": True}, "finds no masks"),
         ({"mask_heads": 2}, "at most 1"),
         ({"positive_fraction": 1.0}, "positive_fraction"),
-        ({"max_stride": 4}, "max_stride"),
+        ({"max_stride": 2}, "max_stride"),
         ({"max_detections": 0}, "max_detections"),
-        ({"backbone": replace(SWIN, num_classes=0)}, "output_norms"),
+        ({"output_norms": ()}, "output_norms"),
     ],
 )
 def test_a_bad_config_is_refused(fields, message):
     with pytest.raises(UsageError, match=message):
-        replace(light_config(SWIN, 2), **fields)
+        swinkit.create("mask_rcnn_swin_t", **fields)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from tiny_detectors import random_boxes, scene
 
-from swinkit.models.detection.masks import crop_masks, paste_masks
+from swinkit.models.heads.detection.masks import crop_masks, paste_masks
 
 
 def test_a_target_is_the_covered_share_of_each_cell():

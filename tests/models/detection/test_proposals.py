@@ -7,13 +7,12 @@ from tiny_detectors import tiny_detector
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RegionProposalNetwork, RPNHead
 
-from swinkit.models.detection import paper_config
-from swinkit.models.detection.proposals import Scored
+from swinkit.models.heads.detection.proposals import ScoredAnchors
 
 
 @pytest.fixture
 def rpn():
-    return tiny_detector(make=paper_config).head.rpn
+    return tiny_detector(light=False).head.rpn
 
 
 def test_assignment(rpn):
@@ -32,7 +31,7 @@ def test_assignment(rpn):
 
 def test_losses(rpn):
     anchors = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 5], [50, 50, 60, 60]])  # object, left out, background
-    scored = Scored(anchors, torch.tensor([[math.log(3), 9, 0]]), torch.zeros(1, 3, 4))
+    scored = ScoredAnchors(anchors, torch.tensor([[math.log(3), 9, 0]]), torch.zeros(1, 3, 4))
     losses = rpn.losses([scored], [{"boxes": torch.tensor([[0.0, 0, 12, 10]])}])
     assert losses["objectness"].item() == pytest.approx(-(math.log(0.75) + math.log(0.5)) / 2)
     assert losses["proposal"].item() == pytest.approx((0.1 + math.log(1.2)) / 2)

@@ -9,16 +9,15 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.ops import box_iou
 
-from swinkit.models.detection import paper_config
-from swinkit.models.detection.boxes import pool
-from swinkit.models.detection.rcnn import Regions, jitter
+from swinkit.models.heads.detection.boxes import pool
+from swinkit.models.heads.rcnn import Regions, jitter
 
 LN2 = math.log(2)
 SIZES = torch.tensor([[256.0, 256]])
 
 
 def paper_head(head="cascade", **fields):
-    return tiny_detector(head, make=paper_config, **fields).head
+    return tiny_detector(head, light=False, **fields).head
 
 
 def blank_levels():

@@ -21,9 +21,9 @@ SAMPLES = Samples("", b"", np.zeros((6, 2)), LABELS[:, None].numpy(), np.zeros(6
 def loss_of(logits, multi_label=False, weights=None, taught=None, **options):
     options = TrainOptions(**{"label_smoothing": 0.0} | options)
     teacher = None if taught is None else lambda images: taught
-    return Loss(options, multi_label, torch.ones(3) if weights is None else weights, teacher)(
-        lambda x: x, logits, TARGETS
-    )
+    model = tiny_swin(depths=(1,), heads=(1,), window=(1,))
+    model.forward = lambda x: x
+    return Loss(options, multi_label, torch.ones(3) if weights is None else weights, teacher)(model, logits, TARGETS)
 
 
 def test_balanced_class_weights_match_scikit_learn():

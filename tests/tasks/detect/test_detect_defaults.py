@@ -11,14 +11,14 @@ from shapes import edit_coco, write_coco
 from swinkit._train_options import TrainOptions
 from swinkit.data.objects import read_objects
 from swinkit.models import SwinConfig
-from swinkit.models.detection import build_detector, light_config
-from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, wants_light_heads, with_room
+from swinkit.models.heads import dense_config
+from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, wants_light_heads
 from swinkit.tasks.detect.inference import fitted
 from swinkit.training.defaults import before_data
 
 SWIN, OPTIONS = SwinConfig(), before_data(TrainOptions())
 with torch.device("meta"):
-    MODEL = build_detector(light_config(SWIN, 1))
+    MODEL = dense_config("rcnn", SWIN, 1, light=True).build()
 
 
 def survey(size=(480, 640), small=0.2, large=0.5, images=200, most_objects=5, masks=False):
@@ -71,8 +71,8 @@ def test_tiny_objects_in_huge_images_train_on_crops(caplog):
 def test_heads_suit_the_data_and_the_device():
     light = [wants_light_heads(survey(images=count), on_cpu) for count in (99, 10**5) for on_cpu in (True, False)]
     assert [new_heads(SWIN, survey(), "rcnn", (512, 704), each).width for each in light] == [96, 96, 96, 256]
-    assert with_room(MODEL.config, survey()) == MODEL.config
-    crowded = with_room(MODEL.config, survey(most_objects=400))
+    assert MODEL.config.with_room_for(survey().most_objects) == MODEL.config
+    crowded = MODEL.config.with_room_for(400)
     assert crowded.proposals > crowded.max_detections > 400 and crowded.box_samples == 512
 
 

@@ -10,13 +10,12 @@ from swinkit._train_options import TrainOptions, read_config
 from swinkit.data.masks.dataset import read_masks
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models import Preprocessing, SwinConfig, ViTConfig
-from swinkit.models.network import as_backbone
-from swinkit.models.upernet import UperNet
+from swinkit.models.heads.upernet import UperNet
 from swinkit.tasks.segment import examples
 from swinkit.tasks.segment.defaults import framing, new_head, segmenter_defaults
 from swinkit.training.defaults import before_data
 
-SWIN = as_backbone(SwinConfig())
+SWIN = SwinConfig().headless()
 
 
 def resolve_defaults(images, shape, on_cpu=True, name="a.jpg", backbone=SWIN, classes=5, **options):
@@ -42,7 +41,7 @@ def resolve_defaults(images, shape, on_cpu=True, name="a.jpg", backbone=SWIN, cl
         ((200, (3000, 4000)), {"resize": 0}, {"resize": 0}),
         ((200, (3000, 4000)), {"augment": "aerial"}, {"resize": 0}),
         ((200, (3000, 4000), True, "a.TIF"), {}, {"resize": 0}),
-        ((200, (500, 500), True, "a.png", as_backbone(ViTConfig())), {}, {"size": (224, 224)}),
+        ((200, (500, 500), True, "a.png", ViTConfig().headless()), {}, {"size": (224, 224)}),
         ((200, (500, 500), True, "a.png", replace(SWIN, window=(8,) * 4)), {}, {"size": (256, 256)}),
         ((200, (500, 500)), {"augment": "none"}, {"scales": (1, 1), "rand_augment": 0}),
     ],

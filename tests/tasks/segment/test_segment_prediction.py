@@ -12,8 +12,7 @@ from torch import nn
 
 import swinkit
 from swinkit._errors import UsageError
-from swinkit.models import Preprocessing, SwinConfig
-from swinkit.models.network import DenseConfig, Network, as_backbone
+from swinkit.models import DenseConfig, Network, Preprocessing, SwinConfig
 from swinkit.tasks.pictures import colour_of
 from swinkit.tasks.segment.drawing import overlay, with_legend
 
@@ -24,7 +23,7 @@ class Brightest(Network):
     task = "segment"
 
     def __init__(self, bands=3, classes=None, first=0, **attributes):
-        backbone = as_backbone(SwinConfig(in_channels=bands))
+        backbone = SwinConfig(in_channels=bands).headless()
         super().__init__(DenseConfig(backbone=backbone, num_classes=classes or bands))
         self.preprocessing = Preprocessing(size=(32, 32), resize=None, mean=(0,) * bands, std=(1,) * bands)
         self.conv = nn.Conv2d(bands, classes or bands, 1, bias=False)

@@ -8,14 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from swinkit._errors import UsageError
-from swinkit.models import Preprocessing, SwinConfig, ViTConfig
-from swinkit.models.network import DenseConfig, Network, as_backbone
-from swinkit.models.upernet import UperNet, UperNetConfig
+from swinkit.models import DenseConfig, Network, Preprocessing, SwinConfig, ViTConfig
+from swinkit.models.heads.upernet import UperNet, UperNetConfig
 from swinkit.tasks.segment import segmenter, tiles
 from swinkit.tasks.segment.segmenter import Segmenter, Unsegmentable
 
-SWIN = as_backbone(SwinConfig(width=8, depths=(1, 1), heads=(1, 1), window=(4, 4)))
-VIT = as_backbone(ViTConfig(width=8, depth=1, heads=1, image_size=(32, 32)))
+SWIN = SwinConfig(width=8, depths=(1, 1), heads=(1, 1), window=(4, 4)).headless()
+VIT = ViTConfig(width=8, depth=1, heads=1, image_size=(32, 32)).headless()
 
 
 class Plain(Network):

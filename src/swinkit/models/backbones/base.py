@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Self, TypedDict
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from swinkit.models.validation import Validated, from_fields, require
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
 
-class StageSummary(TypedDict):
+class StageSummary(NamedTuple):
     """One row of `swinkit info`."""
 
     shape: tuple[int, int, int]  # channels, rows, columns

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from swinkit import ops
 from swinkit.models import fusion
 from swinkit.models.backbones.base import StageSummary, linear_head
+from swinkit.models.backbones.layers import Attention, Block, PatchEmbed, PooledPatchEmbed, pad_to_multiple, run_blocks
 from swinkit.models.backbones.transformer import MAX_BLOCKS, Epsilon, PatchSize, Transformer, TransformerConfig
 from swinkit.models.fusion import Part
-from swinkit.models.layers import Attention, Block, PatchEmbed, PooledPatchEmbed, pad_to_multiple, run_blocks
 from swinkit.models.resampling import resize_grid
 from swinkit.models.validation import Positive, Width, from_fields, require, to_tuple, validate
 
@@ -57,19 +57,15 @@ class SwinConfig(TransformerConfig):
             value = getattr(self, name)
             require(value is None or len(value) == stages, f"{name} needs {stages} values, one a stage, not {value}")
         require(set(self.output_norms) <= set(range(stages)), f"output_norms must name stages 0 to {stages - 1}")
-        for width, heads in zip(self.widths, self.heads, strict=True):
+        for width, heads in zip(self.feature_channels, self.heads, strict=True):
             require(width % heads == 0, f"heads: {heads} does not divide a stage's width, {width}")
 
     def build(self) -> "Swin":
         return Swin(self)
 
     @property
-    def widths(self) -> tuple[int, ...]:
-        return tuple(self.width * 2**stage for stage in range(len(self.depths)))
-
-    @property
     def feature_channels(self) -> tuple[int, ...]:
-        return self.widths
+        return tuple(self.width * 2**stage for stage in range(len(self.depths)))
 
     @property
     def feature_strides(self) -> tuple[int, ...]:
@@ -87,20 +83,12 @@ class SwinConfig(TransformerConfig):
         """Padded tokens are not counted, as in the paper."""
         summaries = []
         for stage, (rows, columns) in enumerate(self.map_sizes(size)):
-            width, depth, window = self.widths[stage], self.depths[stage], self.window[stage]
+            width, depth, window = self.feature_channels[stage], self.depths[stage], self.window[stage]
             patch_inputs = self.in_channels * self.patch_size**2 * (9 if self.patch_pool else 1)
             inputs = 2 * width if stage else patch_inputs  # of the merging or the embedding that starts the stage
             per_token = inputs * width + depth * self.block_multiply_adds(width, window**2)
-            summaries.append(
-                StageSummary(
-                    shape=(width, rows, columns),
-                    stride=self.feature_strides[stage],
-                    blocks=depth,
-                    heads=self.heads[stage],
-                    window=window,
-                    multiply_adds=rows * columns * per_token,
-                )
-            )
+            shape, stride, cost = (width, rows, columns), self.feature_strides[stage], rows * columns * per_token
+            summaries.append(StageSummary(shape, stride, depth, self.heads[stage], window, cost))
         return summaries
 
     def headless(self) -> Self:
@@ -180,8 +168,8 @@ class WindowAttention(Attention):
     """V1: scaled dot products in shifted windows, plus a learned bias for each offset."""
 
     def __init__(self, config: SwinConfig, stage: int, shifted: bool) -> None:
-        super().__init__(config.widths[stage], config.heads[stage], config.qkv_bias and config.version == 1)
-        size = config.window[stage]
+        width, size = config.feature_channels[stage], config.window[stage]
+        super().__init__(width, config.heads[stage], config.qkv_bias and config.version == 1)
         self.window = ops.Window(size, size // 2 if shifted else 0, config.keep_shift)
         self.relative = config.position in ("relative", "both")
         if self.relative and config.version == 1:
@@ -216,10 +204,11 @@ class CosineWindowAttention(WindowAttention):
 
     def __init__(self, config: SwinConfig, stage: int, shifted: bool) -> None:
         super().__init__(config, stage, shifted)
+        width = config.feature_channels[stage]
         self.pretrained_window = (config.pretrained_window or config.window)[stage]
         self.logit_scale = nn.Parameter(torch.full((self.heads, 1, 1), math.log(10)))
-        self.q_bias = nn.Parameter(torch.zeros(config.widths[stage])) if config.qkv_bias else None
-        self.v_bias = nn.Parameter(torch.zeros(config.widths[stage])) if config.qkv_bias else None
+        self.q_bias = nn.Parameter(torch.zeros(width)) if config.qkv_bias else None
+        self.v_bias = nn.Parameter(torch.zeros(width)) if config.qkv_bias else None
         if self.relative:
             self.cpb_mlp = nn.Sequential(nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, self.heads, bias=False))
 
@@ -235,15 +224,22 @@ class CosineWindowAttention(WindowAttention):
     def _table(self) -> Tensor | None:
         if not self.relative:
             return None
-        size, like = self.window.size, self.logit_scale
-        side = torch.arange(1 - size, size, device=like.device, dtype=torch.promote_types(like.dtype, torch.float32))
-        side = side * (8 / max(self.pretrained_window - 1, 1))
-        side = side.sign() * (side.abs() + 1).log2() / 3
-        offsets = torch.stack(torch.meshgrid(side, side, indexing="ij"), -1).flatten(0, 1)  # ((2M - 1)², 2)
-        return 16 * self.cpb_mlp(offsets.to(like.dtype)).to(side.dtype).sigmoid()
+        like = self.logit_scale
+        exact = torch.promote_types(like.dtype, torch.float32)
+        offsets = log_offsets(self.window.size, self.pretrained_window, like.device, exact).flatten(0, 1)
+        return 16 * self.cpb_mlp(offsets.to(like.dtype)).to(exact).sigmoid()
 
     def _scale(self) -> Tensor:
         return self.logit_scale.flatten().clamp(max=math.log(100)).exp()
+
+
+def log_offsets(
+    size: int, pretrained: int, device: torch.device | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """V2's log-spaced coordinates of each offset within a window of M: (2M - 1, 2M - 1, 2)."""
+    side = torch.arange(1.0 - size, size, device=device, dtype=dtype) * (8 / max(pretrained - 1, 1))
+    side = side.sign() * (side.abs() + 1).log2() / 3
+    return torch.stack(torch.meshgrid(side, side, indexing="ij"), -1)
 
 
 class PatchMerging(nn.Module):
@@ -266,7 +262,7 @@ class PatchMerging(nn.Module):
 class Stage(nn.Module):
     def __init__(self, config: SwinConfig, index: int) -> None:
         super().__init__()
-        width, v2 = config.widths[index], config.version == 2
+        width, v2 = config.feature_channels[index], config.version == 2
         attention = CosineWindowAttention if v2 else WindowAttention
         self.downsample = PatchMerging(width // 2, config) if index else nn.Identity()
         self.blocks = nn.ModuleList(
@@ -283,7 +279,7 @@ class Swin(Transformer):
 
     def __init__(self, config: SwinConfig) -> None:
         super().__init__(config)
-        stages = range(len(config.depths))
+        stages, widths = range(len(config.depths)), config.feature_channels
         self.patch_embed = (PooledPatchEmbed if config.patch_pool else PatchEmbed)(config, config.patch_norm)
         self.pos_embed = None
         if config.position in ("absolute", "both"):
@@ -292,10 +288,10 @@ class Swin(Transformer):
         self.stages = nn.ModuleList(Stage(config, stage) for stage in stages)
         # The last stage's output norm is `norm`, which the head needs anyway.
         self.output_norms = nn.ModuleDict(
-            {str(i): nn.LayerNorm(config.widths[i], config.norm_eps) for i in stages[:-1] if i in config.output_norms}
+            {str(i): nn.LayerNorm(widths[i], config.norm_eps) for i in stages[:-1] if i in config.output_norms}
         )
-        self.norm = nn.LayerNorm(config.widths[-1], config.norm_eps)
-        self.head = linear_head(config.widths[-1], config.num_classes)
+        self.norm = nn.LayerNorm(widths[-1], config.norm_eps)
+        self.head = linear_head(widths[-1], config.num_classes)
 
         self.init_weights()
         self.set_drop_path(config.drop_path)

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swinkit.models.backbones.base import StageSummary, linear_head
+from swinkit.models.backbones.layers import Attention, Block, PatchEmbed, run_blocks
 from swinkit.models.backbones.transformer import MAX_BLOCKS, Epsilon, PatchSize, Transformer, TransformerConfig
-from swinkit.models.layers import Attention, Block, PatchEmbed, run_blocks
 from swinkit.models.resampling import resize_grid
 from swinkit.models.validation import Positive, Width, require
 
@@ -57,15 +57,8 @@ class ViTConfig(TransformerConfig):
         ((rows, columns),) = self.map_sizes(size)
         tokens = rows * columns + 1 + self.distilled
         embedding = rows * columns * self.in_channels * self.patch_size**2 * self.width
-        summary = StageSummary(
-            shape=(self.width, rows, columns),
-            stride=self.patch_size,
-            blocks=self.depth,
-            heads=self.heads,
-            window=None,
-            multiply_adds=embedding + self.depth * tokens * self.block_multiply_adds(self.width, tokens),
-        )
-        return [summary]
+        cost = embedding + self.depth * tokens * self.block_multiply_adds(self.width, tokens)
+        return [StageSummary((self.width, rows, columns), self.patch_size, self.depth, self.heads, None, cost)]
 
     def adapt(self, state: dict[str, Tensor], overrides: Mapping[str, Any]) -> Self:
         for name in ("window", "pretrained_window", "keep_shift"):

@@ -11,7 +11,7 @@ from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions
 from swinkit.data.samples import Samples
 from swinkit.data.tensors import normalised, unnormalised
-from swinkit.models import Backbone, Preprocessing
+from swinkit.models import Backbone, Preprocessing, backbone_of
 from swinkit.tasks.matching import named_weights
 
 
@@ -51,7 +51,7 @@ class Loss:
     def __call__(self, model: nn.Module, images: Tensor, targets: Tensor) -> Tensor:
         if self.teacher is None:
             return self._against_labels(model(images).float(), targets)
-        heads = (model.logits_by_head(images) if isinstance(model, Backbone) else model(images)[None]).float()
+        heads = backbone_of(model).logits_by_head(images).float()
         imitation = self._against_teacher(heads[-1], self.teacher(images))
         assert self.options.distill_weight
         return self._against_labels(heads[0], targets).lerp(imitation, self.options.distill_weight)

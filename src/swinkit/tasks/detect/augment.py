@@ -16,7 +16,7 @@ from swinkit.data.draws import below, uniform
 from swinkit.data.objects import Objects
 from swinkit.data.tensors import resized
 from swinkit.models import Preprocessing
-from swinkit.models.detection.boxes import Target, have_area
+from swinkit.models.heads.detection.boxes import Target, have_area
 from swinkit.tasks.detect.inference import Size, fitted
 
 Example = tuple[Tensor, Objects]  # a whole image, (C, H, W), as it is stored

@@ -12,9 +12,8 @@ from swinkit._train_options import TrainOptions
 from swinkit.data.objects import Annotations
 from swinkit.data.samples import Samples
 from swinkit.models import BackboneConfig
-from swinkit.models.detection import DetectorConfig, light_config, paper_config
-from swinkit.models.detection.config import Head
-from swinkit.models.detection.detector import Detector
+from swinkit.models.heads import dense_config
+from swinkit.models.heads.detection.detector import Detector, DetectorConfig
 from swinkit.tasks.detect.inference import Size, fitted
 from swinkit.tasks.recipes import freezable_stages, rounded
 
@@ -95,20 +94,10 @@ def wants_light_heads(survey: Survey, on_cpu: bool) -> bool:
     return on_cpu or survey.images < 5_000
 
 
-def new_heads(backbone: BackboneConfig, survey: Survey, head: Head, size: Size, light: bool) -> DetectorConfig:
-    config = (light_config if light else paper_config)(backbone, 1, head=head)
+def new_heads(backbone: BackboneConfig, survey: Survey, head: str, size: Size, light: bool) -> DetectorConfig:
+    config = dense_config(head, backbone, 1, light=light)
     is_tiny = survey.small * min(fitted(survey.size, size)) < 2 * config.min_stride
     return replace(config, min_stride=4 if is_tiny else config.min_stride)
-
-
-def with_room(config: DetectorConfig, survey: Survey) -> DetectorConfig:
-    """The config with its counts of regions raised, if they are too few for the data's fullest images."""
-    return replace(
-        config,
-        proposals=max(config.proposals, 4 * survey.most_objects),
-        max_detections=max(config.max_detections, 2 * survey.most_objects),
-        box_samples=max(config.box_samples, min(4 * survey.most_objects, 512)),
-    )
 
 
 def detector_defaults(options: TrainOptions, model: Detector, survey: Survey, on_cpu: bool) -> TrainOptions:

@@ -12,7 +12,7 @@ from swinkit.data.objects import Annotations, Objects, load_example
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
 from swinkit.data.tensors import normalised
-from swinkit.models.detection.boxes import Target
+from swinkit.models.heads.detection.boxes import Target
 from swinkit.tasks.detect.augment import Augmentation, Example
 from swinkit.tasks.detect.inference import Prepared, prepare
 from swinkit.tasks.trainable import Examples

@@ -14,8 +14,8 @@ from swinkit.data.objects import rle
 from swinkit.data.stream import Input
 from swinkit.data.tensors import normalised, resized
 from swinkit.models import Preprocessing
-from swinkit.models.detection.detector import MIN_SCORE
-from swinkit.models.detection.masks import paste_masks
+from swinkit.models.heads.detection.detector import MIN_SCORE
+from swinkit.models.heads.detection.masks import paste_masks
 from swinkit.tasks.runner import NOT_FINITE, Runner
 
 log = logging.getLogger("swinkit")

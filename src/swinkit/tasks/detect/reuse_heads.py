@@ -6,7 +6,7 @@ import re
 from torch import Tensor
 
 from swinkit.data.datasets import some_of
-from swinkit.models.detection.detector import Detector
+from swinkit.models.heads.detection.detector import Detector
 from swinkit.weights.transfer_classes import match_names, transfer_rows
 
 log = logging.getLogger("swinkit")

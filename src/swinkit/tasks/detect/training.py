@@ -15,10 +15,9 @@ from swinkit._errors import SwinkitError
 from swinkit._train_options import TrainOptions
 from swinkit.data.objects import Annotations, ObjectDataset, read_objects
 from swinkit.data.preprocess import ImageLoader
-from swinkit.models import backbone_of
-from swinkit.models.detection.detector import Detector
+from swinkit.models.heads.detection.detector import Detector
 from swinkit.tasks.detect.augment import Augmentation
-from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, wants_light_heads, with_room
+from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, wants_light_heads
 from swinkit.tasks.detect.examples import AnnotatedImages, TrainingImages
 from swinkit.tasks.detect.inference import Found, detect
 from swinkit.tasks.detect.metrics import score
@@ -47,21 +46,21 @@ class Training(TrainingTask[ObjectDataset]):
         size = options.size or (old.preprocessing.size if old else image_size(survey, options, on_cpu))
         if old is None:
             light = wants_light_heads(survey, on_cpu)
-            config = new_heads(backbone_of(start).config, survey, options.head or "rcnn", size, light)
+            config = new_heads(start.config.backbone, survey, options.head or "rcnn", size, light)
         elif options.head and options.head != old.config.head:  # one that fits the old pyramid
             config = new_heads(old.config.backbone, survey, options.head, size, light=old.config.norm)
             config = replace(config, width=old.config.width)
         else:
             config = old.config
-        if survey.masks and config.head == "atss":
-            log.warning("The atss head finds no masks, so it learns only the data's boxes.")
+        if survey.masks and not config.finds_masks:
+            log.warning(f"The {config.head} head finds no masks, so it learns only the data's boxes.")
         config = replace(
-            with_room(config, survey),
+            config.with_room_for(survey.most_objects),
             num_classes=len(self.data.classes),
-            masks=survey.masks and config.head != "atss",
+            masks=survey.masks and config.finds_masks,
             width=options.head_width or config.width,
         )
-        model = Detector(config)
+        model = config.build()
         model.labels = self.data.classes
         model.preprocessing = replace(start.preprocessing, size=size, resize=None)
         if not options.scratch:

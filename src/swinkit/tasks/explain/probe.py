@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from swinkit._errors import UsageError
 from swinkit.models import Backbone, backbone_of
+from swinkit.models.backbones.layers import Block
 from swinkit.models.backbones.swin import WindowAttention
-from swinkit.models.layers import Block
 
 
 class Grid(NamedTuple):

@@ -7,10 +7,10 @@ import numpy as np
 
 from swinkit._errors import UsageError
 from swinkit._train_options import TrainOptions
-from swinkit.data.preprocess import MAX_SIDE
 from swinkit.data.samples import Samples
 from swinkit.models import BackboneConfig
-from swinkit.models.upernet import UperNet, UperNetConfig
+from swinkit.models.heads.upernet import UperNet, UperNetConfig
+from swinkit.models.preprocessing import MAX_SIDE
 from swinkit.tasks.recipes import freezable_stages, rounded
 from swinkit.tasks.segment.examples import crops_in, zooms
 from swinkit.tasks.segment.segmenter import MIN_TILE
@@ -24,13 +24,7 @@ def new_head(backbone: BackboneConfig, classes: int, images: int, width: int | N
     """At the paper's width the head costs several times what Swin-T does, and only large data sets repay that."""
     if width is None:
         width = (64 if classes <= 32 else 128) if on_cpu else 256 if images < 5000 else 512
-    return UperNetConfig(
-        backbone=backbone,
-        num_classes=classes,
-        width=width,
-        auxiliary_width=min(width, 256),
-        dropout=0.1 if width >= 256 else 0.0,  # a narrow head has no channels to spare
-    )
+    return UperNetConfig.of_width(backbone, classes, width)
 
 
 def framing(

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.images import MAX_PIXELS
-from swinkit.data.preprocess import MAX_SIDE
 from swinkit.data.tensors import interpolated, normalised
 from swinkit.models import Preprocessing
+from swinkit.models.heads.upernet import UperNet
 from swinkit.models.network import Network
-from swinkit.models.upernet import UperNet
+from swinkit.models.preprocessing import MAX_SIDE
 from swinkit.tasks.runner import NOT_FINITE
 from swinkit.tasks.segment.tiles import Band, Stretch
 

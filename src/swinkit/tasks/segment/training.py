@@ -16,7 +16,7 @@ from swinkit.data.files import at_home
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.dataset import MaskDataset, read_masks
 from swinkit.data.preprocess import ImageLoader
-from swinkit.models.upernet import UperNet
+from swinkit.models.heads.upernet import UperNet
 from swinkit.tasks.segment.defaults import framing, new_head, segmenter_defaults
 from swinkit.tasks.segment.examples import Crops, WholeImages
 from swinkit.tasks.segment.loss import Loss, class_weights

@@ -9,7 +9,7 @@ import torch
 
 from swinkit.models import Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.backbones.transformer import TransformerConfig
-from swinkit.models.upernet import UperNetConfig
+from swinkit.models.heads.upernet import UperNetConfig
 from swinkit.models.validation import from_fields, to_tuple, validate
 from swinkit.weights.checkpoint import BACKBONE, Checkpoint, State, Unusable
 from swinkit.weights.formats import base

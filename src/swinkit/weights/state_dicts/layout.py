@@ -69,7 +69,7 @@ class Layout(ABC):
     def write(self, checkpoint: Checkpoint, buffers: State | None = None) -> State:
         """A backbone's tensors, and any buffers, as the library stores them."""
         config = checkpoint.config.backbone
-        pairs = list(self.pairs([stage["blocks"] for stage in config.stages(config.image_size)]))
+        pairs = list(self.pairs([stage.blocks for stage in config.stages(config.image_size)]))
         names = dict(reversed(pairs))
         state = self.to_theirs({key: tensor.float() for key, tensor in checkpoint.state.items()}) | (buffers or {})
         return {rename(key, names) or key: tensor for key, tensor in state.items()}

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from swinkit.models import BackboneConfig, Preprocessing
+from swinkit.models.network import meta_model
 from swinkit.weights import imagenet
-from swinkit.weights.checkpoint import Checkpoint, Unusable, check_tensors, listing, meta_model
+from swinkit.weights.checkpoint import Checkpoint, Unusable, check_tensors, listing
 from swinkit.weights.state_dicts.layout import Layout, recognise, rename
 from swinkit.weights.state_dicts.source import MissingTensor, Renamed, Source
 

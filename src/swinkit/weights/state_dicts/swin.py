@@ -8,7 +8,7 @@ from torch import Tensor
 
 from swinkit.models import SwinConfig
 from swinkit.models.backbones.base import map_sizes
-from swinkit.models.backbones.swin import MAX_STAGES, count_stages
+from swinkit.models.backbones.swin import MAX_STAGES, count_stages, log_offsets
 from swinkit.models.validation import from_fields, to_tuple
 from swinkit.ops.reference import relative_bias, shift_mask
 from swinkit.weights.checkpoint import State, Unusable
@@ -162,7 +162,8 @@ def _find_final_norm(renamed: Renamed, config: SwinConfig) -> None:
             state[f"norm.{kind}"] = state.pop(f"{last}.{kind}")
             renamed.original_keys[f"norm.{kind}"] = renamed.original_keys[f"{last}.{kind}"]
     if not config.num_classes and not any(key.startswith("norm.") for key in state):
-        state |= {"norm.weight": torch.ones(config.widths[-1]), "norm.bias": torch.zeros(config.widths[-1])}
+        width = config.feature_channels[-1]
+        state |= {"norm.weight": torch.ones(width), "norm.bias": torch.zeros(width)}
         renamed.assumptions.append("a plain norm before pooling, since it has none (features() is not affected)")
 
 
@@ -175,9 +176,9 @@ def derived_buffers(config: SwinConfig, masks: bool) -> State:
         index = relative_bias(torch.arange((2 * size - 1) ** 2)[:, None], size)[0]
         shared = {"attn.relative_position_index": index}
         if config.version == 2:
-            side = torch.arange(1.0 - size, size) / max((config.pretrained_window or config.window)[stage] - 1, 1) * 8
-            side = side.sign() * (side.abs() + 1).log2() / 3
-            shared["attn.relative_coords_table"] = torch.cartesian_prod(side, side).view(1, len(side), len(side), 2)
+            shared["attn.relative_coords_table"] = log_offsets(
+                size, (config.pretrained_window or config.window)[stage]
+            )[None]
         shifted = dict(shared)
         if masks and min(rows, columns) > size:
             shifted["attn_mask"] = shift_mask(rows, columns, size, size // 2, size // 2, index.device)

@@ -1,9 +1,10 @@
-"""Anchors, suppression and pooling. Boxes are xyxy pixels in float32, whatever precision the layers run in.
+"""Anchors, NMS and pooling. Boxes are xyxy pixels in float32, whatever precision the layers run in.
 
 At inference a batch's boxes travel in one tensor, beside one that says which image each belongs to. No Python
 branches on a size or a count, so the same code exports.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torchvision.ops import batched_nms, nms, roi_align
 
 Target = dict[str, Tensor]
 
-_LEAST_VOTER = 0.05  # the score that a box needs to move others
+_MIN_VOTING_SCORE = 0.05  # that a box needs to take part in box voting
 
 
 class Detections(NamedTuple):
@@ -27,6 +28,11 @@ class Detections(NamedTuple):
 
     def take(self, rows: Tensor) -> "Detections":
         return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.images[rows])
+
+
+def level_of(stride: float, strides: Sequence[float]) -> int:
+    """The index of the stride that is nearest by ratio: a ViT with patches of 14 has 7 where others have 8."""
+    return min(range(len(strides)), key=lambda level: abs(math.log(strides[level] / stride)))
 
 
 def anchors_of(level: Tensor, stride: float, scale: float, ratios: Sequence[float] = (1,)) -> Tensor:
@@ -46,7 +52,7 @@ def per_anchor(output: Tensor, values: int) -> Tensor:
     return output.permute(0, 2, 3, 1).reshape(output.shape[0], -1, values).float()
 
 
-def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `count` highest in each row of (B, N), or all N: their values, rows and columns, each flat."""
     values, columns = scores.topk(torch.sym_min(count, scores.shape[1]))
     rows = torch.arange(scores.shape[0], device=scores.device)[:, None].expand_as(columns)
@@ -65,7 +71,7 @@ def have_area(boxes: Tensor) -> Tensor:
 def suppress(
     boxes: Tensor, scores: Tensor, groups: Tensor, images: Tensor, sizes: Tensor, iou: float, limit: int
 ) -> Tensor:
-    """Indices, best first, of up to `limit` clipped boxes an image that no better box of their group overlaps."""
+    """NMS within each image and group, of clipped boxes: the indices of up to `limit` for each image, best first."""
     if torch.compiler.is_exporting():  # batched_nms branches on the count; boxes set far apart need no branch
         offsets = torch.stack((groups, images, groups, images), 1) * (sizes.max() + 1)
         kept = _bounded(nms(boxes + offsets, scores, iou))
@@ -76,7 +82,7 @@ def suppress(
 
 
 def _bounded(rows: Tensor) -> Tensor:
-    """An export takes an unknown count to reach 2**63, and then cannot write down a multiple of it."""
+    """Export assumes that an unknown count can reach 2**63, and a multiple of that overflows int64."""
     torch._check(rows.shape[0] < 2**31)
     return rows
 
@@ -84,14 +90,14 @@ def _bounded(rows: Tensor) -> Tensor:
 def select(
     candidates: Detections, sizes: Tensor, min_score: float | Tensor, iou: float, vote_iou: float | None, limit: int
 ) -> Detections:
-    """Those that score enough and survive suppression. With `vote_iou`, their boxes are decided by vote."""
+    """The candidates that reach `min_score` and survive NMS. `vote_iou` refines their boxes by box voting."""
     boxes, scores, labels, images, _ = candidates
-    sound = have_area(boxes)
-    at = (sound & (scores >= min_score)).nonzero()[:, 0]
+    valid = have_area(boxes)
+    at = (valid & (scores >= min_score)).nonzero()[:, 0]
     kept = candidates.take(at[suppress(boxes[at], scores[at], labels[at], images[at], sizes, iou, limit)])
     if vote_iou is None:
         return kept
-    voters = sound & (scores >= _LEAST_VOTER)  # not `min_score`, which so never moves a box
+    voters = valid & (scores >= _MIN_VOTING_SCORE)  # not `min_score`, so that changing that never moves a box
     if torch.compiler.is_exporting():
         voted = _vote(kept, candidates.take(voters.nonzero()[:, 0]), vote_iou)
     else:  # an image at a time, so that memory does not grow with the square of the batch

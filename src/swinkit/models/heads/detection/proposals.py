@@ -10,39 +10,40 @@ from torchvision.models.detection._utils import BalancedPositiveNegativeSampler,
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import box_iou
 
-from swinkit.models.detection.boxes import Target, anchors_of, best, clip, have_area, per_anchor, suppress
-from swinkit.models.detection.config import DetectorConfig
+from swinkit.models.heads.detection.boxes import Target, anchors_of, clip, have_area, per_anchor, suppress, top_k
 
 _RATIOS = (0.5, 1, 2)
 _BACKGROUND_IOU = 0.3
 _NMS_IOU = 0.7
 
 
-class Scored(NamedTuple):
+class ScoredAnchors(NamedTuple):
     anchors: Tensor  # (A, 4)
     logits: Tensor  # (B, A)
     deltas: Tensor  # (B, A, 4)
 
 
 class ProposalNetwork(RPNHead):
-    def __init__(self, config: DetectorConfig, strides: Sequence[float]) -> None:
-        super().__init__(config.width, len(_RATIOS))
-        self.strides, self.anchor_scale = strides, config.anchor_scale
+    def __init__(self, width: int, strides: Sequence[float], anchor_scale: float, anchor_iou: float) -> None:
+        super().__init__(width, len(_RATIOS))
+        self.strides, self.anchor_scale = strides, anchor_scale
         self.coder = BoxCoder((1, 1, 1, 1))
-        self.matcher = Matcher(config.anchor_iou, min(config.anchor_iou, _BACKGROUND_IOU), True)
+        self.matcher = Matcher(anchor_iou, min(anchor_iou, _BACKGROUND_IOU), True)
         self.sampler = BalancedPositiveNegativeSampler(256, 0.5)
 
-    def forward(self, levels: list[Tensor]) -> list[Scored]:
+    def forward(self, levels: list[Tensor]) -> list[ScoredAnchors]:
         return [
-            Scored(anchors_of(x, stride, self.anchor_scale, _RATIOS), per_anchor(x, 1)[..., 0], per_anchor(deltas, 4))
+            ScoredAnchors(
+                anchors_of(x, stride, self.anchor_scale, _RATIOS), per_anchor(x, 1)[..., 0], per_anchor(deltas, 4)
+            )
             for stride, x, deltas in zip(self.strides, *super().forward(levels), strict=True)
         ]
 
-    def propose(self, scored: list[Scored], sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Up to `count` boxes an image, chosen from as many a level, and the image of each."""
+    def propose(self, scored: list[ScoredAnchors], sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Up to `count` boxes for each image, from the best `count` of each level; and each box's image."""
         parts = []
         for level, (anchors, logits, deltas) in enumerate(scored):
-            scores, images, at = best(logits.detach(), count)
+            scores, images, at = top_k(logits.detach(), count)
             boxes = self.coder.decode_single(deltas.detach()[images, at], anchors[at])
             parts.append((clip(boxes, sizes[images]), scores, torch.full_like(images, level), images))
         boxes, scores, groups, images = (torch.cat(column) for column in zip(*parts, strict=True))
@@ -56,7 +57,7 @@ class ProposalNetwork(RPNHead):
             return torch.full((len(anchors),), -1, device=anchors.device)
         return self.matcher(box_iou(boxes, anchors))
 
-    def losses(self, scored: list[Scored], targets: Sequence[Target]) -> dict[str, Tensor]:
+    def losses(self, scored: list[ScoredAnchors], targets: Sequence[Target]) -> dict[str, Tensor]:
         anchors = torch.cat([level.anchors for level in scored])
         logits = torch.cat([level.logits for level in scored], 1)
         deltas = torch.cat([level.deltas for level in scored], 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +10,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from swinkit.models import fusion
-from swinkit.models.backbones.base import Backbone
+from swinkit.models.backbones.base import Backbone, BackboneConfig
 from swinkit.models.fusion import Part
-from swinkit.models.network import DenseConfig, DenseNetwork
-from swinkit.models.pyramid import Pyramid
+from swinkit.models.heads.base import CountOrZero, DenseConfig, DenseNetwork
+from swinkit.models.heads.layers import group_norm, init_small_weights
 from swinkit.models.resampling import average_pool, convolve_upsampled, upsample
 from swinkit.models.validation import Rate, Width
 
@@ -22,24 +22,30 @@ MAX_POOLS = 32
 
 @dataclass(frozen=True, kw_only=True)
 class UperNetConfig(DenseConfig):
-    """The defaults are the Swin paper's."""
-
     task = "segment"
     kind = "upernet"
 
     width: Width = 512
     # The coarsest map is averaged into grids with these sides.
     pool_sizes: Annotated[tuple[Annotated[int, Field(ge=1, le=256)], ...], Field(max_length=MAX_POOLS)] = (1, 2, 3, 6)
-    auxiliary_width: Annotated[int, Field(ge=0, le=10**5)] = 256  # 0: no auxiliary head
+    auxiliary_width: CountOrZero = 256  # 0: no auxiliary head
     norm: Literal["batch", "group"] = "batch"
     dropout: Rate = 0.1  # of whole channels, before each classifier
+
+    @classmethod
+    def of_width(cls, backbone: BackboneConfig, num_classes: int, width: int) -> Self:
+        """The usual head of this width. A narrow one has no channels to spare for dropout."""
+        dropout = 0.1 if width >= 256 else 0.0
+        return cls(
+            backbone=backbone, num_classes=num_classes, width=width, auxiliary_width=min(width, 256), dropout=dropout
+        )
 
     def build(self, backbone: Backbone | None = None) -> "UperNet":
         return UperNet(self, backbone)
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """One value a channel, as one image pooled to 1 x 1 has, gives no statistics, so the running ones serve."""
+    """Uses its running statistics when a batch has only one value for each channel: one image, pooled to 1 x 1."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and input.numel() == self.num_features:
@@ -48,13 +54,12 @@ class BatchNorm(nn.BatchNorm2d):
 
 
 class ConvBlock(nn.Module):
-    """A convolution, a norm and a ReLU, over maps that are upsampled to the first one's size and joined."""
+    """A convolution, a norm and a ReLU, over maps that are upsampled to the first one's size and concatenated."""
 
     def __init__(self, channels: int, width: int, kernel: int, config: UperNetConfig) -> None:
         super().__init__()
         self.conv = nn.Conv2d(channels, width, kernel, padding=kernel // 2, bias=False)
-        groups = max(count for count in range(1, 33) if width % count == 0 and (count == 1 or width >= 4 * count))
-        self.norm = BatchNorm(width) if config.norm == "batch" else nn.GroupNorm(groups, width)
+        self.norm = BatchNorm(width) if config.norm == "batch" else group_norm(width)
 
     def forward(self, x: Tensor, *coarser: Tensor) -> Tensor:
         if not coarser:
@@ -116,15 +121,9 @@ class UperNet(DenseNetwork):
     config: UperNetConfig
 
     def __init__(self, config: UperNetConfig, backbone: Backbone | None = None) -> None:
-        super().__init__(config)
-        self.backbone = backbone or config.backbone.build()
-        self.pyramid = Pyramid(config.backbone)
+        super().__init__(config, backbone)
         self.head = Head(self.pyramid.channels, config)
         self.auxiliary_head = AuxiliaryHead(self.pyramid.channels, config) if config.auxiliary_width else None
-
-    def features(self, x: Tensor) -> list[Tensor]:
-        """The NCHW maps that the head reads, finest first."""
-        return self.pyramid(self.backbone.features(x), x.shape[2:])
 
     def forward(self, x: Tensor, coarse: bool = False) -> Tensor:
         """Logits (B, classes, H, W). `coarse` leaves them at the finest map's size, before their bilinear resizing."""
@@ -136,9 +135,11 @@ class UperNet(DenseNetwork):
         maps = self.features(x)
         return [head(maps) for head in (self.head, self.auxiliary_head) if head is not None]
 
+    def run_layers(self, maps: list[Tensor]) -> None:
+        self.head(maps)
+
 
 def _classifier(width: int, num_classes: int) -> nn.Conv2d:
     layer = nn.Conv2d(width, num_classes, 1)
-    nn.init.normal_(layer.weight, std=0.01)
-    nn.init.zeros_(layer.get_parameter("bias"))
+    init_small_weights(layer, 0.01)
     return layer

@@ -1,4 +1,4 @@
-"""The convolutions and norms that the neck and the heads are made of."""
+"""The convolutions and norms that necks and heads are made of."""
 
 import math
 
@@ -19,8 +19,8 @@ def convolutions(width: int, count: int, norm: bool) -> nn.Sequential:
     return blocks
 
 
-def start_quiet(layer: nn.Linear | nn.Conv2d, std: float, prior: float = 0.5) -> None:
-    """Make an output layer start near the logit of `prior`, which by default is 0."""
+def init_small_weights(layer: nn.Linear | nn.Conv2d, std: float, prior: float = 0.5) -> None:
+    """Initialise an output layer so that its sigmoid starts near `prior`. The default gives a bias of 0."""
     assert layer.bias is not None
     nn.init.normal_(layer.weight, std=std)
     nn.init.constant_(layer.bias, math.log(prior / (1 - prior)))

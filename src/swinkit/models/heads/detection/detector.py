@@ -1,26 +1,85 @@
 """A backbone, a feature pyramid and a head that finds objects."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from pydantic import Field
+from torch import Tensor, nn
 
 from swinkit.models.backbones.base import Backbone
-from swinkit.models.detection.atss import ATSSHead
-from swinkit.models.detection.boxes import Detections, Target, have_area
-from swinkit.models.detection.config import DetectorConfig
-from swinkit.models.detection.masks import paste_masks
-from swinkit.models.detection.neck import FPNBackbone, Neck
-from swinkit.models.detection.rcnn import RCNNHead
-from swinkit.models.network import DenseNetwork
-from swinkit.models.pyramid import Pyramid
+from swinkit.models.heads.base import Count, DenseConfig, DenseNetwork
+from swinkit.models.heads.detection.boxes import Detections, Target, have_area
+from swinkit.models.heads.detection.masks import paste_masks
+from swinkit.models.heads.detection.neck import FPNBackbone, Neck
 from swinkit.models.validation import require
 
 Images = Tensor | Sequence[Tensor]
 Sizes = Tensor | Sequence[Sequence[int]] | None
 
+Iou = Annotated[float, Field(gt=0, lt=1)]
+AnchorScale = Annotated[float, Field(ge=1, le=100_000)]
+
 MIN_SCORE = 0.05
+
+
+class DetectionHead(nn.Module, ABC):
+    """Reads the neck's maps, `levels`. `sizes` is each image's height and width before padding, (B, 2)."""
+
+    @abstractmethod
+    def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float | Tensor, limit: int) -> Detections:
+        """Up to `limit` detections for each image. To export, it may not branch on a size or a count."""
+
+    @abstractmethod
+    def losses(self, levels: list[Tensor], sizes: Tensor, targets: Sequence[Target]) -> dict[str, Tensor]:
+        """Weighted terms to sum. Every weight must get a gradient, even from a batch with no objects."""
+
+    @abstractmethod
+    def run_layers(self, levels: list[Tensor]) -> None:
+        """See `DenseNetwork.run_layers`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectorConfig(DenseConfig, ABC):
+    """The fields that every detector has."""
+
+    task = "detect"
+    kind = "detector"
+    finds_masks: ClassVar[bool] = False
+    learns_extra_levels: ClassVar[bool] = False  # levels beyond the backbone's are convolved, instead of subsampled
+
+    head: str  # its name in `HEADS`
+    masks: bool = False
+    width: Annotated[int, Field(ge=2, le=16_384)] = 256  # of the neck and of every convolution after it
+    norm: bool = False  # in the neck, mask heads and fully connected layers; box convolutions always have one
+    min_stride: Count = 4  # the finest level that finds boxes
+    max_stride: Count = 64  # levels are added to the backbone's until one is this coarse
+    max_detections: Count = 100  # for each image, unless a call asks for another number
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.backbone == self.backbone.headless(), "a detector's Swin needs output_norms on every stage")
+        require(self.finds_masks or not self.masks, f"the {self.head} head finds no masks; rcnn and cascade do")
+        require(self.min_stride <= self.max_stride <= 1024, "max_stride must be from min_stride to 1024")
+
+    def build(self, backbone: Backbone | None = None) -> "Detector":
+        return Detector(self, backbone)
+
+    @abstractmethod
+    def build_head(self, strides: Sequence[float]) -> DetectionHead:
+        """The head, for levels with these strides."""
+
+    @property
+    def finest_stride(self) -> int:
+        """Of any level that the head reads."""
+        return self.min_stride
+
+    def with_room_for(self, objects: int) -> Self:
+        """With its limits raised, if they are too low for an image with so many objects."""
+        return replace(self, max_detections=max(self.max_detections, 2 * objects))
 
 
 class Detector(DenseNetwork):
@@ -33,20 +92,20 @@ class Detector(DenseNetwork):
     config: DetectorConfig
 
     def __init__(self, config: DetectorConfig, backbone: Backbone | None = None) -> None:
-        super().__init__(config)
-        self.backbone = backbone or config.backbone.build()
-        self.pyramid = Pyramid(config.backbone)
-        self.neck = Neck(self.pyramid, config)
-        self.head = (ATSSHead if config.head == "atss" else RCNNHead)(config, self.neck.strides)
+        super().__init__(config, backbone)
+        self.neck = Neck(
+            self.pyramid,
+            config.width,
+            config.norm,
+            (config.finest_stride, config.max_stride),
+            config.learns_extra_levels,
+        )
+        self.head = config.build_head(self.neck.strides)
         self.flat_outputs = ("boxes", "scores", "labels", "images", *(("masks",) if config.masks else ()))
         # Layers that feed only unused pyramid levels get no gradient, so DistributedDataParallel needs them frozen.
         norms = [self.backbone.get_submodule(name) for name in self.backbone.feature_only_layers()]
         for layer in (self.pyramid.upsamplers() or norms)[: self.neck.skipped]:
             layer.requires_grad_(False)
-
-    def features(self, x: Tensor) -> list[Tensor]:
-        """The NCHW maps that the neck is given, finest first."""
-        return self.pyramid(self.backbone.features(x), x.shape[2:])
 
     def fpn_backbone(self) -> FPNBackbone:
         """This model's backbone and feature pyramid, not a copy, in the form that torchvision's detectors take."""
@@ -64,7 +123,7 @@ class Detector(DenseNetwork):
         """For each image, best first: `boxes`, `scores`, `labels` and, from a model that has them, `masks`.
 
         Masks are bool (N, height, width) or, without `paste`, probabilities (N, 28, 28) over each box.
-        An image whose features are not finite gives a detection that scores NaN, so as not to pass for empty.
+        An image whose features are not finite gives a detection that scores NaN, so that it does not look empty.
         """
         x, sizes = _batch(x, sizes)
         found = self._detect(x, sizes, min_score, max_detections)
@@ -81,35 +140,42 @@ class Detector(DenseNetwork):
         self, x: Tensor, *, min_score: float | Tensor = MIN_SCORE, max_detections: int | None = None
     ) -> tuple[Tensor, ...]:
         """A whole batch's detections as the tensors that `flat_outputs` names, masks unpasted. This is what exports."""
-        found = self._detect(x, _whole(x), min_score, max_detections)
+        found = self._detect(x, _full_sizes(x), min_score, max_detections)
         return tuple(getattr(found, name) for name in self.flat_outputs)
 
     def losses(self, x: Images, sizes: Sizes, targets: Sequence[Target]) -> dict[str, Tensor]:
         """Terms to sum. A target has `boxes` and `labels`, and may have `masks` (N, H, W), blank where unknown."""
         x, sizes = _batch(x, sizes)
         require(len(targets) == len(x), f"{len(x)} images need as many targets, not {len(targets)}")
-        targets = [_checked(*pair, self.config.num_classes) for pair in zip(targets, sizes.tolist(), strict=True)]
+        targets = [
+            _checked_target(*pair, self.config.num_classes) for pair in zip(targets, sizes.tolist(), strict=True)
+        ]
         return self.head.losses(self.neck(self.features(x)), sizes, targets)
+
+    def run_layers(self, maps: list[Tensor]) -> None:
+        self.head.run_layers(self.neck(maps))
 
     def _detect(self, x: Tensor, sizes: Tensor, min_score: float | Tensor, max_detections: int | None) -> Detections:
         limit = self.config.max_detections if max_detections is None else max_detections
-        if not isinstance(min_score, Tensor):  # an export holds it as one
+        if not isinstance(min_score, Tensor):  # during export it is a graph input
             require(0 <= min_score <= 1, f"min_score must be from 0 to 1, not {min_score}")
         require(limit >= 1, f"max_detections must be at least 1, not {limit}")
         levels = self.neck(self.features(x))
-        return _with_failures(self.head(levels, sizes, min_score, limit), levels[0])
+        return _mark_overflows(self.head(levels, sizes, min_score, limit), levels[0])
 
 
-def _with_failures(found: Detections, finest: Tensor) -> Detections:
-    """The finest level is made from all the others, so it shows any overflow."""
+def _mark_overflows(found: Detections, finest: Tensor) -> Detections:
+    """Add a NaN detection for each image whose finest level, which is made from all the others, is not finite."""
     failed = (~finest.mean((1, 2, 3), dtype=torch.float32).isfinite()).nonzero()[:, 0]
 
-    def longer(rows: Tensor, value: float = 0) -> Tensor:
+    def extended(rows: Tensor, value: float = 0) -> Tensor:
         return torch.cat((rows, rows.new_full((failed.shape[0], *rows.shape[1:]), value)))
 
     boxes, scores, labels, images, masks = found
-    masks = None if masks is None else longer(masks)
-    return Detections(longer(boxes), longer(scores, torch.nan), longer(labels), torch.cat((images, failed)), masks)
+    masks = None if masks is None else extended(masks)
+    return Detections(
+        extended(boxes), extended(scores, torch.nan), extended(labels), torch.cat((images, failed)), masks
+    )
 
 
 def _batch(x: Images, sizes: Sizes) -> tuple[Tensor, Tensor]:
@@ -121,18 +187,18 @@ def _batch(x: Images, sizes: Sizes) -> tuple[Tensor, Tensor]:
         sizes = shapes if sizes is None else sizes
     require(x.ndim == 4, f"a batch must be NCHW, not of shape {tuple(x.shape)}")
     if sizes is None:
-        return x, _whole(x)
+        return x, _full_sizes(x)
     sizes = torch.as_tensor(sizes, dtype=torch.float32, device=x.device)
     require(sizes.shape == (len(x), 2), f"sizes needs a height and a width for each of {len(x)} images")
     return x, sizes
 
 
-def _whole(x: Tensor) -> Tensor:
+def _full_sizes(x: Tensor) -> Tensor:
     """The sizes (B, 2) of images that fill their batch."""
     return torch.stack([x.new_full(x.shape[:1], side, dtype=torch.float32) for side in x.shape[2:]], 1)
 
 
-def _checked(target: Target, size: list[float], num_classes: int) -> Target:
+def _checked_target(target: Target, size: list[float], num_classes: int) -> Target:
     """Boxes without area would make the losses NaN, and a label of `num_classes` would train as background."""
     boxes, labels = target["boxes"].as_subclass(Tensor).float().reshape(-1, 4), target["labels"].long()
     checked = {"boxes": boxes, "labels": labels}

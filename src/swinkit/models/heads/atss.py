@@ -1,6 +1,8 @@
-"""ATSS (Zhang et al. 2020): one anchor a cell, and an IoU threshold that each object sets for itself."""
+"""ATSS (Zhang et al. 2020): a one-stage detector with one anchor a cell, and an IoU threshold for each object."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -8,26 +10,50 @@ from torch import Tensor, nn
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.ops import box_iou, generalized_box_iou_loss, sigmoid_focal_loss
 
-from swinkit.models.detection.boxes import (
+from swinkit.models.heads.base import Count, Layers
+from swinkit.models.heads.detection.boxes import (
     Detections,
     Target,
     anchors_of,
-    best,
     clip,
     paired_iou,
     per_anchor,
     select,
+    top_k,
 )
-from swinkit.models.detection.config import DetectorConfig
-from swinkit.models.detection.layers import convolutions, start_quiet
+from swinkit.models.heads.detection.detector import AnchorScale, DetectionHead, DetectorConfig, Iou
+from swinkit.models.heads.layers import convolutions, init_small_weights
 
 _NEAREST = 9  # anchors of each level that an object considers
-_CANDIDATES = 3000  # boxes of an image that go into suppression, or ten for each that may come out
+_CANDIDATES = 3000  # the boxes of an image that go into NMS, or ten times the limit if that is more
 _NMS_IOU = 0.6
 
 
-class ATSSHead(nn.Module):
-    def __init__(self, config: DetectorConfig, strides: Sequence[float]) -> None:
+@dataclass(frozen=True, kw_only=True)
+class ATSSConfig(DetectorConfig):
+    learns_extra_levels = True
+
+    head: Literal["atss"] = "atss"
+    min_stride: Count = 8
+    max_stride: Count = 128
+    anchor_scale: AnchorScale = 8.0  # an anchor's side, in strides
+    box_convs: Layers = 4  # in each of the two towers
+    iou_scores: bool = False  # weight a score by its box's predicted IoU, instead of by its centredness
+    vote_iou: Iou | None = None  # box voting: a detection's box is the mean of its class's that overlap it this much
+
+    @classmethod
+    def defaults(cls, head: str, light: bool) -> dict[str, Any]:
+        return _LIGHT if light else {}
+
+    def build_head(self, strides: Sequence[float]) -> "ATSSHead":
+        return ATSSHead(self, strides)
+
+
+_LIGHT = {"width": 96, "norm": True, "max_stride": 64, "box_convs": 3, "iou_scores": True, "vote_iou": 0.6}
+
+
+class ATSSHead(DetectionHead):
+    def __init__(self, config: ATSSConfig, strides: Sequence[float]) -> None:
         super().__init__()
         self.config, self.strides = config, strides
         self.coder = BoxCoder((10, 10, 5, 5))
@@ -37,17 +63,17 @@ class ATSSHead(nn.Module):
         self.boxes = nn.Conv2d(config.width, 4, 3, padding=1)
         self.quality = nn.Conv2d(config.width, 1, 3, padding=1)  # a box's IoU, or its anchor's centredness
         self.scales = nn.Parameter(torch.ones(len(strides)))  # of each level's deltas
-        start_quiet(self.classes, 0.01, prior=0.01)
-        start_quiet(self.boxes, 0.01)
-        start_quiet(self.quality, 0.01)
+        init_small_weights(self.classes, 0.01, prior=0.01)
+        init_small_weights(self.boxes, 0.01)
+        init_small_weights(self.quality, 0.01)
 
     def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float | Tensor, limit: int) -> Detections:
         anchors, logits, deltas, quality = self._outputs(levels)
-        every, classes = torch.cat(anchors), self.config.num_classes
+        all_anchors, classes = torch.cat(anchors), self.config.num_classes
         scores = (logits.sigmoid() * quality.sigmoid()[..., None]).sqrt()
-        scores, images, at = best(scores.flatten(1), max(_CANDIDATES, 10 * limit))
+        scores, images, at = top_k(scores.flatten(1), max(_CANDIDATES, 10 * limit))
         labels, at = at % classes, at // classes
-        boxes = clip(self.coder.decode_single(deltas[images, at], every[at]), sizes[images])
+        boxes = clip(self.coder.decode_single(deltas[images, at], all_anchors[at]), sizes[images])
         return select(
             Detections(boxes, scores, labels, images), sizes, min_score, _NMS_IOU, self.config.vote_iou, limit
         )
@@ -56,21 +82,24 @@ class ATSSHead(nn.Module):
         anchors, logits, deltas, quality = self._outputs(levels)
         matches = torch.stack([assign(anchors, target["boxes"]) for target in targets])
         images, at = (matches >= 0).nonzero().unbind(1)
-        wanted, labels = (
+        true_boxes, labels = (
             torch.cat([target[key][own[own >= 0]] for target, own in zip(targets, matches, strict=True)])
             for key in ("boxes", "labels")
         )
-        present = torch.zeros_like(logits)
-        present[images, at, labels] = 1
+        one_hot = torch.zeros_like(logits)
+        one_hot[images, at, labels] = 1
         chosen, total = torch.cat(anchors)[at], max(len(at), 1)
         boxes = self.coder.decode_single(deltas[images, at], chosen)
-        weights = centredness(chosen, wanted)
-        reached = paired_iou(boxes.detach(), wanted) if self.config.iou_scores else weights
+        weights = centredness(chosen, true_boxes)
+        true_quality = paired_iou(boxes.detach(), true_boxes) if self.config.iou_scores else weights
         return {
-            "class": sigmoid_focal_loss(logits, present, reduction="sum") / total,
-            "box": 2 * (generalized_box_iou_loss(boxes, wanted) * weights).sum() / weights.sum().clamp(min=1e-6),
-            "quality": F.binary_cross_entropy_with_logits(quality[images, at], reached, reduction="sum") / total,
+            "class": sigmoid_focal_loss(logits, one_hot, reduction="sum") / total,
+            "box": 2 * (generalized_box_iou_loss(boxes, true_boxes) * weights).sum() / weights.sum().clamp(min=1e-6),
+            "quality": F.binary_cross_entropy_with_logits(quality[images, at], true_quality, reduction="sum") / total,
         }
+
+    def run_layers(self, levels: list[Tensor]) -> None:
+        self._outputs(levels)
 
     def _outputs(self, levels: list[Tensor]) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
         """Each level's anchors; then class logits (B, A, classes), deltas (B, A, 4) and quality logits (B, A)."""
@@ -113,7 +142,7 @@ def assign(levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
 
 
 def centredness(anchors: Tensor, boxes: Tensor) -> Tensor:
-    """1 for an anchor at its box's centre, falling towards 0 at the edge. It stops short, so that each one counts."""
+    """1 for an anchor at its box's centre, falling towards the edge. It never reaches 0, so every anchor counts."""
     before, after = _centres(anchors) - boxes[:, :2], boxes[:, 2:] - _centres(anchors)
     return (torch.minimum(before, after) / torch.maximum(before, after)).clamp(min=0.05).prod(1).sqrt()
 

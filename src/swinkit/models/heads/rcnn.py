@@ -1,26 +1,111 @@
 """Faster R-CNN (Ren et al. 2015) and Cascade R-CNN (Cai and Vasconcelos 2018): one head, of one stage or three."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 from torchvision.models.detection._utils import BalancedPositiveNegativeSampler, BoxCoder
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
-from swinkit.models.detection.boxes import Detections, Target, clip, have_area, paired_iou, pool, select
-from swinkit.models.detection.config import DetectorConfig
-from swinkit.models.detection.layers import convolutions, start_quiet
-from swinkit.models.detection.levels import BOX_SIDE, MASK_SIDE, level_of
-from swinkit.models.detection.masks import MaskHead, crop_masks
-from swinkit.models.detection.proposals import ProposalNetwork
+from swinkit.models.heads.base import Count, CountOrZero, Layers
+from swinkit.models.heads.detection.boxes import Detections, Target, clip, have_area, level_of, paired_iou, pool, select
+from swinkit.models.heads.detection.detector import AnchorScale, DetectionHead, DetectorConfig, Iou
+from swinkit.models.heads.detection.masks import MASK_SIDE, MaskHead, crop_masks
+from swinkit.models.heads.detection.proposals import ProposalNetwork
+from swinkit.models.heads.layers import convolutions, init_small_weights
+from swinkit.models.validation import require
+
+BOX_SIDE = 7  # of the grid that a region is pooled to for its box
 
 # For each stage: the IoU that makes a region an object, the scale of its deltas, and the weight of its losses.
 _STAGES = ((0.5, 10, 1.0), (0.6, 20, 0.5), (0.7, 30, 0.25))
 _COARSEST_POOLED = 32
 _NMS_IOU = 0.5
 _JITTER = 0.2  # the largest standard deviation of a jittered box's edges, as a fraction of its side
+
+
+@dataclass(frozen=True, kw_only=True)
+class RCNNConfig(DetectorConfig):
+    finds_masks = True
+
+    head: Literal["rcnn", "cascade"] = "rcnn"
+    anchor_scale: AnchorScale = 8.0  # an anchor's side, in strides
+    anchor_iou: Iou = 0.7  # an anchor that overlaps an object this much learns to propose it
+    proposals: Count = 1000  # for each image
+    jittered_boxes: CountOrZero = 0  # noisy copies of an image's true boxes, added to its proposals in training
+    box_samples: Count = 512  # the regions of an image that each stage trains on
+    positive_fraction: float = 0.25  # the largest share of those that are objects
+    box_convs: Layers = 0  # in each box head
+    box_fcs: Annotated[Layers, Field(ge=1)] = 2  # its fully connected layers
+    fc_width: Count = 1024
+    class_boxes: bool = True  # each class has its own box regression
+    box_loss: Literal["l1", "giou"] = "l1"
+    iou_scores: bool = False  # weight a score by its box's predicted IoU
+    vote_iou: Iou | None = None  # box voting: a detection's box is the mean of its class's that overlap it this much
+    mask_stride: Count = 4  # the finest level that masks are pooled from
+    mask_cells: Count = 14  # a mask is pooled from the coarsest level where its box is this many cells across
+    mask_convs: Layers = 4
+    mask_heads: Count = 1  # this many of the last stages train one, and their masks are averaged
+    mask_samples: Count = 128  # the most regions of an image that a mask head trains on
+    refined_masks: bool = False  # masks train on refined boxes, which are what they get at inference
+    mask_weight: Annotated[float, Field(gt=0, le=100_000)] = 1.0  # of the mask loss
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            1 <= self.positive_fraction * self.box_samples < self.box_samples,
+            f"positive_fraction must leave box_samples an object and a background, not be {self.positive_fraction}",
+        )
+        require(self.mask_heads <= self.stages, f"mask_heads must be at most {self.stages}, one a stage")
+
+    @classmethod
+    def defaults(cls, head: str, light: bool) -> dict[str, Any]:
+        if light:
+            return _LIGHT | {"head": head, "box_convs": 1 if head == "cascade" else 2}
+        return _CASCADE if head == "cascade" else {}
+
+    def build_head(self, strides: Sequence[float]) -> "RCNNHead":
+        return RCNNHead(self, strides)
+
+    @property
+    def stages(self) -> int:
+        return 3 if self.head == "cascade" else 1
+
+    @property
+    def finest_stride(self) -> int:
+        return min(self.min_stride, self.mask_stride) if self.masks else self.min_stride
+
+    def with_room_for(self, objects: int) -> Self:
+        proposals, samples = max(self.proposals, 4 * objects), max(self.box_samples, min(4 * objects, 512))
+        return replace(super().with_room_for(objects), proposals=proposals, box_samples=samples)
+
+
+_CASCADE = {"head": "cascade", "box_convs": 4, "box_fcs": 1, "box_loss": "giou", "mask_heads": 3}
+_LIGHT = {
+    "width": 96,
+    "norm": True,
+    "min_stride": 8,
+    "anchor_scale": 4.0,
+    "anchor_iou": 0.5,
+    "proposals": 200,
+    "jittered_boxes": 24,
+    "box_samples": 64,
+    "positive_fraction": 0.5,
+    "box_fcs": 1,
+    "fc_width": 256,
+    "class_boxes": False,
+    "box_loss": "giou",
+    "iou_scores": True,
+    "vote_iou": 0.6,
+    "mask_cells": 28,
+    "mask_samples": 12,
+    "refined_masks": True,
+    "mask_weight": 2.0,
+}
 
 
 class Regions(NamedTuple):
@@ -30,13 +115,13 @@ class Regions(NamedTuple):
     images: Tensor
     objects: Tensor  # each one's index among its image's objects, or -1 for background
     labels: Tensor  # num_classes for background
-    wanted: Tensor  # its object's box, or its own for background
+    true_boxes: Tensor  # its object's box, or its own for background
 
 
 class BoxStage(nn.Module):
     """Classifies regions and moves them towards their objects. The background is the last class."""
 
-    def __init__(self, config: DetectorConfig, index: int) -> None:
+    def __init__(self, config: RCNNConfig, index: int) -> None:
         super().__init__()
         self.config = config
         self.min_iou, scale, self.loss_weight = _STAGES[index]
@@ -51,12 +136,12 @@ class BoxStage(nn.Module):
             self.fcs.append(nn.Sequential(linear, norm, nn.ReLU()))
         self.classes = nn.Linear(config.fc_width, config.num_classes + 1)
         self.boxes = nn.Linear(config.fc_width, 4 * config.num_classes if config.class_boxes else 4)
-        start_quiet(self.classes, 0.01)
-        start_quiet(self.boxes, 0.001)
+        init_small_weights(self.classes, 0.01)
+        init_small_weights(self.boxes, 0.001)
         self.iou = None
         if config.iou_scores and index == config.stages - 1:
             self.iou = nn.Linear(config.fc_width, 1)
-            start_quiet(self.iou, 0.01)
+            init_small_weights(self.iou, 0.01)
 
     def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Class logits (N, classes + 1), deltas (N, classes, 4), and the logit (N,) of the refined box's IoU."""
@@ -85,42 +170,45 @@ class BoxStage(nn.Module):
             (positive,), (negative,) = self.sampler([objects + 1])
             at = (positive | negative).nonzero()[:, 0]
             boxes, objects = boxes[at], objects[at]
-            labels, wanted, found = torch.full_like(at, self.config.num_classes), boxes.clone(), objects >= 0
-            labels[found], wanted[found] = target["labels"][objects[found]], target["boxes"][objects[found]]
-            parts.append((boxes, torch.full_like(at, image), objects, labels, wanted, at < len(own)))
+            labels, true_boxes, found = torch.full_like(at, self.config.num_classes), boxes.clone(), objects >= 0
+            labels[found], true_boxes[found] = target["labels"][objects[found]], target["boxes"][objects[found]]
+            parts.append((boxes, torch.full_like(at, image), objects, labels, true_boxes, at < len(own)))
         *columns, proposed = (torch.cat(column) for column in zip(*parts, strict=True))
         return Regions(*columns), proposed
 
     def losses(self, regions: Regions, logits: Tensor, deltas: Tensor, iou: Tensor | None) -> dict[str, Tensor]:
         at, total = (regions.objects >= 0).nonzero()[:, 0], max(len(logits), 1)
-        boxes, wanted, deltas = regions.boxes[at], regions.wanted[at], deltas[at, regions.labels[at]]
+        boxes, true_boxes, deltas = regions.boxes[at], regions.true_boxes[at], deltas[at, regions.labels[at]]
         refined = self.coder.decode_single(deltas, boxes)
         if self.config.box_loss == "giou":
-            error = 10 * generalized_box_iou_loss(refined, wanted, "sum")
+            error = 10 * generalized_box_iou_loss(refined, true_boxes, "sum")
         else:
-            error = (deltas - self.coder.encode_single(wanted, boxes)).abs().sum()
+            error = (deltas - self.coder.encode_single(true_boxes, boxes)).abs().sum()
         # The published weights are for a quarter of the regions being objects.
         losses = {
             "class": F.cross_entropy(logits, regions.labels, reduction="sum") / total,
             "box": error / total * 0.25 / self.config.positive_fraction,
         }
         if iou is not None:
-            reached = paired_iou(refined.detach(), wanted)
-            losses["iou"] = F.binary_cross_entropy_with_logits(iou[at], reached, reduction="sum") / max(len(at), 1)
+            true_iou = paired_iou(refined.detach(), true_boxes)
+            losses["iou"] = F.binary_cross_entropy_with_logits(iou[at], true_iou, reduction="sum") / max(len(at), 1)
         return losses
 
 
-class RCNNHead(nn.Module):
-    def __init__(self, config: DetectorConfig, strides: Sequence[float]) -> None:
+class RCNNHead(DetectionHead):
+    def __init__(self, config: RCNNConfig, strides: Sequence[float]) -> None:
         super().__init__()
         self.config, self.strides = config, strides
         first, last = level_of(config.min_stride, strides), level_of(_COARSEST_POOLED, strides)
         first_mask = level_of(config.mask_stride, strides)
         self.box_levels = slice(first, max(first, last) + 1)
         self.mask_levels = slice(first_mask, max(first_mask, last) + 1)
-        self.rpn = ProposalNetwork(config, strides[first:])
+        self.rpn = ProposalNetwork(config.width, strides[first:], config.anchor_scale, config.anchor_iou)
         self.stages = nn.ModuleList(BoxStage(config, index) for index in range(config.stages))
-        self.mask_heads = nn.ModuleList(MaskHead(config) for _ in range(config.mask_heads if config.masks else 0))
+        self.mask_heads = nn.ModuleList(
+            MaskHead(config.width, config.mask_convs, config.norm, config.num_classes)
+            for _ in range(config.mask_heads if config.masks else 0)
+        )
 
     def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float | Tensor, limit: int) -> Detections:
         scored = self.rpn(levels[self.box_levels.start :])
@@ -134,7 +222,7 @@ class RCNNHead(nn.Module):
 
     def classify(self, levels: list[Tensor], boxes: Tensor, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         """For each proposal and class, the last stage's box (N, classes, 4) and all stages' score (N, classes)."""
-        boxes, images, votes = _with_spare(boxes), _with_spare(images), []
+        boxes, images, votes = _with_dummy_row(boxes), _with_dummy_row(images), []
         for stage in self._stages():
             logits, deltas, iou = stage(self._pool_boxes(levels, boxes, images))
             votes.append(logits)
@@ -161,8 +249,8 @@ class RCNNHead(nn.Module):
             own = stage.losses(regions, logits, deltas, iou)
             boxes = stage.refine(regions.boxes, logits, deltas.detach(), sizes[regions.images])
             if mask_head is not None:
-                outlined = regions._replace(boxes=boxes) if self.config.refined_masks else regions
-                own["mask"] = self.config.mask_weight * self._mask_loss(mask_head, levels, outlined, targets)
+                mask_regions = regions._replace(boxes=boxes) if self.config.refined_masks else regions
+                own["mask"] = self.config.mask_weight * self._mask_loss(mask_head, levels, mask_regions, targets)
             for name, loss in own.items():  # a mask head or an IoU that no other stage has counts in full
                 shared = name in ("class", "box") or (name == "mask" and len(self.mask_heads) > 1)
                 losses[name] = losses.get(name, 0) + loss * (stage.loss_weight if shared else 1)
@@ -170,24 +258,40 @@ class RCNNHead(nn.Module):
             proposals = [boxes[proposed & (regions.images == image)] for image in range(len(targets))]
         return losses
 
+    def run_layers(self, levels: list[Tensor]) -> None:
+        """As if all proposals were scored, and the image gave the most masks that it can."""
+        config, like = self.config, levels[0]
+        self.rpn(levels[self.box_levels.start :])
+        for stage in self.stages:
+            stage(like.new_empty(max(config.proposals, 2 * config.max_detections), config.width, BOX_SIDE, BOX_SIDE))
+        for head in self.mask_heads:
+            pooled = like.new_empty(config.max_detections, config.width, MASK_SIDE // 2, MASK_SIDE // 2)
+            head(pooled, like.new_empty(config.max_detections, dtype=torch.long))
+
     def _masks(self, levels: list[Tensor], found: Detections) -> Tensor:
-        boxes, images, labels = _with_spare(found.boxes), _with_spare(found.images), _with_spare(found.labels)
+        boxes, images, labels = (
+            _with_dummy_row(found.boxes),
+            _with_dummy_row(found.images),
+            _with_dummy_row(found.labels),
+        )
         pooled = self._pool_masks(levels, boxes, images)
         return torch.stack([head(pooled, labels).sigmoid() for head in self.mask_heads]).mean(0)[:-1]
 
     def _mask_loss(self, head: nn.Module, levels: list[Tensor], regions: Regions, targets: Sequence[Target]) -> Tensor:
-        chosen, wanted = [regions.images[:0]], [regions.boxes.new_zeros(0, MASK_SIDE, MASK_SIDE)]
+        chosen, true_masks = [regions.images[:0]], [regions.boxes.new_zeros(0, MASK_SIDE, MASK_SIDE)]
         for image, target in enumerate(targets):
             if "masks" in target:
                 at = ((regions.images == image) & (regions.objects >= 0) & have_area(regions.boxes)).nonzero()[:, 0]
                 at = at[target["masks"].flatten(1).any(1).bool()[regions.objects[at]]]  # a blank mask is no mask
                 at = at[torch.randperm(len(at), device=at.device)[: self.config.mask_samples]]
                 chosen.append(at)
-                wanted.append(crop_masks(target["masks"], regions.objects[at], regions.boxes[at]))
+                true_masks.append(crop_masks(target["masks"], regions.objects[at], regions.boxes[at]))
         at = torch.cat(chosen)
         pooled = self._pool_masks(levels, regions.boxes[at], regions.images[at])
         logits = head(pooled, regions.labels[at])  # even with no regions, so that every weight has a gradient
-        return F.binary_cross_entropy_with_logits(logits, torch.cat(wanted), reduction="sum") / max(logits.numel(), 1)
+        return F.binary_cross_entropy_with_logits(logits, torch.cat(true_masks), reduction="sum") / max(
+            logits.numel(), 1
+        )
 
     def _pool_boxes(self, levels: list[Tensor], boxes: Tensor, images: Tensor) -> Tensor:
         return pool(levels[self.box_levels], self.strides[self.box_levels], boxes, images, BOX_SIDE, 2 * BOX_SIDE)
@@ -210,6 +314,6 @@ def jitter(boxes: Tensor, count: int, size: Tensor) -> Tensor:
     return boxes[have_area(boxes)]
 
 
-def _with_spare(rows: Tensor) -> Tensor:
-    """With a row of zeros added, to be dropped later: ONNX runtimes fail on layers that are given no rows."""
+def _with_dummy_row(rows: Tensor) -> Tensor:
+    """Add a row of zeros, to be dropped later: ONNX runtimes fail on layers that are given no rows."""
     return torch.cat((rows, rows.new_zeros(1, *rows.shape[1:])))

@@ -1,32 +1,33 @@
 """The feature pyramid (Lin et al. 2017) between a backbone and a head."""
 
+import math
 from collections import OrderedDict
 
 from torch import Tensor, nn
 from torchvision.ops import FeaturePyramidNetwork
 
 from swinkit.models.backbones.base import Backbone
-from swinkit.models.detection.config import DetectorConfig
-from swinkit.models.detection.layers import group_norm
-from swinkit.models.detection.levels import neck_levels
-from swinkit.models.pyramid import Pyramid
+from swinkit.models.heads.detection.boxes import level_of
+from swinkit.models.heads.layers import group_norm
+from swinkit.models.heads.pyramid import Pyramid
 
 
 class Neck(nn.Module):
-    """Takes a pyramid's maps and gives one of `config.width` channels for each of `strides`."""
+    """Takes a pyramid's maps and gives one of `width` channels for each of `strides`, which cover `stride_range`."""
 
-    def __init__(self, pyramid: Pyramid, config: DetectorConfig) -> None:
+    def __init__(
+        self, pyramid: Pyramid, width: int, norm: bool, stride_range: tuple[int, int], learn_extra: bool
+    ) -> None:
         super().__init__()
-        self.skipped, self.strides = neck_levels(config, pyramid.strides)
-        self.out_channels = width = config.width
-        self.fpn = FeaturePyramidNetwork(
-            list(pyramid.channels[self.skipped :]), width, norm_layer=group_norm if config.norm else None
-        )
-        self.extra_levels = nn.ModuleList(
-            nn.Conv2d(width, width, 3, 2, 1) if config.head == "atss" else nn.MaxPool2d(1, 2)
-            for stride in self.strides
-            if stride > pyramid.strides[-1]
-        )
+        finest, coarsest = stride_range
+        self.skipped = level_of(finest, pyramid.strides)  # how many of the pyramid's finest maps go unused
+        self.out_channels, self.strides = width, pyramid.strides[self.skipped :]
+        channels = list(pyramid.channels[self.skipped :])
+        self.fpn = FeaturePyramidNetwork(channels, width, norm_layer=group_norm if norm else None)
+        self.extra_levels = nn.ModuleList()
+        while self.strides[-1] * math.sqrt(2) < coarsest:  # until one is the nearest by ratio
+            self.strides += (2 * self.strides[-1],)
+            self.extra_levels.append(nn.Conv2d(width, width, 3, 2, 1) if learn_extra else nn.MaxPool2d(1, 2))
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         levels = list(self.fpn({str(index): x for index, x in enumerate(maps[self.skipped :])}).values())

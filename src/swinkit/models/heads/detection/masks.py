@@ -1,4 +1,4 @@
-"""Instance masks (He et al. 2017): the head, its targets, and the way back from a box's grid to the image."""
+"""Instance masks (He et al. 2017): the head, its targets, and pasting its output into the image."""
 
 import math
 
@@ -7,23 +7,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
-from swinkit.models.detection.config import DetectorConfig
-from swinkit.models.detection.layers import convolutions, start_quiet
-from swinkit.models.detection.levels import MASK_SIDE
+from swinkit.models.heads.layers import convolutions, init_small_weights
+
+MASK_SIDE = 28  # of a predicted mask, in cells. Its features are pooled at half of that
 
 
 class MaskHead(nn.Module):
-    def __init__(self, config: DetectorConfig) -> None:
+    def __init__(self, width: int, convs: int, norm: bool, num_classes: int) -> None:
         super().__init__()
-        self.convs = convolutions(config.width, config.mask_convs, config.norm)
-        self.upsample = nn.ConvTranspose2d(config.width, config.width, 2, 2)
-        self.logits = nn.Conv2d(config.width, config.num_classes, 1)
-        if config.norm:  # a norm undoes the weights' scale, and smaller ones move further in a short run
+        self.convs = convolutions(width, convs, norm)
+        self.upsample = nn.ConvTranspose2d(width, width, 2, 2)
+        self.logits = nn.Conv2d(width, num_classes, 1)
+        if norm:  # the norm cancels the weights' scale, and smaller weights learn faster in a short run
             for weight in self.convs.parameters():
                 if weight.ndim > 1:
                     nn.init.normal_(weight, std=(3 * weight[0].numel()) ** -0.5)
-        nn.init.normal_(self.upsample.weight, std=0.5 / math.sqrt(config.width))
-        start_quiet(self.logits, 0.5 / math.sqrt(config.width))
+        nn.init.normal_(self.upsample.weight, std=0.5 / math.sqrt(width))
+        init_small_weights(self.logits, 0.5 / math.sqrt(width))
 
     def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
         """(N, 28, 28) logits of each region's own class, from (N, C, 14, 14)."""

@@ -1,0 +1,40 @@
+"""The heads of segmenters and detectors. Each file has one head's config, defaults and modules; see `base.py`."""
+
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from swinkit.models.backbones.base import BackboneConfig
+from swinkit.models.heads.base import DenseConfig
+from swinkit.models.network import Task
+from swinkit.models.validation import require
+
+
+class Head(NamedTuple):
+    """A head's file is imported when it is first used, since detectors need torchvision, which takes seconds."""
+
+    task: Task
+    module: str
+    config: str
+
+
+HEADS = {
+    "upernet": Head("segment", "upernet", "UperNetConfig"),
+    "rcnn": Head("detect", "rcnn", "RCNNConfig"),
+    "cascade": Head("detect", "rcnn", "RCNNConfig"),
+    "atss": Head("detect", "atss", "ATSSConfig"),
+}
+
+
+def heads_for(task: str) -> list[str]:
+    return [name for name, head in HEADS.items() if head.task == task]
+
+
+def config_class(task: str, name: Any) -> type[DenseConfig]:
+    require(name in heads_for(task), f"head must be one of {', '.join(heads_for(task))}, not {name!r:.60}")
+    return getattr(import_module(f"{__name__}.{HEADS[name].module}"), HEADS[name].config)
+
+
+def dense_config(head: str, backbone: BackboneConfig, num_classes: int, *, light: bool = False, **fields: Any) -> Any:
+    """The config of a head on a backbone, with the Swin paper's sizes or with light ones."""
+    kind = config_class(HEADS[head].task, head)
+    return kind(backbone=backbone.headless(), num_classes=num_classes, **kind.defaults(head, light) | fields)

@@ -1,0 +1,72 @@
+"""What every segmenter and detector has: a backbone, maps at several scales, and a head that reads them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from swinkit.models.backbones.base import Backbone, BackboneConfig
+from swinkit.models.heads.pyramid import Pyramid
+from swinkit.models.network import Network, Task
+from swinkit.models.validation import Validated, require
+
+Count = Annotated[int, Field(ge=1, le=100_000)]
+CountOrZero = Annotated[int, Field(ge=0, le=100_000)]
+Layers = Annotated[int, Field(ge=0, le=64)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseConfig(Validated):
+    """A head's config. Its fields default to the Swin paper's values."""
+
+    error_prefix = "The head's "
+    task: ClassVar[Task]
+    kind: ClassVar[str]  # its `type` in config.json
+
+    backbone: BackboneConfig
+    num_classes: Annotated[int, Field(ge=1, le=10**7)]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.backbone.num_classes == 0, "a backbone has no classes of its own, so its num_classes must be 0")
+
+    @classmethod
+    def defaults(cls, head: str, light: bool) -> dict[str, Any]:
+        """The fields that differ from the class's defaults, for this name in `HEADS`.
+
+        Light heads cost less than a Swin-T, and learn in a few hundred small batches.
+        """
+        return {}
+
+    def build(self, backbone: Backbone | None = None) -> "DenseNetwork":
+        """The model, with fresh weights. It builds its own backbone unless it is given one."""
+        raise NotImplementedError
+
+    @property
+    def in_channels(self) -> int:
+        return self.backbone.in_channels
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        return self.backbone.image_size
+
+
+class DenseNetwork(Network):
+    config: DenseConfig
+
+    def __init__(self, config: DenseConfig, backbone: Backbone | None = None) -> None:
+        super().__init__(config)
+        self.backbone = config.backbone.build() if backbone is None else backbone
+        self.pyramid = Pyramid(config.backbone)
+
+    def features(self, x: Tensor) -> list[Tensor]:
+        """The NCHW maps that the head is given, finest first."""
+        return self.pyramid(self.backbone.features(x), x.shape[2:])
+
+    def run_layers(self, maps: list[Tensor]) -> None:
+        """Call each layer of the head as inference on one image does, so that `info` can count multiply-adds.
+
+        The maps are on the meta device, so nothing here may depend on their values.
+        """
+        raise NotImplementedError
