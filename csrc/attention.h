@@ -54,9 +54,15 @@ struct AttentionWorker {
         use_head(task % job.heads);
         for (Index w = first_window(task / job.heads), end = first_window(task / job.heads + 1); w < end; w++) {
             if (w + 1 < end) expect(w + 1);
-            read_window(w);
-            for (Index first = 0; first < count; first += QUERIES) attend(first, least(QUERIES, count - first));
+            locate(w);
+            attend_window();
         }
+    }
+
+    // The current head of the window that was last located.
+    void attend_window() {
+        read_window();
+        for (Index first = 0; first < count; first += QUERIES) attend(first, least(QUERIES, count - first));
     }
 
     void use_head(Index wanted) {
@@ -108,8 +114,7 @@ struct AttentionWorker {
         }
     }
 
-    void read_window(Index index) {
-        locate(index);
+    void read_window() {
         const float factor = query_factor() * LOG2_E;
         for (Index i = 0; i < count; i++) {
             const float* from = token[i] < 0 ? job.pad : job.qkv + token[i] * 3 * channels;
@@ -176,7 +181,3 @@ struct AttentionWorker {
         store(inverse_total + lane, 1 / total);
     }
 };
-
-EXPORT int swinkit_attention(const Threads* threads, const AttentionJob* job) {
-    return run_tasks<AttentionWorker>(*threads, *job, job->runs * job->heads);
-}

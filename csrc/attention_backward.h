@@ -29,7 +29,8 @@ struct AttentionBackwardWorker : AttentionWorker {
         memset(grad_bias, 0, count * lanes * sizeof(float));
         for (Index w = first_window(run_index), end = first_window(run_index + 1); w < end; w++) {
             if (w + 1 < end) expect(w + 1, backward.grad_qkv);
-            read_window(w);
+            locate(w);
+            read_window();
             for (Index i = 0; i < count; i++)
                 read_row(token[i] < 0 ? nullptr : backward.grad + token[i] * channels + head * job.size, 1,
                          grad_out + i * size);
@@ -106,7 +107,3 @@ struct AttentionBackwardWorker : AttentionWorker {
         });
     }
 };
-
-EXPORT int swinkit_attention_backward(const Threads* threads, const AttentionBackwardJob* job) {
-    return run_tasks<AttentionBackwardWorker>(*threads, *job, job->forward.runs * job->forward.heads);
-}

@@ -204,13 +204,6 @@ inline Index count_tiles(Index tokens, Index threads) {
     return tokens >= even * TILE / 2 ? even : fewest;
 }
 
-EXPORT int swinkit_linear(const Threads* threads, const LinearJob* job) {
-    const Index tiles = count_tiles(job->tokens, threads->count);
-    const Index wanted = tiles % threads->count ? ceil_div(4 * threads->count, tiles) : 1;
-    const Index splits = least(wanted, ceil_div(job->layer.outputs, LinearWorker::UNIT));
-    return run_tasks<LinearWorker>(*threads, LinearPlan{*job, tiles, splits}, tiles * splits);
-}
-
 // out = residual + fc2(gelu(fc1(norm(x)))). The hidden map leaves the cache only if the backward pass wants it.
 struct MlpJob {
     const float* x;
@@ -251,11 +244,3 @@ struct MlpWorker {
         write_tile(result, tile, fc2, 0, fc2.outputs, job.output);
     }
 };
-
-EXPORT int swinkit_mlp(const Threads* threads, const MlpJob* job) {
-    const Index tiles = count_tiles(job->tokens, threads->count);
-    return run_tasks<MlpWorker>(*threads, MlpPlan{*job, tiles}, tiles);
-}
-
-// Whether there are enough tiles to keep every thread busy with whole MLPs. If not, two linear calls are faster.
-EXPORT int swinkit_mlp_suits(Index tokens, Index threads) { return count_tiles(tokens, threads) % threads == 0; }

@@ -21,10 +21,6 @@ struct TransposeWorker {
     }
 };
 
-EXPORT int swinkit_transpose(const Threads* threads, const TransposeJob* job) {
-    return run_tasks<TransposeWorker>(*threads, *job, ceil_div(job->rows, TransposeWorker::BAND));
-}
-
 // grad_weight[o][i] = sum over tokens of grad[t][o] * x[t][i]. A task is one block of it, over one part of the tokens.
 struct WeightGradJob {
     const float *grad, *x;
@@ -93,14 +89,3 @@ struct WeightGradWorker {
         each_vector(rows, [&](Index c, Index n) { store(bias + c, load(bias + c) + load(grad + c, n)); });
     }
 };
-
-// How many parts to cut the tokens into, so that every thread has several blocks.
-EXPORT int swinkit_weight_grad_parts(Index tokens, Index outputs, Index inputs, Index threads) {
-    const Index blocks = WeightGradWorker::blocks(outputs) * WeightGradWorker::blocks(inputs);
-    return blocks % threads ? least(ceil_div(4 * threads, blocks), ceil_div(tokens, WeightGradWorker::STEP)) : 1;
-}
-
-EXPORT int swinkit_weight_grad(const Threads* threads, const WeightGradJob* job) {
-    const Index blocks = WeightGradWorker::blocks(job->outputs) * WeightGradWorker::blocks(job->inputs);
-    return run_tasks<WeightGradWorker>(*threads, *job, blocks * job->parts);
-}

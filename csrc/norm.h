@@ -60,10 +60,6 @@ struct NormWorker {
     }
 };
 
-EXPORT int swinkit_norm(const Threads* threads, const NormJob* job) {
-    return run_tasks<NormWorker>(*threads, *job, ceil_div(job->tokens, NORM_ROWS));
-}
-
 struct NormBackwardJob {
     const float *x, *grad;
     Index tokens, width;
@@ -104,7 +100,3 @@ struct NormBackwardWorker {
         }
     }
 };
-
-EXPORT int swinkit_norm_backward(const Threads* threads, const NormBackwardJob* job) {
-    return run_tasks<NormBackwardWorker>(*threads, *job, job->parts);
-}

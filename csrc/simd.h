@@ -22,6 +22,7 @@ constexpr int LANES = 4, REGISTERS = 16;
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Unsigned __attribute__((vector_size(4 * LANES)));
 typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4)));
 
 template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
@@ -75,6 +76,11 @@ template <int STEP = LANES / 2> INLINE float sum(Vec v) {
     else return sum<STEP / 2>(v + swap_lanes<STEP>(v, EachLane{}));
 }
 
+template <int STEP = LANES / 2> INLINE float largest(Vec v) {
+    if constexpr (STEP == 0) return v[0];
+    else return largest<STEP / 2>(most(v, swap_lanes<STEP>(v, EachLane{})));
+}
+
 template <int STEP, int... I> INLINE void swap_blocks(Vec& a, Vec& b, std::integer_sequence<int, I...>) {
     Vec low = SHUFFLE(a, b, (I & STEP ? LANES + I - STEP : I)...);
     b = SHUFFLE(a, b, (I & STEP ? LANES + I : I + STEP)...);
@@ -102,7 +108,6 @@ template <int N, int TERMS> INLINE void polynomial(Vec (&x)[N], const float (&hi
 
 // 2^x for -126 < x <= 0, within 2e-7 relative. NaN stays.
 template <int N> INLINE void exp2_normal(Vec (&x)[N]) {
-    typedef uint32_t Unsigned __attribute__((vector_size(4 * LANES)));
     const float rounder = 12582912.0f + 127;  // adding it leaves round(x) + 127 in the low bits
     Vec shifted[N];
     EACH shifted[i] = x[i] + rounder;

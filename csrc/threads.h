@@ -12,6 +12,14 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+// Python declares each struct again, in swinkit/ops/cpu/structs.py, and checks these sizes when it opens the library.
+#define EXPORT_SIZE(Struct) EXPORT const Index swinkit_sizeof_##Struct = sizeof(Struct)
+
+// The head of an entry point. It runs `job` on `threads`, and returns 0 on success.
+#define ENTRY(name, Job) \
+    EXPORT_SIZE(Job);    \
+    EXPORT int swinkit_##name(const Threads* threads, const Job* job)
+
 struct Threads {
     int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*run)(int64_t, int64_t, void*), void*);
     Index count;
@@ -32,6 +40,8 @@ struct Scratch {
 #endif
         return reinterpret_cast<T*>(piece);
     }
+
+    char* take_bytes(Index count) { return reinterpret_cast<char*>(take(ceil_div(count, 4))); }
 };
 
 // The calling thread's scratch. It is kept, because touching fresh pages costs as much as the arithmetic on them.

@@ -1,27 +1,21 @@
-"""Each build of the kernel that this processor runs, against the reference in float64."""
-
-import os
-from pathlib import Path
+"""The fp32 kernels of each build, against the reference in float64."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from attention_cases import AttentionCase, as_leaves, attention_cases, block_cases, norm_linear_cases, tensors
 from hypothesis import given, settings
+from kernel_builds import INSTALLED, SANITISED, open_build
 
 from swinkit.ops import Linear, Norm, Window, reference
-from swinkit.ops.cpu.kernel import Kernel
-from swinkit.ops.cpu.library import runnable
 from swinkit.ops.cpu.steps import CpuSteps
 
 
-@pytest.fixture(scope="module", params=["avx512", "avx2", "portable"])
-def kernel(request):
-    path = runnable().get(request.param)
-    if path is None:
-        pytest.skip(f"the {request.param} kernel is not built, or this processor cannot run it")
-    folder = os.environ.get("SWINKIT_TEST_BUILD")  # see test_cpu_build.py
-    return Kernel(request.param, str(Path(folder, Path(path).name)) if folder else path)
+@pytest.fixture(scope="module", params=[*(b for b in INSTALLED if b in ("avx512", "avx2", "portable")), *SANITISED])
+def kernel(request, tmp_path_factory):
+    """The other installed builds share these builds' fp32 kernels."""
+    with open_build(request.param, tmp_path_factory) as kernel:
+        yield kernel
 
 
 @pytest.fixture(scope="module")
@@ -29,16 +23,9 @@ def steps(kernel):
     return CpuSteps(kernel, kernel.attention)
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
-def assert_near(ours, exact):
+def assert_near(ours, exact, tolerance=3e-5):
     assert ours.shape == exact.shape
-    assert (ours - exact).abs().max() <= 3e-5 * max(exact.abs().max(), 1)
+    assert (ours - exact).abs().max() <= tolerance * max(exact.abs().max(), 1)
 
 
 def check_attention(kernel, case):
@@ -52,7 +39,7 @@ def check_attention(kernel, case):
     assert_near(grad, expected)  # the pass leaves the output in the gradient's place
     for ours, operand in zip(gradients, exact[:4], strict=True):
         if operand is not None:
-            assert_near(ours, operand.grad)
+            assert_near(ours, operand.grad, 3e-5 if case.window.size <= 16 else 1e-4)  # fp32 sums of up to 576 terms
 
 
 def check_step(ours, oracle, operands, differentiable=tensors):
@@ -81,6 +68,18 @@ def without_drop_path(operands):
 @given(case=attention_cases())
 def test_attention(kernel, case):
     check_attention(kernel, case)
+
+
+@pytest.mark.slow
+def test_attention_on_arm(tmp_path_factory):
+    with open_build("arm", tmp_path_factory) as kernel:
+
+        @settings(max_examples=25)
+        @given(case=attention_cases(largest_window=9, largest_side=16))
+        def check(case):
+            check_attention(kernel, case)
+
+        check()
 
 
 @pytest.mark.parametrize("size", range(2, 25))

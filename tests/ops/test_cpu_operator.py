@@ -11,7 +11,7 @@ from helpers import tiny_swin
 
 from swinkit import ops
 from swinkit.ops import Window, reference
-from swinkit.ops.cpu.library import runnable
+from swinkit.ops.cpu.builds import runnable
 
 needs_kernel = pytest.mark.skipif(not runnable(), reason="the CPU kernel is not built")
 

@@ -30,7 +30,7 @@ def window_attention(
     if scale is None:
         logits = (q * q.shape[-1] ** -0.5) @ k.mT
     else:
-        logits = direction(q.to(exact)) @ direction(k.to(exact)).mT * scale[:, None, None]
+        logits = l2_normalize(q.to(exact)) @ l2_normalize(k.to(exact)).mT * scale[:, None, None]
     logits = logits.to(exact)
     if table is not None:
         logits = logits + relative_bias(table, size)
@@ -43,8 +43,8 @@ def window_attention(
     return x.roll((down, right), (1, 2))[:, :height, :width]
 
 
-def direction(x: Tensor) -> Tensor:
-    """Unit vectors. Zero, as V2's padded keys are, stays zero with no gradient; an epsilon would give it a huge one."""
+def l2_normalize(x: Tensor) -> Tensor:
+    """A zero vector, such as V2's padded key, stays zero and gets no gradient. An epsilon would give it a huge one."""
     square = (x * x).sum(-1, keepdim=True)
     return x * torch.where(square > 0, square, torch.inf).rsqrt()
 

@@ -7,7 +7,8 @@ from torch.autograd import forward_ad
 
 from swinkit._errors import UsageError
 
-_NAMES = ("auto", "reference", "portable", "avx2", "avx512", "sdpa", "triton")
+_CPU_BUILDS = ("portable", "neon_dot", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16")
+_NAMES = ("auto", "reference", *_CPU_BUILDS, "sdpa", "triton")
 
 REQUESTED = os.environ.get("SWINKIT_KERNEL", "").strip().lower() or "auto"
 if REQUESTED not in _NAMES:

@@ -9,19 +9,23 @@ from swinkit._errors import UsageError
 from swinkit.ops import reference
 from swinkit.ops.autograd import gradients_by_reference
 from swinkit.ops.contract import Steps, Window
+from swinkit.ops.cpu.builds import BUILDS, runnable
 from swinkit.ops.cpu.kernel import Kernel
-from swinkit.ops.cpu.library import runnable
 from swinkit.ops.cpu.steps import CpuSteps
 from swinkit.ops.selection import REQUESTED
 
 
 def _open() -> Kernel | None:
     builds = runnable()
-    if REQUESTED not in ("portable", "avx2", "avx512"):
+    if REQUESTED not in BUILDS:
         return Kernel(*next(iter(builds.items()))) if builds else None
     if REQUESTED not in builds:
         raise UsageError(f"SWINKIT_KERNEL is {REQUESTED!r}, but this machine has {', '.join([*builds, 'reference'])}.")
     return Kernel(REQUESTED, builds[REQUESTED])
+
+
+def active_kernel() -> Kernel | None:
+    return None if REQUESTED == "reference" else _KERNEL
 
 
 def kernel_name() -> str:
@@ -52,8 +56,8 @@ def _attention_in_step(*arguments: Any) -> Tensor:
 
 
 _KERNEL = _open()
-# With 128-bit vectors, torch's own matrix products are the faster ones, so only attention is replaced.
-_STEPS = CpuSteps(_KERNEL, _attention_in_step) if _KERNEL and _KERNEL.name != "portable" else None
+# Where torch's own matrix products are the faster ones, only attention is replaced.
+_STEPS = CpuSteps(_KERNEL, _attention_in_step) if _KERNEL and "fp32" in BUILDS[_KERNEL.name].instructions else None
 
 _OPERANDS = "Tensor qkv, Tensor? pad, Tensor? table, Tensor? scale, int heads, int size, int shift, bool keep_shift"
 _LIBRARY = torch.library.Library("swinkit", "FRAGMENT")

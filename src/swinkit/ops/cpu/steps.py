@@ -54,12 +54,12 @@ class CpuSteps:
         kernel = self.kernel
         qkv, middle, hidden, y, z = kept
 
-        branch, norm2 = self._into_branch(grad, b.keep2, z, b.norm2)
+        branch, norm2 = self._branch_end_backward(grad, b.keep2, z, b.norm2)
         fc2 = self._layer_gradients(b.fc2, hidden, branch, gelu=True)
         branch = kernel.linear(branch, kernel.transposed(b.fc2), gelu_input=hidden)
-        grad, norm2, fc1 = self._out_of_branch(branch, grad, middle, b.fc1, norm2, b.post_norm)
+        grad, norm2, fc1 = self._branch_start_backward(branch, grad, middle, b.fc1, norm2, b.post_norm)
 
-        branch, norm1 = self._into_branch(grad, b.keep1, y, b.norm1)
+        branch, norm1 = self._branch_end_backward(grad, b.keep1, y, b.norm1)
         attended = kernel.linear(branch, kernel.transposed(b.proj))  # its gradient, until the next call recomputes it
         if b.window is None:
             grad_qkv, attended = _global_attention_backward(attended, qkv, b.heads)
@@ -69,7 +69,7 @@ class CpuSteps:
                 attended, qkv, b.qkv.bias, b.table, b.scale, b.heads, b.window
             )
         proj = self._layer_gradients(b.proj, attended, branch)
-        grad, norm1, layer = self._out_of_branch(grad_qkv, grad, x, b.qkv, norm1, b.post_norm)
+        grad, norm1, layer = self._branch_start_backward(grad_qkv, grad, x, b.qkv, norm1, b.post_norm)
         if pad is not None and layer.bias is not None:  # the padding token is that layer's bias
             layer = Linear(layer.weight, layer.bias + pad)
         return grad, b._replace(
@@ -85,19 +85,21 @@ class CpuSteps:
     def _norm_linear_backward(
         self, grad: Tensor, kept: Kept, x: Tensor, norm: Norm, layer: Linear, post: bool
     ) -> tuple[Tensor, Norm, Linear, bool]:
-        grad, norm = self._into_branch(grad, None, kept[0], norm)
-        return *self._out_of_branch(grad, None, x, layer, norm, post), post
+        grad, norm = self._branch_end_backward(grad, None, kept[0], norm)
+        return *self._branch_start_backward(grad, None, x, layer, norm, post), post
 
-    def _into_branch(self, grad: Tensor, keep: Tensor | None, y: Tensor | None, norm: Norm) -> tuple[Tensor, Norm]:
-        """Back through drop path and, if it was applied to `y`, the norm, which its gradients then replace."""
+    def _branch_end_backward(
+        self, grad: Tensor, keep: Tensor | None, y: Tensor | None, norm: Norm
+    ) -> tuple[Tensor, Norm]:
+        """Backward through drop path, and through V2's norm if its input `y` is given. Then `norm` holds gradients."""
         if keep is not None:
             grad = grad * keep.view(-1, *[1] * (grad.ndim - 1))
         return (grad.contiguous(), norm) if y is None else self.kernel.norm_backward(y, norm, grad)
 
-    def _out_of_branch(
+    def _branch_start_backward(
         self, grad: Tensor, bypass: Tensor | None, x: Tensor, layer: Linear, norm: Norm, post_norm: bool
     ) -> tuple[Tensor, Norm, Linear]:
-        """Back through a branch's first layer and any norm before it: the gradients of x, the norm and the layer."""
+        """Backward through a branch's first layer and any norm before it: gradients of x, the norm and the layer."""
         kernel = self.kernel
         if post_norm:
             residual = None if bypass is None else Residual(bypass)

@@ -15,7 +15,7 @@ from swinkit.ops.selection import REQUESTED
 
 MAX_WINDOW = 32
 MAX_HEAD_BYTES = 256  # 128 channels in half precision, 64 in float32
-MIN_FUSED = 2**22  # values in a map; an estimate of where Triton's dearer launches start to pay
+MIN_FUSED = 2**22  # values in a map; below this, Triton's slower launches are expected to outweigh fusion
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 

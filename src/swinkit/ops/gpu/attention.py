@@ -11,7 +11,7 @@ from swinkit.ops import reference
 from swinkit.ops.autograd import gradients_by_reference
 from swinkit.ops.contract import Window
 from swinkit.ops.gpu import attention_kernels as kernels
-from swinkit.ops.gpu.common import ceil_div, contiguous, multiprocessors, power_of_two, records
+from swinkit.ops.gpu.common import ceil_div, contiguous, multiprocessors, needs_gradient, power_of_two
 
 _ONE_TILE = 64  # slots
 
@@ -21,7 +21,7 @@ def window_attention(
 ) -> Tensor:
     if pad is not None and qkv.shape[1] % window.size == 0 and qkv.shape[2] % window.size == 0:
         pad = None
-    run = _forward_op if torch.compiler.is_compiling() or records(qkv, pad, table, scale) else _forward
+    run = _forward_op if torch.compiler.is_compiling() or needs_gradient(qkv, pad, table, scale) else _forward
     return run(qkv, pad, table, scale, heads, *window)[0]
 
 

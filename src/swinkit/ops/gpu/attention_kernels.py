@@ -81,7 +81,7 @@ def _inverse_norm(x):
 
 
 @triton.jit
-def _direction(x):
+def _l2_normalize(x):
     return x.to(tl.float32) * _inverse_norm(x)[:, None]
 
 
@@ -222,22 +222,22 @@ def backward(
             if BIAS:
                 bias_sum += d_logits
             if QUERIES:
-                other = _direction(k).to(k.dtype) if COSINE else k
+                other = _l2_normalize(k).to(k.dtype) if COSINE else k
                 d_q = tl.dot(d_logits.to(k.dtype), other, d_q, input_precision=PRECISION)
             if KEYS:
-                other = _direction(q).to(q.dtype) if COSINE else q
+                other = _l2_normalize(q).to(q.dtype) if COSINE else q
                 d_k = tl.dot(tl.trans(d_logits.to(q.dtype)), other, d_k, input_precision=PRECISION)
                 d_v = tl.dot(tl.trans(weights.to(q.dtype)), d_o, d_v, input_precision=PRECISION)
 
         if QUERIES:
             if COSINE:
-                along = tl.sum(d_q * _direction(q), 1)
+                along = tl.sum(d_q * _l2_normalize(q), 1)
                 scale_sum += along
-                d_q = (d_q - along[:, None] * _direction(q)) * _inverse_norm(q)[:, None]
+                d_q = (d_q - along[:, None] * _l2_normalize(q)) * _inverse_norm(q)[:, None]
             _store(d_qkv, d_q * factor, here, 3 * heads, head, dims, DIM)
         if KEYS:
             if COSINE:
-                d_k = (d_k - tl.sum(d_k * _direction(k), 1)[:, None] * _direction(k)) * _inverse_norm(k)[:, None]
+                d_k = (d_k - tl.sum(d_k * _l2_normalize(k), 1)[:, None] * _l2_normalize(k)) * _inverse_norm(k)[:, None]
             _store(d_qkv, d_k * factor, there, 3 * heads, heads + head, dims, DIM)
             _store(d_qkv, d_v, there, 3 * heads, 2 * heads + head, dims, DIM)
             if pad is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swinkit.ops.autograd import gradients_by_reference
 from swinkit.ops.contract import Linear
-from swinkit.ops.gpu.common import ceil_div, records
+from swinkit.ops.gpu.common import ceil_div, needs_gradient
 
 
 @triton.jit
@@ -62,10 +62,12 @@ def _kernel(
 
 def mlp(x: Tensor, fc1: Linear, fc2_weight: Tensor) -> Tensor:
     """fc2(gelu(fc1(x))) without fc2's bias, in the type of `x`."""
-    if x.dtype == torch.float32 or any(size % 16 for size in fc2_weight.shape):  # the kernel wants aligned halves
+    if x.dtype == torch.float32 or any(
+        size % 16 for size in fc2_weight.shape
+    ):  # the kernel needs 16-bit types and aligned rows
         return _plain(x, *fc1, fc2_weight)
     first, second = fc1.weight.to(x.dtype), fc2_weight.to(x.dtype)
-    training = records(x, first, fc1.bias, second)
+    training = needs_gradient(x, first, fc1.bias, second)
     run = _forward_op if training or torch.compiler.is_compiling() else _forward
     return run(x, first, fc1.bias, second, training)[0]
 

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from swinkit.ops.contract import Norm
-from swinkit.ops.gpu.common import ceil_div, contiguous, multiprocessors, power_of_two, product_type, records
+from swinkit.ops.gpu.common import ceil_div, contiguous, multiprocessors, needs_gradient, power_of_two, product_type
 from swinkit.ops.reference import add_branch, layer_norm
 
 MAX_WIDTH = 8192  # a row stays in registers
@@ -133,7 +133,7 @@ def residual(
     has_feed = feeds and feed_type != total_type if post else norm is not None
     gain, offset, eps = norm or (None, None, 0.0)
     tensors = [contiguous(tensor) for tensor in (x, branch, bias, keep, gain, offset)]
-    run: Any = _Residual.apply if records(*tensors) else _forward
+    run: Any = _Residual.apply if needs_gradient(*tensors) else _forward
     total, feed = run(*tensors, eps, post, total_type, feed_type if has_feed else None)
     return total, total if feed is None else feed
 

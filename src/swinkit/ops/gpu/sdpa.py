@@ -10,7 +10,7 @@ from torch import Tensor
 from swinkit.ops import reference
 from swinkit.ops.autograd import gradients_by_reference
 from swinkit.ops.contract import MASK, Window
-from swinkit.ops.gpu.common import records
+from swinkit.ops.gpu.common import needs_gradient
 
 _MAX_GRID = 65535  # SDPA's kernels put images and heads on axes of the launch grid that end here
 
@@ -32,7 +32,9 @@ def window_attention(
     rows, columns = (height + size - 1) // size * size, (width + size - 1) // size * size
     windows = (rows // size) * (columns // size)
     too_large = max(batch, windows * heads) > _MAX_GRID or rows * columns * max(heads * size**2, channels) >= 2**31
-    only_bias_learns = records(table) and not records(qkv)  # SDPA then keeps nothing for its backward pass
+    only_bias_learns = needs_gradient(table) and not needs_gradient(
+        qkv
+    )  # SDPA then keeps nothing for its backward pass
     if too_large or only_bias_learns or qkv.numel() == 0:
         return reference.window_attention(qkv, pad, table, scale, heads, window)
 
@@ -47,7 +49,7 @@ def window_attention(
     x = _permute(x.reshape(batch, -1, channels), *layout.gather)
     q, k, v = (part.transpose(1, 2) for part in x.view(batch, 3, size * size, windows * heads, -1).unbind(1))
     if scale is not None:
-        q, k = (reference.direction(part.to(torch.promote_types(x.dtype, torch.float32))) for part in (q, k))
+        q, k = (reference.l2_normalize(part.to(torch.promote_types(x.dtype, torch.float32))) for part in (q, k))
         q, k = (q * scale.repeat(windows)[:, None, None]).to(x.dtype), k.to(x.dtype)
     bias = None if table is None else table.to(x.dtype).T[:, layout.offsets]
     if down or right:

@@ -1,0 +1,30 @@
+// Inference on packed weights, compiled once for each instruction set. `swinkit/ops/cpu/packed.py` is the one caller.
+
+#include "packed/blocks.h"
+#include "packed/pack.h"
+#include "packed/patches.h"
+#include "packed/upsampled_taps.h"
+
+using namespace packed;
+
+EXPORT_SIZE(Block);
+
+EXPORT Index swinkit_packed_bytes(const Layer* layer) { return layer->bytes(); }
+
+ENTRY(pack, PackJob) { return run_tasks<PackWorker>(*threads, *job, job->layer.panels()); }
+
+ENTRY(patches, PatchesJob) {
+    const PatchesPlan plan(*job, threads->count);
+    return run_tasks<PatchesWorker>(*threads, plan, plan.tiles * plan.splits);
+}
+
+ENTRY(upsampled_taps, UpsampledTapsJob) {
+    return run_tasks<UpsampledTapsWorker>(*threads, *job, job->batch * job->height);
+}
+
+EXPORT Index swinkit_blocks_workspace(const BlocksJob* job, Index threads) {
+    return BlocksPlan(*job, threads).workspace_floats();
+}
+
+// Each task is a place in the team.
+ENTRY(blocks, BlocksJob) { return run_tasks<BlocksWorker>(*threads, BlocksPlan(*job, threads->count), threads->count); }

@@ -1,0 +1,73 @@
+// The dot-product instruction of each precision. This is the only file that differs between instruction sets.
+//
+// A word is 32 bits of consecutive input channels: one float, two bfloat16s or four bytes. A dot product multiplies
+// each lane's word of activations by its word of weights, and adds the products to that lane's sum.
+#pragma once
+
+#include "../simd.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+#endif
+
+typedef uint8_t LaneBytes __attribute__((vector_size(LANES), aligned(1)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+
+// Stores the lowest byte of each lane.
+INLINE void store_low_bytes(char* to, Bits v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const __m256i halves = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+    const __m256i joined = _mm256_permutevar8x32_epi32(halves, _mm256_set1_epi64x(4ll << 32));
+    memcpy(to, &joined, LANES);
+#else
+    *reinterpret_cast<LaneBytes*>(to) = __builtin_convertvector(v, LaneBytes);
+#endif
+}
+
+// Weights are signed bytes. Activations run from LOWEST_BYTE to LOWEST_BYTE + 255.
+#if defined(__ARM_FEATURE_DOTPROD)
+constexpr int LOWEST_BYTE = -128;
+#else
+constexpr int LOWEST_BYTE = 0;
+#endif
+
+#if defined(__AVX512VNNI__)
+INLINE Bits dot_bytes(Bits sum, Bits a, Bits w) {
+    return (Bits)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)w);
+}
+#elif defined(__AVXVNNI__)
+INLINE Bits dot_bytes(Bits sum, Bits a, Bits w) {
+    return (Bits)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)w);
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+INLINE Bits dot_bytes(Bits sum, Bits a, Bits w) { return (Bits)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)w); }
+#elif defined(__AVX2__)
+// Without VNNI, x86 multiplies bytes into 16-bit sums of two products, and widening those takes a second multiply.
+// We add four such sums before widening, so 16 channels take five multiplies instead of eight. pack.h scales the
+// weights so that these 16-bit sums cannot overflow, whatever the activations are.
+#define SUMS_IN_16_BITS
+#if defined(__AVX512F__)
+INLINE Shorts dot_byte_pairs(Bits a, Bits w) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)w); }
+INLINE Bits widen(Shorts sums) { return (Bits)_mm512_madd_epi16((__m512i)sums, (__m512i)(Shorts{} + 1)); }
+INLINE void keep_in_register(Shorts&) {}
+#else
+INLINE Shorts dot_byte_pairs(Bits a, Bits w) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)w); }
+INLINE Bits widen(Shorts sums) { return (Bits)_mm256_madd_epi16((__m256i)sums, (__m256i)(Shorts{} + 1)); }
+// All 16 registers are in use, so the compiler must not reorder the sums.
+INLINE void keep_in_register(Shorts& sums) { asm volatile("" : "+x"(sums)); }
+#endif
+#else
+INLINE Bits dot_bytes(Bits sum, Bits a, Bits w) {
+    UNROLL for (int bit = 0; bit < 32; bit += 8) sum += (a >> bit & 255) * (w << (24 - bit) >> 24);
+    return sum;
+}
+#endif
+
+#if defined(__AVX512BF16__)
+#define HAS_BF16
+INLINE Vec dot_bfloat16(Vec sum, Bits a, Bits w) {
+    return (Vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)w);
+}
+#endif

@@ -1,0 +1,134 @@
+// The matrix product over packed weights. Output channels are the lanes, and each token's words are broadcast.
+#pragma once
+
+#include <type_traits>
+
+#include "formats.h"
+
+namespace packed {
+
+INLINE Bits load_words(const char* from) { return *reinterpret_cast<const Bits*>(from); }
+
+INLINE Bits broadcast_word(const char* from) {
+    int32_t word;
+    memcpy(&word, from, 4);
+    return word + Bits{};
+}
+
+#define EACH_SUM UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
+
+// Calls step(word, r, v, activations, weights) for one group of words of R tokens and V vectors of output channels.
+template <class F, int R, int V, class Step> INLINE void each_product(const char* a, const char* w, Step step) {
+    UNROLL for (int word = 0; word < GROUP_WORDS; word++) {
+        Bits weights[V];
+        UNROLL for (int v = 0; v < V; v++) weights[v] = load_words(w + 4 * (word * PANEL + v * LANES));
+        UNROLL for (int r = 0; r < R; r++) {
+            const Bits activations = broadcast_word(a + r * F::ROW + 4 * word);
+            UNROLL for (int v = 0; v < V; v++) step(word, r, v, activations, weights[v]);
+        }
+    }
+}
+
+template <class F, int R, int V> INLINE void add_group(typename F::Sum (&sums)[R][V], const char* a, const char* w) {
+#ifdef SUMS_IN_16_BITS
+    if constexpr (std::is_same_v<F, Int8>) {
+        Shorts narrow[R][V];
+        each_product<F, R, V>(a, w, [&](int word, int r, int v, Bits x, Bits y) __attribute__((always_inline)) {
+            narrow[r][v] = word == 0 ? dot_byte_pairs(x, y) : narrow[r][v] + dot_byte_pairs(x, y);
+            keep_in_register(narrow[r][v]);
+        });
+        asm volatile("" : "+m"(sums));  // the 32-bit sums live in memory, since the 16-bit ones fill the registers
+        EACH_SUM sums[r][v] += widen(narrow[r][v]);
+    } else
+#endif
+        each_product<F, R, V>(a, w, [&](int, int r, int v, Bits x, Bits y) __attribute__((always_inline)) {
+            sums[r][v] = F::dot(sums[r][v], x, y);
+        });
+}
+
+constexpr Index GROUP_BYTES = GROUP_WORDS * PANEL * 4;
+constexpr Index PREFETCHED = GROUP_BYTES > 256 ? 128 : 64;  // bytes for each group: a few blocks fetch the next panel
+
+// out (+)= one chunk of R tokens times one panel. It prefetches weights from `ahead` on.
+template <class F, int R, int V>
+__attribute__((noinline)) void multiply_block(char* tokens, const char* panel, Index groups, Rows out, bool add,
+                                              const char* ahead) {
+    typename F::Sum sums[R][V];
+    EACH_SUM sums[r][v] = typename F::Sum{};
+    const char *a = tokens, *w = panel + sizeof(PanelHeader);
+    for (Index group = 0; group < groups; group++, a += 4 * GROUP_WORDS, w += GROUP_BYTES, ahead += PREFETCHED) {
+        UNROLL for (int byte = 0; byte < PREFETCHED; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
+        add_group<F>(sums, a, w);
+    }
+    const PanelHeader& header = *reinterpret_cast<const PanelHeader*>(panel);
+    UNROLL for (int r = 0; r < R; r++) {
+        Vec y[V];
+        UNROLL for (int v = 0; v < V; v++) {
+            y[v] = load(header.bias + v * LANES);
+            if constexpr (std::is_same_v<F, Int8>) {
+                const Int8::Scale scale = Int8::scale(tokens + r * F::ROW);
+                const Vec exact = __builtin_convertvector(sums[r][v], Vec) - scale.zero * load(header.sum + v * LANES);
+                y[v] += exact * (scale.step * load(header.step + v * LANES));
+            } else {
+                y[v] += sums[r][v];
+            }
+        }
+        if (add) UNROLL for (int v = 0; v < V; v++) y[v] += load(out[r] + v * LANES);
+        UNROLL for (int v = 0; v < V; v++) store(out[r] + v * LANES, y[v]);
+    }
+}
+
+template <class F, int R = ROWS, int V = VECTORS, class... Arguments>
+INLINE void multiply_block_of(Index rows, Index vectors, Arguments... arguments) {
+    if constexpr (R > 1) if (rows < R) return multiply_block_of<F, R - 1, V>(rows, vectors, arguments...);
+    if constexpr (V > 1) if (vectors < V) return multiply_block_of<F, R, V - 1>(rows, vectors, arguments...);
+    multiply_block<F, R, V>(arguments...);
+}
+
+struct Range {
+    Index first, count;
+};
+
+template <class F> void multiply(const Layer& layer, Operand x, Range rows, Range columns, Rows out, bool add) {
+    const Index blocks = ceil_div(rows.count, ROWS), fewest = rows.count / blocks, longer = rows.count % blocks;
+    for (Index chunk = 0; chunk < layer.chunks(); chunk++, add = true) {
+        const Index groups = layer.words<F>(chunk) / GROUP_WORDS, panel_bytes = layer.panel_bytes<F>(chunk);
+        const char* panel = layer.data + layer.offset<F>(chunk, columns.first / PANEL);
+        for (Index column = 0; column < columns.count; column += PANEL, panel += panel_bytes) {
+            const Index width = least<Index>(PANEL, columns.count - column), vectors = ceil_div(width, LANES);
+            const char* next = panel + panel_bytes;
+            if (column + PANEL >= columns.count && chunk + 1 < layer.chunks())
+                next = layer.data + layer.offset<F>(chunk + 1, columns.first / PANEL);
+            for (Index block = 0, row = 0; block < blocks; block++) {
+                const Index count = fewest + (block < longer);
+                char* tokens = x.at<F>(chunk, rows.first + row);
+                const char* ahead = next + least(block * groups * PREFETCHED, panel_bytes);
+                const Rows to = out.from(row, column);
+                float spare[ROWS][PANEL];  // for a last vector that the row has no room for
+                const bool whole = width % LANES == 0;
+                multiply_block_of<F>(count, vectors, tokens, panel, groups, whole ? to : Rows{spare[0], PANEL},
+                                     add && whole, ahead);
+                for (Index r = 0; !whole && r < count; r++)
+                    for (Index c = 0; c < width; c++) to[r][c] = spare[r][c] + (add ? to[r][c] : 0);
+                row += count;
+            }
+        }
+    }
+}
+
+// out (+)= some tokens times some output channels, which start on a panel. `out` starts at the first of each.
+inline void multiply(const Layer& layer, Operand x, Range rows, Range columns, Rows out, bool add) {
+    with_format(layer.precision, [&]<class F>(F) { multiply<F>(layer, x, rows, columns, out, add); });
+}
+
+// Stores some channels of some tokens in the layer's format. The channels start on a chunk, and `x` at the first.
+inline void encode(const Layer& layer, Rows x, Range rows, Range channels, Operand to) {
+    with_format(layer.precision, [&]<class F>(F) {
+        for (Index row = 0; row < rows.count; row += ENCODED_AT_ONCE)
+            for (Index c = 0; c < channels.count; c += CHUNK)
+                F::encode(x.from(row, c), least(ENCODED_AT_ONCE, rows.count - row), least(CHUNK, channels.count - c),
+                          to.at<F>((channels.first + c) / CHUNK, rows.first + row));
+    });
+}
+
+}  // namespace packed
