@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from swinkit import ops
 from swinkit._errors import UsageError
 from swinkit.models import SwinConfig, ViTConfig
 from swinkit.models.heads import upernet
@@ -102,12 +101,22 @@ def test_a_hooked_or_replaced_convolution_is_called(monkeypatch):
         upernet, "convolve_upsampled", lambda *given: calls.append("read") or upsample_then_convolve(*given)
     )
     model(x)
-    assert calls == (["read"] * 2 if ops.steps_for(x) else [])
+    assert calls == ["read"] * 2
     calls.clear()
     model.head.fuse_levels.conv.register_forward_hook(lambda *_: calls.append("hook"))
     model.head.fuse_pools.conv = nn.Conv2d(64 + 4 * 12, 12, 3, padding=2, dilation=2, bias=False)
     model(x)
     assert calls == ["hook"]
+
+
+def test_autocast_keeps_convolving_before_upsampling(monkeypatch):
+    model, x, calls = tiny().eval(), torch.randn(2, 3, 45, 70), []
+    exact = model(x)
+    monkeypatch.setattr(upernet, "convolve_upsampled", lambda *given: calls.append(1) or convolve_upsampled(*given))
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = model(x)
+    assert len(calls) == 2
+    assert (rounded - exact).norm() < 0.03 * exact.norm()
 
 
 def test_it_trains_under_autocast():

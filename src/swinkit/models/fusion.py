@@ -24,21 +24,23 @@ Parts = tuple[Part, ...]
 
 
 def fused_steps(owner: nn.Module, x: Tensor, parts: Parts) -> ops.Steps | None:
-    """The steps that may replace `owner`'s calls to `parts`, or None if skipping those calls could matter.
+    """The steps that may replace `owner`'s calls to `parts`, if this device has any."""
+    steps = None if needs_standard_ops() else ops.steps_for(x)
+    return steps if steps and may_read_weights(owner, x, parts) else None
 
-    It could if an adapter, a quantiser or a parametrisation has changed a layer's class or its tensors' class, or if a
-    layer has a hook or a replaced `forward`.
+
+def may_read_weights(owner: nn.Module, x: Tensor, parts: Parts) -> bool:
+    """Whether `owner` may read the weights of `parts` for this input, instead of calling them."""
+    if needs_standard_ops() or type(x) is not Tensor or torch_module._has_any_global_hook():
+        return False
+    return are_plain(owner, parts, x.device, None if torch.is_autocast_enabled(x.device.type) else x.dtype)
+
+
+def are_plain(owner: nn.Module, parts: Parts, device: torch.device, dtype: torch.dtype | None) -> bool:
+    """False if a layer has a hook or a replaced `forward`, or if its class or its tensors' class has changed.
+
+    Adapters, quantisers and parametrisations all do one of those.
     """
-    if needs_standard_ops() or type(x) is not Tensor:
-        return None
-    steps = ops.steps_for(x)
-    if steps is None or torch_module._has_any_global_hook():
-        return None
-    device, dtype = x.device, None if torch.is_autocast_enabled(x.device.type) else x.dtype
-    return steps if _are_plain(owner, parts, device, dtype) else None
-
-
-def _are_plain(owner: nn.Module, parts: Parts, device: torch.device, dtype: torch.dtype | None) -> bool:
     for name, kind, inner in parts:
         part = owner._modules.get(name)
         if part is None or type(part) is not kind or "forward" in part.__dict__:
@@ -52,7 +54,7 @@ def _are_plain(owner: nn.Module, parts: Parts, device: torch.device, dtype: torc
                 continue
             if type(tensor) not in _TENSORS or tensor.device != device or (dtype and tensor.dtype is not dtype):
                 return False
-        if inner and not _are_plain(part, inner, device, dtype):
+        if inner and not are_plain(part, inner, device, dtype):
             return False
     return True
 

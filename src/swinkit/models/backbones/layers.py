@@ -25,9 +25,7 @@ class PatchEmbed(nn.Module):
         self.norm = nn.LayerNorm(config.width, config.norm_eps) if norm else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 4 or not x.is_floating_point():
-            found = f"{x.dtype} {tuple(x.shape)}"
-            raise UsageError(f"The model takes a float tensor (batch, channels, height, width), not {found}.")
+        check_images(x)
         size = self.patch_size
         x = pad_to_multiple(x, size, channels_last=False)
         steps = fusion.fused_steps(self, x, (Part("proj", nn.Conv2d), Part("norm", nn.LayerNorm)))
@@ -101,7 +99,7 @@ class Block(nn.Module):
         self.attn = attn
         self.norm2 = nn.LayerNorm(width, config.norm_eps)
         self.mlp = Mlp(width, config)
-        self._parts = (
+        self.parts = (
             Part("norm1", nn.LayerNorm),
             Part("attn", type(attn), (Part("qkv", nn.Linear), Part("proj", nn.Linear))),
             Part("norm2", nn.LayerNorm),
@@ -110,7 +108,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         keep1, keep2 = self._keep(x), self._keep(x)
-        if not (self.training and self.dropout) and (steps := fusion.fused_steps(self, x, self._parts)):
+        if not (self.training and self.dropout) and (steps := fusion.fused_steps(self, x, self.parts)):
             return steps.block(x, self.operands(keep1, keep2))
         for layer, norm, keep in ((self.attn, self.norm1, keep1), (self.mlp, self.norm2, keep2)):
             branch = F.dropout(layer(x if self.post_norm else norm(x)), self.dropout, self.training)
@@ -140,6 +138,12 @@ class Block(nn.Module):
             keep1=keep1,
             keep2=keep2,
         )
+
+
+def check_images(x: Tensor) -> None:
+    if x.ndim != 4 or not x.is_floating_point():
+        found = f"{x.dtype} {tuple(x.shape)}"
+        raise UsageError(f"The model takes a float tensor (batch, channels, height, width), not {found}.")
 
 
 def pad_to_multiple(x: Tensor, multiple: int, channels_last: bool = True) -> Tensor:

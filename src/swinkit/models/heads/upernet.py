@@ -54,24 +54,32 @@ class BatchNorm(nn.BatchNorm2d):
 
 
 class ConvBlock(nn.Module):
-    """A convolution, a norm and a ReLU, over maps that are upsampled to the first one's size and concatenated."""
+    """A convolution, a norm and a ReLU, over maps that are upsampled to the first one's size and concatenated.
 
-    def __init__(self, channels: int, width: int, kernel: int, config: UperNetConfig) -> None:
+    The first map has `channels`. Each of the `coarser_maps` after it has `width`.
+    """
+
+    def __init__(self, channels: int, width: int, kernel: int, config: UperNetConfig, coarser_maps: int = 0) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(channels, width, kernel, padding=kernel // 2, bias=False)
+        self.coarser_maps = coarser_maps
+        self.conv = nn.Conv2d(channels + coarser_maps * width, width, kernel, padding=kernel // 2, bias=False)
         self.norm = BatchNorm(width) if config.norm == "batch" else group_norm(width)
 
     def forward(self, x: Tensor, *coarser: Tensor) -> Tensor:
         if not coarser:
             x = self.conv(x)
-        elif x.is_cpu and fusion.fused_steps(self, x, (Part("conv", nn.Conv2d),)) and self._is_three_by_three():
+        elif self._may_skip_upsampling(x):
             x = convolve_upsampled([x, *coarser], self.conv.weight)
         else:
             x = self.conv(torch.cat([x, *(upsample(other, x.shape[2:]) for other in coarser)], 1))
         return F.relu(self.norm(x))
 
-    def _is_three_by_three(self) -> bool:
-        """Whether `conv`, which anyone may replace, still has the geometry it was built with."""
+    def _may_skip_upsampling(self, x: Tensor) -> bool:
+        """It pays on a CPU, in any precision. `conv`, which anyone may replace, must still be as it was built."""
+        if not x.is_cpu or x.dtype == torch.float64 or x.numel() == 0 or torch.compiler.is_compiling():
+            return False
+        if not fusion.may_read_weights(self, x, (Part("conv", nn.Conv2d),)):
+            return False
         conv = self.conv
         geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode)
         return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and conv.bias is None
@@ -85,10 +93,10 @@ class Head(nn.Module):
         *finer, top = channels
         width, self.pool_sizes = config.width, config.pool_sizes
         self.pools = nn.ModuleList(ConvBlock(top, width, 1, config) for _ in self.pool_sizes)
-        self.fuse_pools = ConvBlock(top + len(self.pool_sizes) * width, width, 3, config)
+        self.fuse_pools = ConvBlock(top, width, 3, config, len(self.pool_sizes))
         self.laterals = nn.ModuleList(ConvBlock(count, width, 1, config) for count in finer)
         self.levels = nn.ModuleList(ConvBlock(width, width, 3, config) for _ in finer)
-        self.fuse_levels = ConvBlock(len(channels) * width, width, 3, config)
+        self.fuse_levels = ConvBlock(width, width, 3, config, len(finer))
         self.dropout = nn.Dropout2d(config.dropout)
         self.classifier = _classifier(width, config.num_classes)
 
