@@ -1,10 +1,13 @@
-"""swinkit beside its peers on this processor, in fp32: `python benchmarks/cpu.py [SECTION...]`."""
+"""swinkit beside its peers on this processor: `python benchmarks/cpu.py [SECTION...]`."""
 
 import argparse
 import platform
 import re
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from copy import deepcopy
 from functools import partial
 from importlib.metadata import version
@@ -20,9 +23,13 @@ from timing import interleave, lead
 from torch import Tensor, nn
 
 import swinkit
+from swinkit.data.preprocess import ImageLoader
 from swinkit.ops import kernel_name
 
 Row = tuple[str, str, str, str, str]  # case, ours, against, theirs, ratio
+Contenders = dict[str, Callable[[], object]]
+
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.03, "int8": 0.1}  # of the logits' length
 
 
 def ratio(ours: list[float], theirs: list[float]) -> str:
@@ -33,49 +40,95 @@ def milliseconds(times: list[float]) -> str:
     return f"{median(times) * 1e3:.0f} ms"
 
 
-def race(case: str, contenders: dict[str, Callable[[], object]], rounds: int, **options: float) -> Iterator[Row]:
-    """A row for each peer, fastest first."""
-    times = interleave(contenders, rounds, warmup=1, **options)
-    ours = times.pop("swinkit")
-    for name in sorted(times, key=lambda name: median(times[name])):
-        yield case, milliseconds(ours), name, milliseconds(times[name]), ratio(ours, times[name])
+def race(case: str, ours: Contenders, theirs: Contenders, rounds: int, **options: float) -> Iterator[Row]:
+    """For each of our contenders, a row for each peer, fastest first."""
+    times = interleave(ours | theirs, rounds, warmup=1, **options)
+    for own in ours:
+        for name in sorted(theirs, key=lambda name: median(times[name])):
+            yield (
+                f"{case}, {own}",
+                milliseconds(times[own]),
+                name,
+                milliseconds(times[name]),
+                ratio(times[own], times[name]),
+            )
 
 
 def describe(preset: str, size: int, batch: int) -> str:
     return f"{peers.NETWORKS[preset].title}, {size}, batch {batch}"
 
 
+def optimized(model: nn.Module, x: Tensor) -> Contenders:
+    """Each precision that this processor runs as asked, once its logits are known to be near the reference's."""
+    exact, contenders = deepcopy(model).double()(x[:1].double()), {}  # float64 runs the reference
+    torch.testing.assert_close(model(x[:1]).double(), exact, atol=1e-4, rtol=0)
+    for precision in own_precisions():
+        fast = swinkit.optimize(model, precision)
+        assert (fast(x[:1]) - exact).norm() < TOLERANCES[precision] * exact.norm(), precision
+        contenders[f"optimized {precision}"] = partial(fast, x)
+    return contenders
+
+
+def own_precisions() -> list[str]:
+    return [name for name, how in swinkit.info(device="cpu")["precisions"].items() if how and how["runs"] == name]
+
+
+@torch.no_grad()
 def inference(cases: list[tuple[str, int, int]], rounds: int) -> Iterator[Row]:
     for preset, size, batch in cases:
-        x, models = torch.randn(batch, 3, size, size), {"swinkit": peers.ours(preset), **peers.eager(preset, size)}
-        with torch.inference_mode():
-            exact = deepcopy(models["swinkit"]).double().eval()(x[:1].double())  # float64 runs the reference
-            torch.testing.assert_close(models["swinkit"].eval()(x)[:1].double(), exact, atol=1e-4, rtol=0)
-            contenders = {name: partial(model.eval(), x) for name, model in models.items()}
-            yield from race(describe(preset, size, batch), contenders, rounds, calls=3 if x.numel() < 3e5 else 1)
+        x, model = torch.randn(batch, 3, size, size), peers.ours(preset).eval()
+        ours = {"fp32": partial(model, x), **optimized(model, x)}
+        theirs = {name: partial(peer.eval(), x) for name, peer in peers.eager(preset, size).items()}
+        yield from race(describe(preset, size, batch), ours, theirs, rounds, calls=3 if x.numel() < 3e5 else 1)
 
 
+@torch.no_grad()
 def runtimes(rounds: int) -> Iterator[Row]:
+    from runtimes import Runtimes
+
     for batch in (1, 8):
         x = torch.randn(batch, 3, 224, 224)
-        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            contenders = {
-                "swinkit": partial(peers.ours("swin_t").eval(), x),
-                **peers.runtimes("swin_t", x, Path(folder)),
-            }
-            yield from race(
-                describe("swin_t", 224, batch), contenders, rounds, calls=5 if batch == 1 else 1, settle=0.2
-            )
+        compiled = torch.compile(peers.timm_model("swin_t", 224).eval(), dynamic=False)
+        with tempfile.TemporaryDirectory() as folder:
+            with redirect_stdout(sys.stderr):  # NNCF's progress bars
+                exported = Runtimes(x, Path(folder))
+                rivals = {
+                    "optimized fp32": exported.fp32() | {"compiled timm": partial(compiled, x)},
+                    "optimized bf16": exported.default(),
+                    "optimized int8": exported.default() | exported.int8(),
+                }
+            for name, run in optimized(peers.ours("swin_t").eval(), x).items():
+                case = describe("swin_t", 224, batch)
+                yield from race(case, {name: run}, rivals[name], rounds, calls=5 if batch == 1 else 1, settle=0.2)
 
 
-@torch.inference_mode()
-def matmul(rounds: int) -> Iterator[Row]:
-    model, x, a = peers.ours("swin_t").eval(), torch.randn(8, 3, 224, 224), torch.randn(3072, 3072)
-    times = interleave({"ours": partial(model, x), "mm": partial(torch.mm, a, a, out=torch.empty_like(a))}, rounds)
-    ours = [seconds / (8 * 2 * 4.49e9) for seconds in times["ours"]]  # 4.49 G multiply-adds an image
-    theirs = [seconds / (2 * len(a) ** 3) for seconds in times["mm"]]
-    rates = [f"{1e-9 / median(seconds):.0f} GFLOP/s" for seconds in (ours, theirs)]
-    yield describe("swin_t", 224, 8), rates[0], "torch.mm, 3072 cubed", rates[1], ratio(ours, theirs)
+@torch.no_grad()
+def heads(rounds: int) -> Iterator[Row]:
+    """A whole segmenter and detector. A fresh detector's scores are all low, so it is made to keep 100 objects."""
+    for preset, size, options in (
+        ("upernet_swin_t", (512, 512), {}),
+        ("mask_rcnn_swin_t", (800, 1216), {"min_score": 0}),
+    ):
+        model, x = swinkit.create(preset).eval(), torch.randn(1, 3, *size)
+        ours = {f"optimized {name}": partial(swinkit.optimize(model, name), x, **options) for name in own_precisions()}
+        yield from race(f"{preset}, {size[0]} x {size[1]}", ours, {"our fp32": partial(model, x, **options)}, rounds)
+
+
+def register_limit(rounds: int) -> Iterator[Row]:
+    """The whole network's rate, beside that of a loop that never leaves the registers."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("register_limit.cpp"), Path(folder, "limit")
+        flags = ["-std=c++20", "-O2", "-march=native", "-mtune=generic", "-ffp-contract=fast", "-pthread"]
+        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+        lines = subprocess.check_output([program, str(torch.get_num_threads())], text=True).splitlines()
+    model, work = peers.ours("swin_t"), swinkit.info("swin_t")["multiply_adds"]
+    for precision, limit in map(str.split, lines):
+        for batch in (1, 8):
+            run = partial(swinkit.optimize(model, precision), torch.randn(batch, 3, 224, 224))
+            rate = batch * work / median(interleave({"": run}, rounds)[""])
+            rates = [f"{value / 1e9:.0f} G multiply-adds/s" for value in (rate, float(limit))]
+            case = f"{describe('swin_t', 224, batch)}, optimized {precision}"
+            yield case, rates[0], "registers only", rates[1], f"{rate / float(limit):.0%} of it"
 
 
 def step(model: nn.Module, x: Tensor) -> None:
@@ -100,9 +153,8 @@ def kept_bytes(model: nn.Module, x: Tensor) -> int:
 def training(rounds: int) -> Iterator[Row]:
     x, models = torch.randn(8, 3, 224, 224), {"swinkit": peers.ours("swin_t"), **peers.eager("swin_t", 224)}
     case = describe("swin_t", 224, 8)
-    yield from race(
-        f"{case}, forward and backward", {n: partial(step, m.train(), x) for n, m in models.items()}, rounds
-    )
+    steps = {name: partial(step, model.train(), x) for name, model in models.items()}
+    yield from race(case, {"forward and backward": steps.pop("swinkit")}, steps, rounds)
     kept = {name: kept_bytes(model, x) / len(x) / 1e6 for name, model in models.items()}
     ours, leanest = kept.pop("swinkit"), min(kept, key=kept.__getitem__)
     yield (
@@ -123,22 +175,32 @@ def per_pixel(rounds: int) -> Iterator[Row]:
     yield "Swin-T, 1024, peak a megapixel", f"{big:.0f} MB", "at 448", f"{little:.0f} MB", f"{big / little:.2f}x"
 
 
+@torch.no_grad()
 def predict(rounds: int) -> Iterator[Row]:
-    """On enlarged copies of a photo, with grain so that each file is as large as a camera's."""
+    """On enlarged copies of a photo, with grain so that each file is as large as a camera's.
+
+    The floor is the bare model's time, plus the processor time of reading the files shared among the cores.
+    """
     model, x, count = peers.ours("swin_t").eval(), torch.randn(8, 3, 224, 224), 64
     photo = Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg")).resize((1152, 896))
-
-    @torch.inference_mode()
-    def bare() -> None:
-        for _ in range(count // len(x)):
-            model(x)
-
+    loader = ImageLoader(model.preprocessing)
     with tempfile.TemporaryDirectory() as folder:
-        for index in range(count):
+        files = [str(Path(folder, f"{index}.jpg")) for index in range(count)]
+        for file in files:
             grain = Image.merge("RGB", [Image.effect_noise(photo.size, 64)] * 3)
-            Image.blend(photo, grain, 0.1).save(Path(folder, f"{index}.jpg"), quality=90)
-        contenders = {"swinkit": lambda: list(swinkit.predict(model, folder, device="cpu")), "the bare model": bare}
-        yield from race(f"predict, {count} JPEGs of 1 megapixel", contenders, rounds)
+            Image.blend(photo, grain, 0.1).save(file, quality=90)
+        for precision, net in (("fp32", model), ("int8", swinkit.optimize(model, "int8"))):
+            parts = {
+                "predict": lambda net=net: list(swinkit.predict(net, folder, device="cpu")),
+                "model": lambda net=net: [net(x) for _ in range(count // len(x))],
+                "reading": lambda: [loader.prepare(file) for file in files],  # on one thread
+            }
+            times = interleave(parts, rounds, warmup=1)
+            floor = [
+                net + read / torch.get_num_threads() for net, read in zip(times["model"], times["reading"], strict=True)
+            ]
+            case, ours = f"predict, {count} JPEGs of 1 megapixel, {precision}", times["predict"]
+            yield case, milliseconds(ours), "the model and the reading", milliseconds(floor), ratio(ours, floor)
 
 
 SECTIONS: dict[str, Callable[[int], Iterator[Row]]] = {
@@ -148,7 +210,8 @@ SECTIONS: dict[str, Callable[[int], Iterator[Row]]] = {
         inference, [("swinv2_t", 256, 1), ("swin_b_384", 384, 1), ("vit_b16", 224, 1), ("vit_b16", 224, 8)]
     ),
     "runtimes": runtimes,
-    "matmul": matmul,
+    "heads": heads,
+    "limit": register_limit,
     "training": training,
     "per-pixel": per_pixel,
     "predict": predict,
@@ -179,7 +242,7 @@ def main() -> None:
 
     print(machine())
     if "runtimes" in sections:
-        print(", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino")))
+        print(", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf")))
     print("\n| Case | swinkit | Against | Theirs | Ratio (quartiles) |\n|---|---|---|---|---|")
     for name in filter(SECTIONS.__contains__, sections):
         for row in SECTIONS[name](arguments.rounds):

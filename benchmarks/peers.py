@@ -1,17 +1,14 @@
 """The same networks in swinkit and in its peers, on random weights, each set up as well as it can be."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import timm
-import torch
 import torchvision
 import transformers
 from torch import Tensor, nn
 
 import swinkit
-from swinkit.tasks.runtimes import library
 
 _BASE = {"embed_dim": 128, "depths": [2, 2, 18, 2], "num_heads": [4, 8, 16, 32]}
 
@@ -76,23 +73,4 @@ def eager(preset: str, size: int) -> dict[str, nn.Module]:
         "timm, fused attention": timm_model(preset, size, fused=True),
         "torchvision": network.torchvision(),
         "transformers": _Logits(transformers.AutoModelForImageClassification.from_config(config)),
-    }
-
-
-def runtimes(preset: str, x: Tensor, folder: Path) -> dict[str, Callable[[], object]]:
-    """timm's model, exported or compiled for exactly this input, in fp32 and on torch's number of threads."""
-    onnxruntime, openvino = library("onnxruntime"), library("openvino")
-
-    model, file, threads = timm_model(preset, x.shape[-1]).eval(), folder / "timm.onnx", torch.get_num_threads()
-    torch.onnx.export(model, (x,), file, input_names=["x"], verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
-    compiled = torch.compile(model, dynamic=False)
-    return {
-        "OpenVINO": lambda: request.infer(x.numpy()),
-        "ONNX Runtime": lambda: session.run(None, {"x": x.numpy()}),
-        "compiled timm": lambda: compiled(x),
     }
