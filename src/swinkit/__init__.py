@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from swinkit._explain import explain
     from swinkit._export import export
     from swinkit._info import info
+    from swinkit._optimize import optimize
     from swinkit._predict import predict
     from swinkit._train import train
     from swinkit.weights import create, load, save
@@ -30,6 +31,7 @@ __all__ = [
     "export",
     "info",
     "load",
+    "optimize",
     "predict",
     "save",
     "train",

@@ -12,6 +12,7 @@ from swinkit._files import check_folder
 from swinkit._inference import completed, tracked
 from swinkit.data.files import at_home
 from swinkit.data.stream import Images, expand
+from swinkit.optimizing import refuse_frozen
 from swinkit.tasks.explain.explainer import NO_GRADIENTS, Explainer
 from swinkit.tasks.explain.results import Explanation
 from swinkit.tasks.runner import Model, Runner
@@ -56,6 +57,7 @@ def explanations(
     """Check the options now, and do the work as the results are taken."""
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx":  # before it asks for a runtime
         raise UsageError(NO_GRADIENTS)
+    refuse_frozen(model, "explain")
     folder = None if out is None else check_folder(Path(at_home(out)), overwrite)
-    results = Explainer(Runner(model, **options), label, pixel).results(expand(images, folder), folder, overwrite)
+    results = Explainer(Runner(model, True, **options), label, pixel).results(expand(images, folder), folder, overwrite)
     return tracked(results, images, "Explaining", folder) if folder else results

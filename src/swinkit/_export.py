@@ -11,6 +11,7 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
 from swinkit.data.files import at_home
 from swinkit.data.preprocess import ImageLoader
+from swinkit.optimizing import refuse_frozen
 from swinkit.tasks import runtimes
 from swinkit.tasks.exported import Exported, is_onnx, metadata_of
 from swinkit.tasks.runner import Model, Runner
@@ -82,6 +83,7 @@ def export(
 
 
 def _check_options(model: Model, out: Path, batch_size: int | None, fp16: bool, int8: bool, calibrate: object) -> None:
+    refuse_frozen(model, "export")
     if is_onnx(model):
         raise UsageError(f"{model} is exported already. Give the model that it was exported from.")
     if not is_onnx(out):

@@ -11,6 +11,7 @@ from swinkit._device import pick_device
 from swinkit._errors import SwinkitError
 from swinkit.models.costs import model_costs
 from swinkit.models.network import meta_model
+from swinkit.optimizing import describe_precisions
 from swinkit.weights import PRESETS, adapt, is_preset, loading, saved
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 from swinkit.weights.overrides import Overrides
@@ -42,6 +43,7 @@ def info(
         **total._asdict(),
         "device": str(chosen),
         "kernel": ops.kernel_name(chosen),
+        "precisions": describe_precisions(chosen),
         "presets": [
             {
                 "name": name,

@@ -39,6 +39,7 @@ def info(
         "parameters": f"{report['parameters']:,}",
         "multiply-adds": output.large(report["multiply_adds"]),
         "kernel": f"{report['kernel']} on {report['device']}",
+        **{name: _precision(name, how) for name, how in report["precisions"].items()},
     }
     for name, value in facts.items():
         print(f"{name:<15}{output.printable(value)}")
@@ -64,6 +65,12 @@ def info(
         counts = output.large(preset["parameters"]), output.large(preset["multiply_adds"])
         size = "x".join(map(str, dict.fromkeys(preset["size"])))
         print(row(preset["name"], size, *counts, preset["licence"] or "", preset["source"] or "no published weights"))
+
+
+def _precision(name: str, how: dict[str, str] | None) -> str:
+    if how is None:
+        return "not available: it needs the CPU kernel"
+    return how["instructions"] if how["runs"] == name else f"no faster here, so {how['runs']} runs"
 
 
 def _head(architecture: dict[str, Any]) -> str:

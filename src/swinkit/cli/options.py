@@ -51,7 +51,14 @@ BatchSize = Annotated[
 Device = Annotated[
     str | None, typer.Option("--device", metavar="NAME", help="cpu, cuda, cuda:1, mps... Default: the best at hand.")
 ]
-Precision = Annotated[str | None, typer.Option("--precision", metavar="fp32|bf16|fp16", help="The arithmetic.")]
+Precision = Annotated[
+    str | None,
+    typer.Option(
+        "--precision",
+        metavar="fp32|bf16|fp16|int8",
+        help="The arithmetic. int8 is the fastest on a CPU. Default: fp32.",
+    ),
+]
 Runtime = Annotated[
     str | None,
     typer.Option("--runtime", metavar="onnxruntime|openvino", help="What runs an .onnx model. Default: onnxruntime."),

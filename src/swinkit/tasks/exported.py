@@ -87,7 +87,7 @@ def open_file(
     if overrides:
         raise UsageError(f"{', '.join(overrides)}: an exported model cannot be changed. Give that to export instead.")
     if precision and precision.lower() != "fp32":
-        raise UsageError("An exported model runs in the precision that it was written in. Export it with --fp16.")
+        raise UsageError("An exported model keeps the precision it was written in. Export it with --fp16 or --int8.")
     opened = Exported(Path(at_home(model)), runtimes.opener(runtime, None if device is None else str(device)))
     if opened.fixed_size and adjust(opened.preprocessing, size=size).size != opened.fixed_size:
         raise UsageError("{} takes only {}x{}. For any size, export without --size.".format(model, *opened.fixed_size))

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,19 +13,23 @@ from PIL import Image
 from torch import Tensor, nn
 
 from swinkit import weights
-from swinkit._device import is_out_of_memory, pick_device, pick_dtype
+from swinkit._device import PRECISIONS, is_out_of_memory, pick_device
 from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.preprocess import ImageLoader, adjust
 from swinkit.data.stream import Input, Read, pick_workers, read_batches
 from swinkit.models import Network
+from swinkit.optimizing import Frozen, Plan, freeze, plan_for
 from swinkit.tasks import exported
+from swinkit.weights.checkpoint import unwrap
 from swinkit.weights.overrides import Overrides
 
 log = logging.getLogger("swinkit")
 
 T = TypeVar("T")
-Model: TypeAlias = Network | str | os.PathLike[str]
+Model: TypeAlias = Network | Frozen | str | os.PathLike[str]
+Size: TypeAlias = int | Sequence[int] | None
+Device: TypeAlias = str | torch.device | None
 
 NOT_FINITE = "the model's output is not finite; try --precision fp32, or check the weights"
 
@@ -48,6 +52,7 @@ class Runner:
     """A model on its device, with a reader for its images.
 
     A model that the caller owns is never changed. If it is in training mode or on another device, a copy runs.
+    In int8, and in bf16 on a CPU, a frozen copy runs, unless the caller needs `gradients`.
     """
 
     model: Any
@@ -55,11 +60,13 @@ class Runner:
     def __init__(
         self,
         model: Model,
+        gradients: bool = False,
+        /,
         *,
-        size: int | Sequence[int] | None = None,
+        size: Size = None,
         range: Sequence[float] | None = None,
         batch_size: int | None = None,
-        device: str | torch.device | None = None,
+        device: Device = None,
         precision: str | None = None,
         runtime: str | None = None,
         workers: int | None = None,
@@ -67,7 +74,7 @@ class Runner:
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"batch_size must be 1 or more, not {batch_size}.")
-        self.workers, self.precision = pick_workers(workers), pick_dtype(precision)
+        self.workers, precision = pick_workers(workers), _checked_precision(precision)
         for name in overrides.keys() - _OVERRIDES:
             raise UsageError(f"There is no option {name!r} here.{suggest(name, (_OPTIONS | _OVERRIDES) - {name})}")
         if exported.is_onnx(model):  # `device` is the runtime's, which takes its inputs from the CPU
@@ -76,11 +83,13 @@ class Runner:
             )
         elif runtime is not None:
             raise UsageError("runtime is for an .onnx file, and this model runs in PyTorch.")
-        elif isinstance(model, str | os.PathLike):
-            chosen = pick_device(device)
-            self.model = weights.load(model, size=size, **overrides).to(chosen)
         else:
-            self.model = _ready(model, device, precision, overrides)
+            self.model = _in_torch(model, size, device, precision, gradients, overrides)
+        self._autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if isinstance(self.model, Frozen):
+            self.model, self._autocast = self.model.model, self.model.autocast
+        elif precision not in (None, "fp32"):
+            self._autocast = lambda: torch.autocast(self.device.type, PRECISIONS[precision])
         first = next(self.model.parameters(), torch.empty(0, dtype=torch.float32, device="cpu"))
         self.device, self.dtype = first.device, first.dtype
         self.loader = ImageLoader(adjust(self.model.preprocessing, size=size, range=range))
@@ -99,9 +108,8 @@ class Runner:
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Call the model inside this, on inputs of this `device` and `dtype`. Do not yield from inside it."""
-        reduced = torch.autocast(self.device.type, self.precision) if self.precision != torch.float32 else nullcontext()
         try:
-            with torch.no_grad(), reduced:
+            with torch.no_grad(), self._autocast():
                 yield
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
@@ -136,19 +144,47 @@ class Runner:
             return step(torch.stack(images).to(self.device, self.dtype)).float().cpu()
 
 
-def _ready(model: Any, device: str | torch.device | None, precision: str | None, overrides: dict[str, Any]) -> Any:
+def _checked_precision(precision: str | None) -> str | None:
+    known = (*PRECISIONS, "int8")
+    if precision and precision.lower() not in known:
+        raise UsageError(f"precision must be one of {', '.join(known)}, not {precision!r}.")
+    return precision.lower() if precision else None
+
+
+def _in_torch(
+    model: Any, size: Size, device: Device, precision: str | None, gradients: bool, overrides: dict[str, Any]
+) -> nn.Module:
     """The caller's model if it can run as it is, or else a copy that can."""
-    chosen = pick_device(device)
+    if isinstance(model, str | os.PathLike):
+        chosen, plan = _placement(device, precision, gradients)
+        loaded = weights.load(model, size=size, **overrides)
+        return freeze(loaded, plan) if plan else loaded.to(chosen)
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
     if not hasattr(model, "preprocessing"):
         raise UsageError(f"The first argument is a swinkit model or a name to load, not {type(model).__name__}.")
     if overrides:
         raise UsageError(f"{', '.join(overrides)}: not an option here. Overrides go to swinkit.load.")
+    if isinstance(model, Frozen):
+        model.check_request(precision, device)
+        return model
     first = next(model.parameters())
-    if device is None and first.device.type != "cpu":
-        chosen = first.device
+    if device is None and first.device.type != "cpu" and precision != "int8":
+        device = first.device
+    chosen, plan = _placement(device, precision, gradients)
+    if plan:
+        return freeze(copy.deepcopy(unwrap(model)), plan)
     dtype = torch.float32 if precision else first.dtype
     there = first.device == torch.empty(0, device=chosen).device and first.dtype == dtype
     ready = there and not any(module.training for module in model.modules())
     return model if ready else copy.deepcopy(model).to(chosen, dtype).eval()
+
+
+def _placement(device: Device, precision: str | None, gradients: bool) -> tuple[torch.device, Plan | None]:
+    """The device, and how to freeze the model if this precision runs on the CPU kernel."""
+    if precision == "int8" and gradients:
+        raise UsageError("This needs gradients, which int8 does not give. Leave the precision out.")
+    if precision == "int8" or (precision == "bf16" and not gradients and pick_device(device).type == "cpu"):
+        plan = plan_for(precision, device)
+        return plan.device, plan
+    return pick_device(device), None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.models import Config, DenseConfig, Network, Preprocessing
 from swinkit.models.network import meta_model
+from swinkit.optimizing import refuse_frozen
 
 State = dict[str, Tensor]
 BACKBONE = "backbone."  # the prefix of the backbone's keys in a segmenter or a detector
@@ -61,7 +62,7 @@ class Checkpoint:
     @staticmethod
     def from_model(wrapped: nn.Module) -> "Checkpoint":
         """Sees through compilation, data parallelism and PEFT, and follows a replaced first layer or linear head."""
-        model = _unwrap(wrapped)
+        model = unwrap(wrapped)
         layers = {name.replace("._orig_mod", ""): layer for name, layer in model.named_modules()}
         state = {key.replace("._orig_mod", ""): tensor.detach().cpu() for key, tensor in model.state_dict().items()}
         config = _actual_config(model.config, layers)
@@ -110,8 +111,10 @@ def names_of_head(names: Iterable[object] | None, built_with: int, count: int) -
     return texts if len(texts) == count else None
 
 
-def _unwrap(model: Any) -> Network:
+def unwrap(model: Any) -> Network:
+    """The model inside torch.compile, data parallelism or PEFT."""
     while not isinstance(model, Network):
+        refuse_frozen(model, "train, save, convert or describe it")
         inner = [getattr(model, "_modules", {}).get(name) for name in ("_orig_mod", "module")]
         if found := next((module for module in inner if module is not None), None):
             model = found

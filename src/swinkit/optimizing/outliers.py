@@ -1,0 +1,55 @@
+"""Which layers can bear int8, judged from the weights alone.
+
+A token's channels share one scale, and so do an output's weights. One channel that is far larger than the rest leaves
+the others few steps. Norms and linear layers say how large each channel will be, so no image is needed to see this.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from swinkit import ops
+
+MAX_IMBALANCE = 12  # the layers of the published Swin-T, Swin-B and ViT-B stay under 7
+
+
+class Channels(NamedTuple):
+    """The mean and the standard deviation to expect of each channel, were the channels independent."""
+
+    mean: Tensor
+    std: Tensor
+
+    @staticmethod
+    def after(norm: ops.Norm) -> "Channels":
+        return Channels(norm.bias, norm.weight.abs())
+
+    def plus(self, other: "Channels") -> "Channels":
+        return Channels(self.mean + other.mean, self.std.hypot(other.std))
+
+    def repeat(self, times: int) -> "Channels":
+        return Channels(self.mean.repeat(times), self.std.repeat(times))
+
+    def through(self, layer: ops.Linear) -> "Channels":
+        return Channels(torch.nn.functional.linear(self.mean, *layer), (layer.weight * self.std).norm(dim=1))
+
+    def through_gelu(self) -> "Channels":
+        """Trained layers' channels are correlated, so GELU opens far more often than a negative mean suggests."""
+        return Channels(self.mean.relu(), self.std)
+
+
+def imbalance(x: Channels, layer: ops.Linear) -> float:
+    """How many times larger the rounding error is than if all channels, and all columns of weights, were alike."""
+    size, column = x.mean.hypot(x.std), torch.linalg.vector_norm(layer.weight, dim=0)
+    error = torch.maximum(size.max() * column.norm(), column.max() * size.norm())
+    return float(error / (x.std * column).norm().clamp(min=1e-30))
+
+
+def block_inputs(block: ops.Block, stream: Channels) -> tuple[list[Channels], Channels]:
+    """What qkv, proj, fc1 and fc2 are given; and the residual stream afterwards, which only post-norm blocks read."""
+    first, second = Channels.after(block.norm1), Channels.after(block.norm2)
+    into_qkv, into_fc1 = (stream, stream.plus(first)) if block.post_norm else (first, second)
+    width = len(block.proj.weight)
+    values = ops.Linear(block.qkv.weight[-width:], None if block.qkv.bias is None else block.qkv.bias[-width:])
+    inputs = [into_qkv, into_qkv.through(values), into_fc1, into_fc1.through(block.fc1).through_gelu()]
+    return inputs, into_fc1.plus(second)
