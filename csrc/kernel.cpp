@@ -6,6 +6,7 @@
 #include "linear.h"
 #include "linear_backward.h"
 #include "norm.h"
+#include "roi_align.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -68,3 +69,5 @@ ENTRY(attention, AttentionJob) {
 ENTRY(attention_backward, AttentionBackwardJob) {
     return run_tasks<AttentionBackwardWorker>(*threads, *job, job->forward.runs * job->forward.heads);
 }
+
+ENTRY(roi_align, RoiAlignJob) { return run_tasks<RoiAlignWorker>(*threads, *job, job->count); }

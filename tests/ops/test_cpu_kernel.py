@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from attention_cases import AttentionCase, as_leaves, attention_cases, block_cases, norm_linear_cases, tensors
 from hypothesis import given, settings
 from kernel_builds import INSTALLED, SANITISED, open_build
@@ -150,6 +151,20 @@ def test_a_bad_value_spoils_its_window_and_no_other(kernel, bad):
     assert spoilt.sum() == spoilt[0, :4, :4].sum()
 
 
+@pytest.mark.parametrize(("shape", "count"), [((2, 19, 9, 14), 200), ((1, 3, 1, 1), 20), ((1, 8, 4, 4), 0)])
+def test_roi_align_matches_torchvision(kernel, shape, count):
+    x, corners = torch.randn(shape), 70 * torch.rand(count, 2) - 12  # some regions reach past the map
+    sides = 30 * torch.rand(count, 2) * (torch.rand(count, 2) > 0.1)
+    regions = torch.cat([torch.randint(len(x), (count, 1)), corners, corners + sides], 1)
+    expected = torchvision.ops.roi_align(x, regions, 7, 0.25, 2, aligned=True).permute(0, 2, 3, 1)
+    torch.testing.assert_close(kernel.roi_align(x.permute(0, 2, 3, 1), regions, 7, 0.25), expected, atol=2e-5, rtol=0)
+
+
+def test_roi_align_reads_nothing_for_a_region_that_is_not_finite(kernel):
+    regions = torch.tensor([[0, torch.nan, 0, 3, 3], [0, 0, -torch.inf, 3, torch.inf], [0, 1e30, 0, 2e30, 3]])
+    assert not kernel.roi_align(torch.ones(1, 4, 4, 5), regions, 2, 1).any()
+
+
 def test_operands_that_do_not_fit_are_refused(kernel):
     qkv, x = torch.randn(1, 4, 4, 24), torch.randn(3, 8)
     calls = [
@@ -160,6 +175,7 @@ def test_operands_that_do_not_fit_are_refused(kernel):
         lambda: kernel.attention(qkv.half(), None, None, None, 2, Window(4)),
         lambda: kernel.linear(x, Linear(torch.randn(4, 9), None)),
         lambda: kernel.linear(x, Linear(torch.randn(4, 8), torch.randn(3))),
+        lambda: kernel.roi_align(qkv, torch.tensor([[1.0, 0, 0, 2, 2]]), 2, 1),
     ]
     for call in calls:
         with pytest.raises(RuntimeError, match=r"expected|Cannot attend"):

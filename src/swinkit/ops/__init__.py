@@ -7,7 +7,7 @@ from swinkit.ops import cpu, gpu, reference
 from swinkit.ops.contract import Block, Linear, Norm, Steps, Window
 from swinkit.ops.selection import REQUESTED, needs_standard_ops
 
-__all__ = ["Block", "Linear", "Norm", "Steps", "Window", "kernel_name", "steps_for", "window_attention"]
+__all__ = ["Block", "Linear", "Norm", "Steps", "Window", "kernel_name", "roi_align", "steps_for", "window_attention"]
 
 
 def window_attention(
@@ -20,6 +20,17 @@ def window_attention(
         if cpu.takes_attention(qkv):
             return cpu.window_attention(qkv, pad, table, scale, heads, window)
     return reference.window_attention(qkv, pad, table, scale, heads, window)
+
+
+def roi_align(x: Tensor, regions: Tensor, side: int, scale: float) -> Tensor:
+    """RoIAlign with two samples a side, from an NCHW map and regions (N, 5) to fp32 (N, side, side, C)."""
+    traced = torch.compiler.is_compiling() or needs_standard_ops()
+    needs_gradient = x.requires_grad and torch.is_grad_enabled()
+    if x.is_cpu and not (traced or needs_gradient) and (kernel := cpu.active_kernel()):
+        return kernel.roi_align(x.float().permute(0, 2, 3, 1), regions.float(), side, scale)
+    import torchvision  # slow to import, and only detectors need it
+
+    return torchvision.ops.roi_align(x.float(), regions, side, scale, 2, aligned=True).permute(0, 2, 3, 1)
 
 
 def steps_for(x: Tensor) -> Steps | None:

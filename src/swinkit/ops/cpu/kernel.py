@@ -154,6 +154,26 @@ class Kernel(Library):
         self.run(job)
         return AttentionGradients(grad_qkv, *(part.sum(0) for part in sums))
 
+    def roi_align(self, x: Tensor, regions: Tensor, side: int, scale: float) -> Tensor:
+        """From a map (B, H, W, C) and regions (N, 5), as torchvision takes them, to (N, side, side, C)."""
+        (batch, height, width, channels), count = x.shape, len(regions)
+        if height * width == 0 or not ((regions[:, 0] >= 0) & (regions[:, 0] < batch)).all():
+            raise RuntimeError(f"The CPU kernel expected regions inside a batch of shape {tuple(x.shape)}.")
+        out = self.empty(count, side, side, channels)
+        job = structs.RoiAlignJob(
+            x=checked(x, *x.shape),
+            height=height,
+            width=width,
+            channels=channels,
+            regions=checked(regions, count, 5),
+            count=count,
+            side=side,
+            scale=scale,
+            out=out,
+        )
+        self.run(job)
+        return out
+
 
 def check_attention(channels: int, heads: int, window: Window | None) -> None:
     """`channels` are those of q, k and v together."""

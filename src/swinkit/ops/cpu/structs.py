@@ -76,6 +76,15 @@ AttentionJob = _struct(
 AttentionBackwardJob = _struct(
     "AttentionBackwardJob", forward=AttentionJob, **_all(Pointer, "grad grad_qkv grad_pad grad_table grad_scale")
 )
+RoiAlignJob = _struct(
+    "RoiAlignJob",
+    x=Pointer,
+    **_all(Index, "height width channels"),
+    regions=Pointer,
+    **_all(Index, "count side"),
+    scale=Double,
+    out=Pointer,
+)
 
 # csrc/packed.cpp
 PackedLayer = _struct("PackedLayer", data=Pointer, outputs=Index, inputs=Index, precision=Index)
@@ -117,6 +126,7 @@ ENTRY_POINTS = {
     WeightGradJob: "weight_grad",
     AttentionJob: "attention",
     AttentionBackwardJob: "attention_backward",
+    RoiAlignJob: "roi_align",
     PackJob: "pack",
     PatchesJob: "patches",
     UpsampledTapsJob: "upsampled_taps",

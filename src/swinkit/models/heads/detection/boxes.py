@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms, nms, roi_align
+from torchvision.ops import batched_nms, nms
+
+from swinkit import ops
 
 Target = dict[str, Tensor]
 
@@ -132,7 +134,7 @@ def pool(
     pooled = boxes.new_zeros(boxes.shape[0], side, side, levels[0].shape[1])
     for index, (level, stride) in enumerate(zip(levels, strides, strict=True)):
         rows = (chosen == index).nonzero()[:, 0]
-        pooled[rows] = roi_align(level.float(), regions[rows], side, 1 / stride, 2, aligned=True).permute(0, 2, 3, 1)
+        pooled[rows] = ops.roi_align(level, regions[rows], side, 1 / stride)
     return pooled.permute(0, 3, 1, 2).to(levels[0].dtype)
 
 
