@@ -11,7 +11,7 @@ import torch
 from cpu import machine, race
 
 import swinkit
-from swinkit.tasks import runtimes
+from swinkit.inference import runtimes
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
         swinkit.export(model, free)
         torch.onnx.export(peers.timm_model("swin_t", 224).eval(), (x,), theirs, verbose=False)
         for runtime in ("onnxruntime", "openvino"):
-            open_file = runtimes.opener(runtime, "cpu")  # the same settings for every file
+            open_file = runtimes.session_factory(runtime, "cpu")  # the same settings for every file
             peer = partial(open_file(theirs), x.numpy())
             for case, path in (("fixed size", fixed), ("any size", free)):
                 contenders = {"swinkit": partial(open_file(path), x.numpy()), "timm's export": peer}

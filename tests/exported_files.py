@@ -3,7 +3,7 @@
 import onnx
 import torch
 
-from swinkit.tasks.runtimes import library
+from swinkit.inference.runtimes import import_optional
 
 RUNTIMES = ("onnxruntime", "openvino")
 
@@ -11,9 +11,11 @@ RUNTIMES = ("onnxruntime", "openvino")
 def run_file(path, runtime):
     """A function from an input tensor to the list of output tensors."""
     if runtime == "openvino":
-        compiled = library("openvino").Core().compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        compiled = (
+            import_optional("openvino").Core().compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        )
         return lambda x: [torch.tensor(array) for array in compiled(x.numpy()).to_tuple()]
-    session = library("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    session = import_optional("onnxruntime").InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return lambda x: [torch.tensor(array) for array in session.run(None, {"image": x.numpy()})]
 
 

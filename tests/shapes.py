@@ -7,7 +7,8 @@ import torch
 from PIL import Image
 
 import swinkit
-from swinkit.data.objects import Objects, rle
+from swinkit.data.objects import rle
+from swinkit.data.objects.annotations import Objects
 from swinkit.models import SwinConfig, build
 
 # Neither the ids nor the names are in order, and the ids start at 0 and have gaps.

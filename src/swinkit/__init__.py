@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 from swinkit._errors import SwinkitError
 
 if TYPE_CHECKING:
-    from swinkit._check import check
-    from swinkit._compare import compare
-    from swinkit._convert import convert
-    from swinkit._embed import embed
-    from swinkit._evaluate import evaluate
-    from swinkit._explain import explain
-    from swinkit._export import export
-    from swinkit._info import info
-    from swinkit._optimize import optimize
-    from swinkit._predict import predict
-    from swinkit._train import train
+    from swinkit.verbs.check import check
+    from swinkit.verbs.compare import compare
+    from swinkit.verbs.convert import convert
+    from swinkit.verbs.embed import embed
+    from swinkit.verbs.evaluate import evaluate
+    from swinkit.verbs.explain import explain
+    from swinkit.verbs.export import export
+    from swinkit.verbs.info import info
+    from swinkit.verbs.optimize import optimize
+    from swinkit.verbs.predict import predict
+    from swinkit.verbs.train import train
     from swinkit.weights import create, load, save
 
 __all__ = [
@@ -42,7 +42,7 @@ def __getattr__(name: str) -> Any:
     """Import a verb on first use, so that `swinkit --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'swinkit' has no attribute {name!r}")
-    home = "weights" if name in ("create", "load", "save") else f"_{name}"
+    home = "weights" if name in ("create", "load", "save") else f"verbs.{name}"
     return getattr(import_module(f"swinkit.{home}"), name)
 
 

@@ -14,10 +14,10 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if name is None or name == "auto":
         return best
-    at_hand = ["cpu"] + [f"{best.type}:{index}" for index in range(torch.accelerator.device_count())]
+    available = ["cpu"] + [f"{best.type}:{index}" for index in range(torch.accelerator.device_count())]
     text = str(name).lower()
-    if text not in at_hand and f"{text}:0" not in at_hand:
-        raise UsageError(f"There is no device {str(name)!r} here. Choose from: {', '.join(at_hand)}.")
+    if text not in available and f"{text}:0" not in available:
+        raise UsageError(f"There is no device {str(name)!r} here. Choose from: {', '.join(available)}.")
     return torch.device(text)
 
 

@@ -1,6 +1,6 @@
 """Errors that a user can mend. The command line prints them as one line, with no traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -16,3 +16,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error about a mistyped name; empty when nothing is close."""
     close = get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def quote_some(names: Sequence[str]) -> str:
+    """The first few names in quotes, and a count of the rest."""
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

@@ -10,6 +10,11 @@ from pathlib import Path
 from swinkit._errors import SwinkitError, UsageError
 
 
+def expand_home(path: str | os.PathLike[str]) -> str:
+    """Expand a leading ~. Unlike Path.expanduser, this does not raise on a name such as ~1.jpg."""
+    return os.path.expanduser(path)  # noqa: PTH111
+
+
 def refuse_existing(path: Path, overwrite: bool) -> None:
     if not overwrite and path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise UsageError(f"{path} already exists. Choose another name, or replace it with --overwrite.")

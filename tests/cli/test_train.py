@@ -4,8 +4,8 @@ from dataclasses import fields
 import pytest
 from training_helpers import save_model, write_folders
 
-from swinkit._train_options import TrainOptions, read_config
 from swinkit.cli import main
+from swinkit.tasks.options import TrainOptions, read_config
 
 
 def status(*args):

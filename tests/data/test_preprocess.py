@@ -14,7 +14,7 @@ from torchvision import transforms
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.images import UnreadableImage
-from swinkit.data.preprocess import ImageLoader, adjust, fit_bands
+from swinkit.data.preprocess import ImageLoader, fit_bands, override_preprocessing
 from swinkit.models import Preprocessing
 
 LEVEL = 1 / 255
@@ -86,7 +86,7 @@ def test_a_deep_copy_gives_what_the_8_bit_picture_gives(tmp_path, caplog, kind, 
         (tmp_path / "a").write_bytes(imagecodecs.png_encode(pixels * np.uint16(257)))
     elif kind == "ranged":
         write(pixels * np.int16(8) - 1000)
-        steps = adjust(steps, range=(-1000, 1040))
+        steps = override_preprocessing(steps, range=(-1000, 1040))
     else:
         write(pixels * np.uint16(257) if kind == "tiff16" else (pixels / 255).astype(kind))
     torch.testing.assert_close(ImageLoader(steps).prepare(tmp_path / "a"), expected, atol=1.3 * LEVEL, rtol=0)
@@ -103,14 +103,14 @@ def test_dim_16_bit_images_are_not_stretched_and_are_named_once(caplog):
 def test_negative_values_are_not_clipped_unless_a_range_says_so():
     pixels = np.full((8, 8), -16384, np.int16)
     assert ImageLoader(plain()).prepare(pixels).mean() == pytest.approx(-0.5, abs=1e-4)
-    assert ImageLoader(adjust(plain(), range=(0, 10))).prepare(pixels).abs().max() == 0
+    assert ImageLoader(override_preprocessing(plain(), range=(0, 10))).prepare(pixels).abs().max() == 0
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
 def test_values_with_no_evident_scale_need_a_range(dtype):
     with pytest.raises(UnreadableImage, match="--range"):
         ImageLoader(plain()).prepare(RGB.astype(dtype))
-    x = ImageLoader(adjust(plain(), range=(0, 255))).prepare(RGB.astype(dtype))
+    x = ImageLoader(override_preprocessing(plain(), range=(0, 255))).prepare(RGB.astype(dtype))
     torch.testing.assert_close(x, ImageLoader(plain()).prepare(RGB), atol=1.3 * LEVEL, rtol=0)
 
 
@@ -134,7 +134,7 @@ def test_each_band_has_its_own_range():
 
 
 def test_an_8_bit_image_under_a_deep_range_is_pointed_out(caplog):
-    ImageLoader(adjust(plain(), range=(0, 4095))).prepare(RGB)
+    ImageLoader(override_preprocessing(plain(), range=(0, 4095))).prepare(RGB)
     assert "--range 0 255" in caplog.text
 
 
@@ -147,10 +147,10 @@ def test_load_keeps_the_whole_image():
 
 
 def test_a_new_size_keeps_the_crop_share_and_the_proportions():
-    assert adjust(Preprocessing(), size=448) == replace(Preprocessing(), size=(448, 448), resize=512)
+    assert override_preprocessing(Preprocessing(), size=448) == replace(Preprocessing(), size=(448, 448), resize=512)
     square = np.zeros((200, 200), np.uint8)
     square[90:110, 90:110] = 255
-    x = ImageLoader(adjust(plain(resize=32), size=(50, 100))).prepare(square)[0] > 0.5
+    x = ImageLoader(override_preprocessing(plain(resize=32), size=(50, 100))).prepare(square)[0] > 0.5
     assert (x.shape, x.any(0).sum(), x.any(1).sum()) == ((50, 100), 10, 10)
 
 
@@ -159,7 +159,7 @@ def test_a_new_size_keeps_the_crop_share_and_the_proportions():
 )
 def test_wrong_options(options):
     with pytest.raises(UsageError):
-        adjust(plain(), **options)
+        override_preprocessing(plain(), **options)
 
 
 def write_tiffs(folder, arrays):

@@ -11,7 +11,7 @@ from swinkit.data.datasets import find_held_out, save_held_out, training_splits
 from swinkit.data.images import UnreadableImage, read_image
 from swinkit.data.preprocess import ImageLoader, fit_bands
 from swinkit.data.readers.base import Window
-from swinkit.data.samples import Dataset, Samples
+from swinkit.data.samples import LabelledData, Samples
 from swinkit.data.stream import Input, read_batches
 from swinkit.models import Preprocessing
 
@@ -30,7 +30,7 @@ class Greys:
 
 
 def split(samples, classes=()):
-    return training_splits(Dataset("data", classes, False, {"all": samples})).splits
+    return training_splits(LabelledData("data", classes, False, {"all": samples})).splits
 
 
 @pytest.fixture

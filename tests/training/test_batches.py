@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swinkit._train_options import TrainOptions
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import Examples
 from swinkit.training.batches import Batches
 

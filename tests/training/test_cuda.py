@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 from training_helpers import EVERYTHING, before_call, history_of, save_model
 
 from swinkit import SwinkitError
-from swinkit._train_options import read_config
 from swinkit.models import SwinConfig, build
 from swinkit.tasks.classify.training import Training
+from swinkit.tasks.options import read_config
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

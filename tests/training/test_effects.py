@@ -11,9 +11,9 @@ from training_helpers import CLASSES, before_call, history_of, same, save_model,
 
 import swinkit
 from swinkit._errors import UsageError
-from swinkit._train_options import TrainOptions, read_config
 from swinkit.models.backbones.layers import Block
 from swinkit.tasks.classify.training import Training
+from swinkit.tasks.options import TrainOptions, read_config
 from swinkit.training.run_folder import RunFolder
 
 TEACHER = {"teacher": True}

@@ -10,9 +10,9 @@ from training_helpers import CLASSES, before_call, same, save_model, weights_of,
 
 import swinkit
 from swinkit import SwinkitError
-from swinkit._train_options import read_config
 from swinkit.data.preprocess import ImageLoader
 from swinkit.tasks.classify.training import Training
+from swinkit.tasks.options import read_config
 
 
 def test_matches_a_plain_pytorch_loop(fit, data, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import tiny_swin, tiny_vit
 
-from swinkit._train_options import TrainOptions
+from swinkit.tasks.options import TrainOptions
 from swinkit.training.optimizer import Muon, Optimizer, _orthogonalise
 
 BASE = {"lr": 1.0, "head_lr": 7.0, "weight_decay": 0.1, "head_weight_decay": 0.2, "layer_decay": 1.0}

@@ -11,7 +11,7 @@ from training_helpers import write_image
 
 import swinkit
 from swinkit.tasks.classify.metrics import classification_metrics
-from swinkit.tasks.classify.sections import sections
+from swinkit.tasks.classify.report import sections
 
 AWKWARD = ["<img src=x onerror=alert(1)>", "$x^$ & [b] 猫"]
 

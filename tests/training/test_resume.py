@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import pytest
-from frozen_files import add_release_fields
 from safetensors import safe_open
 from training_helpers import (
     EVERYTHING,
@@ -220,7 +219,6 @@ def test_a_damaged_run_is_reported_and_keeps_its_weights(fit):
 def test_a_run_of_format_1_resumes(tmp_path, no_report):
     """The run was stopped in its second epoch. Never regenerate it."""
     run = shutil.copytree(Path(__file__).with_name("run_format_1"), tmp_path / "run")
-    add_release_fields(run)
     first = history_of(run)
     result = swinkit.train(write_folders(tmp_path / "data", all=(10, 7, 4)), run, resume=True)
     assert history_of(run)[:1] == first

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from swinkit._train_options import TrainOptions
+from swinkit.tasks.options import TrainOptions
 from swinkit.training.schedule import FLOOR, best_epoch, rate_factor
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from frozen_files import add_release_fields
 from safetensors.torch import load_file
 from torch import nn
 
@@ -54,9 +53,8 @@ def edited(tmp_path, name, change):
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", CLASS_LAYERS)
-def test_every_format_version_opens(tmp_path, name, version):
-    folder = add_release_fields(shutil.copytree(FORMAT_1 / name, tmp_path / name)) if version == 1 else FROZEN / name
-    model = swinkit.load(folder)
+def test_every_format_version_opens(name, version):
+    model = swinkit.load((FORMAT_1 if version == 1 else FROZEN) / name)
     assert model.config == swinkit.load(FROZEN / name).config
     expected = {key: torch.tensor(values) for key, values in OUTPUTS[name].items()}
     torch.testing.assert_close(outputs(model), expected, atol=2e-3, rtol=0)

@@ -9,7 +9,6 @@ import numpy as np
 import peft
 import pytest
 import torch
-from frozen_files import add_release_fields
 from helpers import tiny_swin, tiny_vit
 from peer_models import assert_same_logits, images
 from safetensors.torch import save_file
@@ -20,9 +19,9 @@ from swinkit import SwinkitError
 
 # Format version 1. Users hold such folders, so nothing down to `test_version_1` may change.
 SHARED = '"in_channels": 2, "num_classes": 3, "image_size": [8, 12], "mlp_ratio": 2.0, "qkv_bias": true, '
-SHARED += '"dropout": 0.0, "drop_path": 0.1, "patch_size": 2, "width": 4, "norm_eps": 1e-05'
+SHARED += '"dropout": 0.0, "drop_path": 0.1, "patch_size": 2, "width": 4, "norm_eps": 1e-05, "init": "fixed"'
 SWIN = '"type": "swin", "depths": [2, 1], "heads": [1, 2], "window": [2, 2], "shift": true, "keep_shift": false, '
-SWIN += '"position": "both", "patch_norm": true, "output_norms": [0]'
+SWIN += '"position": "both", "patch_norm": true, "output_norms": [0], "patch_pool": false'
 ARCHITECTURES = {
     "swin": SWIN + ', "version": 1, "pretrained_window": null',
     "swinv2": SWIN + ', "version": 2, "pretrained_window": [3, 2]',
@@ -73,7 +72,6 @@ def write_version_1(folder, kind="swin"):
     shapes = sorted(version_1_shapes(kind).items())
     save_file({key: wave(shape, i) for i, (key, shape) in enumerate(shapes)}, folder / "model.safetensors")
     (folder / "config.json").write_text(CONFIG % (ARCHITECTURES[kind], SHARED))
-    add_release_fields(folder)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def main(args: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may be in a script that the terminal lacks
     try:
-        with output.showing_notices():
+        with output.show_notices():
             app(args, prog_name="swinkit")
     except (SwinkitError, OSError) as error:
         output.notify(error, logging.ERROR)

@@ -23,7 +23,7 @@ def check(
     workers: options.Workers = None,
 ) -> None:
     """Report what training would read, skip and warn about."""
-    from swinkit._check import check
+    from swinkit.verbs.check import check
 
     report = check(
         data,

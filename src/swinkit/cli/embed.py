@@ -17,9 +17,9 @@ def embed(
     **shared: Any,
 ) -> None:
     """Write one vector for each image."""
-    from swinkit._embed import check_destination, embeddings, saving
-    from swinkit._inference import tracked
-    from swinkit.tasks.runner import Runner
+    from swinkit.inference.runner import Runner
+    from swinkit.inference.streams import tracked
+    from swinkit.verbs.embed import check_destination, embeddings, saving
 
     out = check_destination(out, overwrite)
     runner = Runner(model, runtime=runtime, **shared)

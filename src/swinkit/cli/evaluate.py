@@ -5,7 +5,7 @@ import typer
 
 from swinkit.cli import options, output
 
-_MOST_ROWS = 20
+_MAX_ROWS = 20
 _RANKS_CLASSES = ("f1", "iou", "box_ap")
 
 
@@ -31,7 +31,7 @@ def evaluate(
     **shared: Any,
 ) -> None:
     """Score a model on labelled images."""
-    from swinkit._evaluate import evaluate
+    from swinkit.verbs.evaluate import evaluate
 
     report = evaluate(
         model,
@@ -60,10 +60,10 @@ def _show(report: dict[str, Any]) -> None:
     output.print_lines("")
     columns = list(next(iter(report["per_class"].values())))  # the first counts the class's images, pixels or objects
     classes = [(name, row) for name, row in report["per_class"].items() if row[columns[0]]]
-    if len(classes) > _MOST_ROWS:
-        output.print_lines(f"The {_MOST_ROWS} weakest of {len(classes):,} classes (--json gives them all):")
+    if len(classes) > _MAX_ROWS:
+        output.print_lines(f"The {_MAX_ROWS} weakest of {len(classes):,} classes (--json gives them all):")
         rank = next(column for column in _RANKS_CLASSES if column in columns)
-        classes = sorted(classes, key=lambda item: item[1][rank])[:_MOST_ROWS]
+        classes = sorted(classes, key=lambda item: item[1][rank])[:_MAX_ROWS]
     output.print_table(["class", *columns], [[name, *map(_cell, row.values())] for name, row in classes])
 
 

@@ -30,7 +30,7 @@ def explain(
     **shared: Any,
 ) -> None:
     """Draw heat maps of where a classifier looked."""
-    from swinkit._explain import explanations
+    from swinkit.verbs.explain import explanations
 
     failed = 0
     for result in explanations(model, paths, label, pixel, out, overwrite, **shared):

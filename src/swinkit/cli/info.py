@@ -25,8 +25,8 @@ def info(
         output.print_json(report)
         return
     preprocessing, architecture, head = report["preprocessing"], report["architecture"], report["head"]
-    resized, otherwise = _FRAMINGS[report["task"]]
-    framing = resized.format(preprocessing["resize"]) if preprocessing["resize"] else otherwise
+    resized, with_defaults = _FRAMINGS[report["task"]]
+    framing = resized.format(preprocessing["resize"]) if preprocessing["resize"] else with_defaults
     facts = {
         "model": report["model"] + (f" ({report['source']}, {report['licence']})" if report["source"] else ""),
         "task": report["task"],

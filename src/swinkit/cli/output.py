@@ -63,14 +63,14 @@ def notify(message: object, level: int = logging.INFO) -> None:
     stderr.print(Text.assemble((prefix, style), lines), soft_wrap=True)
 
 
-class _Notices(logging.Handler):
+class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         notify(record.getMessage(), record.levelno)
 
 
 @contextmanager
-def showing_notices() -> Iterator[None]:
-    logger, handler = logging.getLogger("swinkit"), _Notices()
+def show_notices() -> Iterator[None]:
+    logger, handler = logging.getLogger("swinkit"), _NoticeHandler()
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

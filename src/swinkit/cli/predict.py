@@ -26,9 +26,9 @@ def predict(
     **shared: Any,
 ) -> None:
     """Label, segment or find the objects in images, by the model's task."""
-    from swinkit._inference import tracked
-    from swinkit._predict import check_destinations, predictions, predictor_for
-    from swinkit.tasks.runner import Runner
+    from swinkit.inference.runner import Runner
+    from swinkit.inference.streams import tracked
+    from swinkit.verbs.predict import check_destinations, predictions, predictor_for
 
     csv, out = check_destinations(csv, out, overwrite)
     runner = Runner(model, runtime=runtime, **shared)

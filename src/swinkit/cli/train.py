@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from swinkit._train_options import TrainOptions, value_type
 from swinkit.cli import options as shared
+from swinkit.tasks.options import TrainOptions, value_type
 
 # The flags whose values are not one plain number or word: a type, and how typer reads it.
 _SPECIAL: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -35,7 +35,7 @@ def train(
     **options: Any,
 ) -> None:
     """Train a model on your images. Defaults follow from the model, the data and the device, and are printed."""
-    from swinkit._train import train
+    from swinkit.verbs.train import train
 
     train(data, out, config=config, resume=resume, overwrite=overwrite, **options)
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomErasing
 from torchvision.transforms.v2 import functional as TF
 
-from swinkit.data.draws import below, uniform
-from swinkit.data.tensors import resized
+from swinkit.data.sampling import randint, uniform
+from swinkit.data.tensors import resize_to_float
 
 Operation = Callable[[Tensor, float], Tensor]  # an image, and a strength from -1 to 1
 
@@ -32,16 +32,16 @@ class Augmentation:
     def __call__(self, image: Tensor) -> Tensor:
         image = TF.to_dtype(image, torch.float32, scale=True)
         if self.kind == "aerial":  # before the resize, so that a size need not be square
-            image = image.rot90(below(4), (1, 2))
+            image = image.rot90(randint(4), (1, 2))
         if self.crop_scale is not None:
             image = _random_crop(image, self.crop_scale, self.size[1] / self.size[0])
-        image = resized(image, self.size, self.interpolation)
+        image = resize_to_float(image, self.size, self.interpolation)
         if self.crop_padding:
             down, right = (torch.randint(2 * self.crop_padding + 1, (2,)) - self.crop_padding).tolist()
             image = torch.nn.functional.pad(image, (right, -right, down, -down))
-        if self.kind in ("photo", "aerial") and below(2):  # with the rotations, this gives vertical flips too
+        if self.kind in ("photo", "aerial") and randint(2):  # with the rotations, this gives vertical flips too
             image = image.flip(2)
-        if self.kind == "medical" and below(2):
+        if self.kind == "medical" and randint(2):
             image = _tilt(image, uniform(-10, 10))
         return rand_augment(image, self.magnitude, self.kind) if self.magnitude else image
 
@@ -50,9 +50,9 @@ def rand_augment(image: Tensor, magnitude: float, kind: str) -> Tensor:
     """Two random operations, each applied half of the time, at a magnitude that varies a little."""
     operations = {"photo": _PHOTO, "aerial": _AERIAL}.get(kind, _TONE)
     for _ in range(2):
-        if below(2):
+        if randint(2):
             strength = min(max(magnitude + 0.5 * torch.randn(()).item(), 0), 10) / 10
-            image = operations[below(len(operations))](image, strength if below(2) else -strength)
+            image = operations[randint(len(operations))](image, strength if randint(2) else -strength)
     return image
 
 
@@ -65,14 +65,14 @@ def mix(images: Tensor, targets: Tensor, mixup: float, cutmix: float) -> tuple[T
     """MixUp or CutMix of a batch with itself, rolled by one. Targets are (B, classes), so several labels mix too."""
     if not (mixup or cutmix):
         return images, targets
-    cut = bool(below(2)) if mixup and cutmix else bool(cutmix)
+    cut = bool(randint(2)) if mixup and cutmix else bool(cutmix)
     alpha = float(cutmix if cut else mixup)
     share = torch.distributions.Beta(alpha, alpha).sample().item()  # of the other image
     others = images.roll(1, 0)
     if cut:
         height, width = images.shape[2:]
         rows, columns = round(height * math.sqrt(share)), round(width * math.sqrt(share))
-        top, left = below(height - rows + 1), below(width - columns + 1)
+        top, left = randint(height - rows + 1), randint(width - columns + 1)
         box = (..., slice(top, top + rows), slice(left, left + columns))
         images, share = images.clone(), rows * columns / (height * width)
         images[box] = others[box]
@@ -87,7 +87,7 @@ def _random_crop(image: Tensor, min_area: float, aspect: float) -> Tensor:
     aspect *= math.exp(uniform(-1, 1) * math.log(4 / 3))
     rows = min(height, width / aspect) * math.sqrt(uniform(min_area, 1))
     rows, columns = max(round(rows), 1), min(max(round(rows * aspect), 1), width)
-    top, left = below(height - rows + 1), below(width - columns + 1)
+    top, left = randint(height - rows + 1), randint(width - columns + 1)
     return image[:, top : top + rows, left : left + columns]
 
 

@@ -9,40 +9,41 @@ from typing import TypeVar
 
 import numpy as np
 
-from swinkit._errors import SwinkitError, UsageError
-from swinkit._files import atomic_path
-from swinkit.data.files import at_home, report_os_errors
+from swinkit._errors import SwinkitError, UsageError, quote_some
+from swinkit._files import atomic_path, expand_home
+from swinkit._numbers import round_to_two_digits
+from swinkit.data.files import report_os_errors
 from swinkit.data.images import SceneWindow, Source
 from swinkit.data.layouts.folders import read_folders
 from swinkit.data.layouts.table import read_table
-from swinkit.data.samples import Dataset, Samples
+from swinkit.data.samples import LabelledData, Samples
 
 log = logging.getLogger("swinkit")
 
-D = TypeVar("D", bound=Dataset)
+D = TypeVar("D", bound=LabelledData)
 
 HELD_OUT = "held_out.json"  # in a run folder
 
 
-def read_dataset(path: str | os.PathLike[str]) -> Dataset:
+def read_dataset(path: str | os.PathLike[str]) -> LabelledData:
     """List class folders or a CSV file. No image is opened."""
-    path = at_home(path)
+    path = expand_home(path)
     if not Path(path).exists():
         raise SwinkitError(f"{path} does not exist.")
     with report_os_errors(path):
         return read_folders(path) if Path(path).is_dir() else read_table(path)
 
 
-def usual_val_fraction(data: Dataset) -> float:
+def default_val_fraction(data: LabelledData) -> float:
     """A fifth, capped at 2,500 images or 25 per class. That many give accuracy to about one percentage point."""
     images = len(data.splits.get("train") or data.splits.get("all") or ())
-    return min(float(f"{max(2_500, 25 * len(data.classes)) / max(images, 1):.2g}"), 0.2)
+    return min(round_to_two_digits(max(2_500, 25 * len(data.classes)) / max(images, 1)), 0.2)
 
 
 def training_splits(data: D, *, val_fraction: float | None = None, seed: int = 0) -> D:
     """The data with a train and a val split. Where it has no val, that is drawn from train, and never from test."""
     if val_fraction is None:
-        val_fraction = usual_val_fraction(data)
+        val_fraction = default_val_fraction(data)
     if not 0 < val_fraction < 1:
         raise UsageError(f"val_fraction must be above 0 and below 1, not {val_fraction}.")
     splits = dict(data.splits)
@@ -59,12 +60,8 @@ def training_splits(data: D, *, val_fraction: float | None = None, seed: int = 0
     for split, samples in ("train", train), ("val", splits["val"]):
         absent = [data.classes[index] for index in np.flatnonzero(samples.counts(len(data.classes)) == 0)]
         if absent:
-            log.warning(f"The {split} split has no image of {some_of(absent)}.")
+            log.warning(f"The {split} split has no image of {quote_some(absent)}.")
     return replace(data, splits={"train": train, **splits})
-
-
-def some_of(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 def _stratified_holdout(samples: Samples, fraction: float, seed: int) -> np.ndarray:
@@ -97,7 +94,7 @@ def _stratified_holdout(samples: Samples, fraction: float, seed: int) -> np.ndar
 
 def save_held_out(samples: Samples, run: Path) -> None:
     """Record the images that a run holds out, so that `eval` finds them after the data has moved or grown."""
-    sizes = {samples.name(index): _file_size(source) for index, source in enumerate(samples)}
+    sizes = {samples.name(index): file_size(source) for index, source in enumerate(samples)}
     with atomic_path(run / HELD_OUT, overwrite=True) as draft:
         draft.write_text(json.dumps({"format": 1, "sizes": sizes}, indent=0), encoding="utf-8")
 
@@ -113,11 +110,12 @@ def find_held_out(samples: Samples, run: Path) -> np.ndarray | None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SwinkitError(f"{record} cannot be read ({error}). Use --split all to evaluate every image.") from error
     named = np.array([samples.name(index) in sizes for index in range(len(samples))])
-    same = sum(_file_size(samples[index]) == sizes[samples.name(index)] for index in named.nonzero()[0].tolist())
+    same = sum(file_size(samples[index]) == sizes[samples.name(index)] for index in named.nonzero()[0].tolist())
     return named if same > len(sizes) / 2 else None
 
 
-def _file_size(source: Source) -> int | None:
+def file_size(source: Source) -> int | None:
+    """In bytes. None for an image that is in no file, or whose file cannot be reached."""
     path = source.path if isinstance(source, SceneWindow) else source
     try:
         return Path(path).stat().st_size if isinstance(path, str) else None
@@ -125,7 +123,7 @@ def _file_size(source: Source) -> int | None:
         return None
 
 
-def choose_split(data: Dataset, split: str | None, source: Path | None) -> tuple[str, Samples]:
+def choose_split(data: LabelledData, split: str | None, source: Path | None) -> tuple[str, Samples]:
     """The split to score a model on, by its name and its images. `source` is where the model was loaded from."""
     splits, run = dict(data.splits), run_folder_of(source)
     if split == "all":

@@ -1,6 +1,6 @@
 """Finding the images in folders."""
 # Paths stay strings here, since a million Path objects would be slow.
-# ruff: noqa: PTH111, PTH112, PTH118
+# ruff: noqa: PTH112, PTH118
 
 import os
 import re
@@ -13,11 +13,6 @@ from swinkit.data.readers import READERS
 # HEIC has no reader. It is listed so that a phone's photos are reported as unreadable, not skipped in silence.
 IMAGE_SUFFIXES = (*(suffix for reader in READERS for suffix in reader.suffixes), ".heic", ".heif")
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
-
-
-def at_home(path: str | os.PathLike[str]) -> str:
-    """Expand a leading ~. Unlike Path.expanduser, this does not raise on a name such as ~1.jpg."""
-    return os.path.expanduser(path)
 
 
 @contextmanager

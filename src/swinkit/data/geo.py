@@ -17,14 +17,14 @@ _ROWS_PER_READ = 512
 
 
 @dataclass(frozen=True)
-class Place:
+class Georeference:
     """An image's georeference and no-data mask."""
 
     profile: dict[str, Any]  # rasterio's crs, transform, gcps and rpcs, where the file has them
     missing: np.ndarray | None  # (H, W), true where no band has data
 
 
-def read_place(path: str, size: tuple[int, int], channels: int) -> Place | None:
+def read_georeference(path: str, size: tuple[int, int], channels: int) -> Georeference | None:
     """The georeference of an image that was decoded at `size` for a model with `channels`; None if it has none."""
     with open_image(path) as reader:
         if not (reader.metadata.georeferenced or _has_sidecar(Path(path))):
@@ -37,26 +37,28 @@ def read_place(path: str, size: tuple[int, int], channels: int) -> Place | None:
         raise UnreadableImage(path, reason) from None
     try:
         with _gdal_env(), rasterio.open(Path(path).absolute()) as dataset:
-            place = Place(_profile(dataset), _nodata_mask(dataset, channels))
+            georeference = Georeference(_profile(dataset), _nodata_mask(dataset, channels))
             is_reoriented = steps_for(orientation) != Steps() or dataset.shape != size
-            if not place.profile and dataset.nodata is None:
+            if not georeference.profile and dataset.nodata is None:
                 return None
     except (rasterio.errors.RasterioError, ValueError) as error:
         raise UnreadableImage(path, f"its map coordinates cannot be read ({error})") from error
     if is_reoriented:
         raise UnreadableImage(path, "it is stored turned or reshaped, so a mask would not fit its map coordinates")
-    return place
+    return georeference
 
 
 def write_geotiff(
-    path: Path, band: np.ndarray, place: Place, nodata: int, colours: Mapping[int, tuple[int, int, int]]
+    path: Path, band: np.ndarray, georeference: Georeference, nodata: int, colours: Mapping[int, tuple[int, int, int]]
 ) -> None:
     import rasterio
 
     layout = {"driver": "GTiff", "compress": "deflate", "tiled": True, "count": 1, "dtype": band.dtype}
     # In memory first, since GDAL reports a full disk without raising.
     with _gdal_env(), rasterio.MemoryFile() as file:
-        with file.open(height=band.shape[0], width=band.shape[1], nodata=nodata, **layout, **place.profile) as dataset:
+        with file.open(
+            height=band.shape[0], width=band.shape[1], nodata=nodata, **layout, **georeference.profile
+        ) as dataset:
             dataset.write_colormap(1, colours)
             dataset.write(band, 1)
         path.write_bytes(file.getbuffer())

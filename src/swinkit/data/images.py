@@ -16,7 +16,6 @@ from swinkit._errors import SwinkitError
 from swinkit.data.files import list_folder
 from swinkit.data.readers import open_file
 from swinkit.data.readers.array import ArrayReader
-from swinkit.data.readers.base import MAX_PIXELS as MAX_PIXELS
 from swinkit.data.readers.base import ImageError, ImageReader, Metadata, Pixels, Size, Window, check_size, white_level
 from swinkit.data.readers.pillow import PillowReader
 

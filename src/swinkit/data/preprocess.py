@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
+from swinkit._numbers import evenly_spaced
 from swinkit.data.images import Source, UnreadableImage, Warn, bands_of, name_of, read_image
 from swinkit.data.readers.base import Pixels, white_level
 from swinkit.data.readers.pillow import extent_of, full_size_of
@@ -26,7 +27,7 @@ JPEG_MARGIN = 4  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this 
 _LUMA = (0.299, 0.587, 0.114)  # Pillow's weights
 
 
-def adjust(
+def override_preprocessing(
     preprocessing: Preprocessing, *, size: int | Sequence[int] | None = None, range: Sequence[float] | None = None
 ) -> Preprocessing:
     """Apply a user's options. A new size keeps the share of the image that the crop takes."""
@@ -43,7 +44,7 @@ def adjust(
     return preprocessing
 
 
-class Framed(NamedTuple):
+class InputWithBox(NamedTuple):
     """A model's input, and the part of the image that it shows."""
 
     input: Tensor
@@ -61,26 +62,31 @@ class ImageLoader:
 
     def prepare(self, source: Source) -> Tensor:
         """The model's input: float32 (C, H, W), resized, cropped and normalised."""
-        return self.framed(source).input
+        return self.prepare_with_box(source).input
 
-    def framed(self, source: Source) -> Framed:
+    def prepare_with_box(self, source: Source) -> InputWithBox:
         """The model's input, and where it lies in the image."""
-        steps = self.preprocessing
-        needed = max(*steps.size, steps.resize or 0)
+        preprocessing = self.preprocessing
+        needed = max(*preprocessing.size, preprocessing.resize or 0)
         crops = []
         for plane in self.planes(source, JPEG_MARGIN * needed):
-            crops.append(_resize_and_crop(plane, steps))
+            crops.append(_resize_and_crop(plane, preprocessing))
         # Numpy, since a torch operation would start a team of threads under each reading thread.
         image = self._stack(crops)
         x = image.astype(np.float32, order="C")
         if image.dtype == np.uint8:
             x /= 255
-        x -= np.array(steps.mean, np.float32)[:, None, None]
-        x /= np.array(steps.std, np.float32)[:, None, None]
-        (height, width), (rows, columns, top, left) = full_size_of(plane), _crop_geometry(plane, steps)
+        x -= np.array(preprocessing.mean, np.float32)[:, None, None]
+        x /= np.array(preprocessing.std, np.float32)[:, None, None]
+        (height, width), (rows, columns, top, left) = full_size_of(plane), _crop_geometry(plane, preprocessing)
         x_scale, y_scale = width / columns, height / rows
-        seen = left * x_scale, top * y_scale, (left + steps.size[1]) * x_scale, (top + steps.size[0]) * y_scale
-        return Framed(torch.from_numpy(x), (height, width), seen)
+        seen = (
+            left * x_scale,
+            top * y_scale,
+            (left + preprocessing.size[1]) * x_scale,
+            (top + preprocessing.size[0]) * y_scale,
+        )
+        return InputWithBox(torch.from_numpy(x), (height, width), seen)
 
     def load(self, source: Source, short_side: int | None = None) -> Tensor:
         """The whole image, (C, H, W): uint8 if it is plain 8-bit, else float32 from 0 to 1.
@@ -177,16 +183,19 @@ def _default_range(name: str, bands: np.ndarray, warn: Warn) -> tuple[float, flo
 
 
 def _resize(
-    plane: Image.Image, size: tuple[int, int], steps: Preprocessing, box: tuple[float, float, float, float] | None
+    plane: Image.Image,
+    size: tuple[int, int],
+    preprocessing: Preprocessing,
+    box: tuple[float, float, float, float] | None,
 ) -> Image.Image:
     # On a large photo torch's filter is several times as fast as Pillow's and differs only in rounding.
     # It needs a copy of the pixels, so huge images stay in Pillow.
     is_large_photo = plane.mode == "RGB" and 500_000 < plane.width * plane.height < 16_000_000
-    if is_large_photo and box in (None, (0, 0, *plane.size)) and steps.interpolation in ("bilinear", "bicubic"):
+    if is_large_photo and box in (None, (0, 0, *plane.size)) and preprocessing.interpolation in ("bilinear", "bicubic"):
         x = torch.from_numpy(np.array(plane)[None]).permute(0, 3, 1, 2)
-        x = torch.nn.functional.interpolate(x, size[::-1], mode=steps.interpolation, antialias=True)
+        x = torch.nn.functional.interpolate(x, size[::-1], mode=preprocessing.interpolation, antialias=True)
         return Image.fromarray(x[0].permute(1, 2, 0).numpy())
-    resized = plane.resize(size, Image.Resampling[steps.interpolation.upper()], box)
+    resized = plane.resize(size, Image.Resampling[preprocessing.interpolation.upper()], box)
     if plane.mode != "F":
         return resized
     # The filter overshoots at edges. Clip that, as 8-bit resizing does, but keep the range of the original values.
@@ -194,21 +203,23 @@ def _resize(
     return Image.fromarray(np.asarray(resized).clip(min(low, 0), max(high, 1)))
 
 
-def _shrink(plane: Image.Image, short_side: int | None, steps: Preprocessing) -> Image.Image:
+def _shrink(plane: Image.Image, short_side: int | None, preprocessing: Preprocessing) -> Image.Image:
     if short_side is None or min(plane.size) <= short_side:
         return plane
     scale = short_side / min(plane.size)
-    return _resize(plane, (round(plane.width * scale), round(plane.height * scale)), steps, None)
+    return _resize(plane, (round(plane.width * scale), round(plane.height * scale)), preprocessing, None)
 
 
-def _crop_geometry(plane: Image.Image, steps: Preprocessing) -> tuple[int, int, int, int]:
+def _crop_geometry(plane: Image.Image, preprocessing: Preprocessing) -> tuple[int, int, int, int]:
     """The height and width that the whole picture is resized to, and the top and left of the crop in that."""
-    height, width = steps.size
+    height, width = preprocessing.size
     _, _, extent_w, extent_h = extent_of(plane)
     full_height, full_width = height, width
-    if steps.resize is not None:
+    if preprocessing.resize is not None:
         # The crop with its margin must fit in the resized image. For a square crop, the short side becomes `resize`.
-        full_height, full_width = (max(side, side * steps.resize // min(steps.size)) for side in steps.size)
+        full_height, full_width = (
+            max(side, side * preprocessing.resize // min(preprocessing.size)) for side in preprocessing.size
+        )
         if full_height * extent_w >= full_width * extent_h:
             full_width = int(full_height * extent_w // extent_h)
         else:
@@ -216,11 +227,11 @@ def _crop_geometry(plane: Image.Image, steps: Preprocessing) -> tuple[int, int, 
     return full_height, full_width, round((full_height - height) / 2), round((full_width - width) / 2)
 
 
-def _resize_and_crop(plane: Image.Image, steps: Preprocessing) -> Image.Image:
-    (height, width), (x, y, extent_w, extent_h) = steps.size, extent_of(plane)
-    full_height, full_width, top, left = _crop_geometry(plane, steps)
+def _resize_and_crop(plane: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    (height, width), (x, y, extent_w, extent_h) = preprocessing.size, extent_of(plane)
+    full_height, full_width, top, left = _crop_geometry(plane, preprocessing)
     if full_height * full_width <= 4 * height * width:
-        whole = _resize(plane, (full_width, full_height), steps, (x, y, x + extent_w, y + extent_h))
+        whole = _resize(plane, (full_width, full_height), preprocessing, (x, y, x + extent_w, y + extent_h))
         return whole.crop((left, top, left + width, top + height))
     # For a long thin image, resample only the part that is kept. Pillow may then round differently.
     box = (
@@ -229,7 +240,7 @@ def _resize_and_crop(plane: Image.Image, steps: Preprocessing) -> Image.Image:
         x + (left + width) * extent_w / full_width,
         y + (top + height) * extent_h / full_height,
     )
-    return _resize(plane, (width, height), steps, box)
+    return _resize(plane, (width, height), preprocessing, box)
 
 
 def fit_bands(sources: Sequence[Source], *, sample: int = 200) -> tuple[int, Ranges | None]:
@@ -240,7 +251,7 @@ def fit_bands(sources: Sequence[Source], *, sample: int = 200) -> tuple[int, Ran
     """
     limits: dict[int, list[np.ndarray | None]] = {}
     failure = None
-    for index in np.unique(np.linspace(0, len(sources) - 1, min(sample, len(sources))).round().astype(int)):
+    for index in evenly_spaced(len(sources), sample):
         try:
             pixels = read_image(sources[index], short_side=1)
         except UnreadableImage as error:

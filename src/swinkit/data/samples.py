@@ -125,8 +125,8 @@ class Samples(Sequence[Source]):
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """A data set as it was listed. Not torch's Dataset: it loads nothing."""
+class LabelledData:
+    """A data set's classes and splits. It lists the images, and loads none."""
 
     path: str
     classes: tuple[str, ...]
@@ -145,7 +145,7 @@ def stable_hash(text: bytes) -> int:
 
 
 class Collector:
-    """Builds a classification Dataset image by image. An image added twice is kept once, with the labels of both."""
+    """Builds a classification data set image by image. An image added twice is kept once, with the labels of both."""
 
     def __init__(self, root: str) -> None:
         self.root = root
@@ -184,7 +184,7 @@ class Collector:
                 return int(order[clashes[0]]), int(order[clashes[0] + 1])
         return None
 
-    def finish(self, path: str) -> Dataset:
+    def finish(self, path: str) -> LabelledData:
         classes = sorted(self._first_spelling.values(), key=natural_order)
         ranks = np.argsort([self._class_of[name] for name in classes])
         _, first_rows, image_of = np.unique(np.asarray(self._hashes), return_index=True, return_inverse=True)
@@ -207,7 +207,7 @@ class Collector:
         masks = {split: kept & (np.asarray(self._splits) == index) for index, split in enumerate(SPLITS)}
         splits = {split: samples.select(mask) for split, mask in masks.items() if mask.any()}
         names = tuple(unicodedata.normalize("NFC", name) for name in classes)
-        return Dataset(path, names, multi_label, splits)
+        return LabelledData(path, names, multi_label, splits)
 
     @property
     def has_labels(self) -> bool:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from swinkit._device import usable_cores
 from swinkit._errors import UsageError
-from swinkit.data.files import at_home, walk
+from swinkit._files import expand_home
+from swinkit.data.files import walk
 from swinkit.data.images import SceneWindow, Source, UnreadableImage
 
 T = TypeVar("T")
@@ -33,8 +34,8 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Read(Generic[T]):
-    """The outcome of reading one input: a value or an error."""
+class Outcome(Generic[T]):
+    """What became of one input: a value or an error."""
 
     input: Input
     value: T | None = None
@@ -60,7 +61,7 @@ def expand(images: Images, skip: Path | None = None) -> Iterator[Input]:
             raise UsageError(f"An image is a path, a PIL image, or an array of 2 or 3 axes, not {source!r:.60}.")
         name, path = f"image-{number}", None
         if isinstance(source, str | os.PathLike):
-            source = path = at_home(source)
+            source = path = expand_home(source)
             name = Path(os.path.normpath(Path(path).absolute())).name or name
         if skip:  # only results on disk need distinct names, and remembering them takes memory
             name = _unique_name(name, taken)
@@ -92,23 +93,22 @@ def pick_workers(workers: int | None) -> int:
 
 def read_batches(
     read: Callable[[Source], T], inputs: Iterable[Input], *, batch_size: int, workers: int, ahead: int = 0
-) -> Iterator[list[Read[T]]]:
+) -> Iterator[list[Outcome[T]]]:
     """Apply `read` to each input, and give the outcomes in order. `ahead` batches are read while the caller works."""
 
-    def attempt(item: Input) -> Read[T]:
+    def attempt(item: Input) -> Outcome[T]:
         try:
-            return Read(item, read(item.source))
+            return Outcome(item, read(item.source))
         except UnreadableImage as error:
-            return Read(
-                item, error=UnreadableImage(error.name, error.reason)
-            )  # a copy: the traceback would hold pixels
+            # A copy of the error, since its traceback would keep the pixels alive.
+            return Outcome(item, error=UnreadableImage(error.name, error.reason))
 
-    def start(item: Input) -> Future[Read[T]] | Read[T]:
+    def start(item: Input) -> Future[Outcome[T]] | Outcome[T]:
         # An image in memory is read at once, since the caller may close it or reuse its buffer.
         return pool.submit(attempt, item) if workers and isinstance(item.source, str | SceneWindow) else attempt(item)
 
     pool = ThreadPoolExecutor(max(workers, 1), thread_name_prefix="swinkit-reader")
-    started, pending = map(start, inputs), deque[Future[Read[T]] | Read[T]]()
+    started, pending = map(start, inputs), deque[Future[Outcome[T]] | Outcome[T]]()
     try:
         while True:
             pending.extend(islice(started, batch_size * (1 + ahead) - len(pending)))

@@ -4,32 +4,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swinkit.data.readers.base import Size
 from swinkit.models import Preprocessing
 
 _MODES = {"nearest": "nearest-exact", "lanczos": "bicubic"}  # torch has no Lanczos filter for floats
 
 
-def interpolated(image: Tensor, size: tuple[int, ...], interpolation: str) -> Tensor:
-    """In the image's own type."""
+def resize_image(image: Tensor, size: tuple[int, ...], interpolation: str) -> Tensor:
+    """Resize, and keep the dtype."""
     if image.shape[1:] == size:
         return image
     mode = _MODES.get(interpolation, interpolation)
     return F.interpolate(image[None], size, mode=mode, antialias=interpolation != "nearest")[0]
 
 
-def resized(image: Tensor, size: tuple[int, ...], interpolation: str) -> Tensor:
-    """As floats from 0 to 1."""
-    image = interpolated(image, size, interpolation)
+def resize_to_float(image: Tensor, size: tuple[int, ...], interpolation: str) -> Tensor:
+    """Resize, and return floats from 0 to 1."""
+    image = resize_image(image, size, interpolation)
     return image / 255 if image.dtype == torch.uint8 else image.clamp(0, 1)
 
 
-def normalised(image: Tensor, steps: Preprocessing) -> Tensor:
+def normalize(image: Tensor, preprocessing: Preprocessing) -> Tensor:
     """A model's input, from one image or from a batch."""
     image = image / 255 if image.dtype == torch.uint8 else image
-    mean, std = image.new_tensor([steps.mean, steps.std])[..., None, None]
+    mean, std = image.new_tensor([preprocessing.mean, preprocessing.std])[..., None, None]
     return (image - mean) / std
 
 
-def unnormalised(x: Tensor, steps: Preprocessing) -> Tensor:
-    mean, std = x.new_tensor([steps.mean, steps.std])[..., None, None]
+def denormalize(x: Tensor, preprocessing: Preprocessing) -> Tensor:
+    mean, std = x.new_tensor([preprocessing.mean, preprocessing.std])[..., None, None]
     return x * std + mean
+
+
+def fit_within(size: Size, limits: Size, any_orientation: bool = True) -> Size:
+    """The largest size of the same shape within the limits. With `any_orientation`, the limits may swap."""
+    sides = sorted(limits, reverse=size[0] > size[1]) if any_orientation else limits
+    scale = min(sides[0] / size[0], sides[1] / size[1])
+    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)

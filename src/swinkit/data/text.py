@@ -1,4 +1,7 @@
-"""Text files are UTF-8, with or without a byte order mark. Nothing is guessed, and no bad byte is replaced."""
+"""Text files are UTF-8, with or without a byte order mark. No bad byte is replaced.
+
+JSON, YAML and XML define their own encodings, so their parsers are given the bytes.
+"""
 
 import re
 from collections.abc import Iterator
@@ -21,6 +24,11 @@ def open_text(path: Path, advice: str = "Save it as UTF-8.") -> Iterator[TextIO]
         context = error.object[max(error.start - 20, 0) : error.end + 10]
         cause = f"it has the byte {error.object[error.start]:#04x}, in {context!r}"
         raise SwinkitError(f"{path} is not UTF-8 text: {cause}. {advice}") from None
+
+
+def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    check_file_size(path, limit)
+    return path.read_bytes()
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:

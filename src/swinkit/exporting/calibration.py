@@ -13,16 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
+from swinkit._numbers import evenly_spaced
 from swinkit._progress import with_progress
 from swinkit.data.files import walk
 from swinkit.data.images import UnreadableImage
 from swinkit.data.preprocess import ImageLoader
-from swinkit.data.tensors import normalised, resized
-from swinkit.tasks.exported import Exported
+from swinkit.data.tensors import normalize, resize_to_float
+from swinkit.inference.exported import Exported
 
 log = logging.getLogger("swinkit")
 
-MOST_IMAGES = 200
+MAX_IMAGES = 200
 _HELD_OUT = 4  # one image in this many is kept for the comparison
 _CONFIDENT_SCORE = 0.3  # the score from which a detection counts in the comparison
 _MAX_ERROR = 0.7  # relative to the outputs' RMS. A file with more is refused
@@ -37,7 +38,7 @@ class Calibration:
         self.task, self.loader, self.fixed = task, loader, fixed
         found, paths = list(walk(str(folder))), []
         self.unreadable: list[dict[str, str]] = []
-        for index in np.linspace(0, len(found) - 1, min(MOST_IMAGES, len(found))).round().astype(int):
+        for index in evenly_spaced(len(found), MAX_IMAGES):
             try:
                 self.read(found[index])
                 paths.append(found[index])
@@ -68,7 +69,7 @@ class Calibration:
                 kept = min(max(int(side / scale), 1), image.shape[axis])
                 image = image.narrow(axis, (image.shape[axis] - kept) // 2, kept)
             height, width = (max(round(side * scale), 1) for side in image.shape[1:])
-            x = normalised(resized(image, (height, width), steps.interpolation), steps)
+            x = normalize(resize_to_float(image, (height, width), steps.interpolation), steps)
         return (F.pad(x, (0, steps.size[1] - x.shape[2], 0, steps.size[0] - x.shape[1])) if self.fixed else x)[None]
 
     def compare(self, exact: Exported, quantised: Exported) -> dict[str, Any]:

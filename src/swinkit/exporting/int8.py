@@ -14,7 +14,7 @@ from onnxruntime import quantization
 
 from swinkit.exporting.graph import INPUT
 from swinkit.exporting.nodes import PRODUCTS, Nodes, constant_of, replace
-from swinkit.tasks import runtimes
+from swinkit.inference import runtimes
 
 Inputs = Callable[[], Iterable[np.ndarray]]  # read afresh for each pass, so that no image is held
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from swinkit._errors import SwinkitError
 from swinkit.exporting.graph import MIN_SCORE_NAME
-from swinkit.tasks import runtimes
-from swinkit.tasks.exported import Exported
+from swinkit.inference import runtimes
+from swinkit.inference.exported import Exported
 
 # The error that is allowed, as a share of the largest output. INT8 is judged on real images, so here it need only run.
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "int8": math.inf}

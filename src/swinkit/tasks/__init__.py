@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 from swinkit._errors import UsageError, suggest
-from swinkit.data.files import at_home
+from swinkit._files import expand_home
 
 NOUNS = {"classify": "classification", "segment": "segmentation", "detect": "detection"}
 
@@ -21,7 +21,7 @@ NOUNS = {"classify": "classification", "segment": "segmentation", "detect": "det
 def part(task: str, name: Literal["training", "prediction", "evaluation", "checking"]) -> ModuleType:
     if task not in NOUNS:
         raise UsageError(f"task must be one of {', '.join(NOUNS)}, not {task!r}.{suggest(task, NOUNS)}")
-    return import_module(f"swinkit.tasks.{task}.{name}")
+    return import_module(f"swinkit.tasks.{task}.{name.replace('checking', 'data')}")
 
 
 def own_options(function: Callable[..., Any], task: str, **options: Any) -> dict[str, Any]:
@@ -34,10 +34,10 @@ def own_options(function: Callable[..., Any], task: str, **options: Any) -> dict
 
 def task_of_data(data: str | os.PathLike[str]) -> str:
     """Told from the names of its files and folders."""
-    from swinkit.data.masks import holds_masks
-    from swinkit.data.objects import holds_objects
+    from swinkit.data.layouts import holds_objects
+    from swinkit.data.layouts.masks import holds_masks
 
-    path = at_home(data)
+    path = expand_home(data)
     masks, objects = (holds_masks(path), holds_objects(path)) if Path(path).exists() else (False, False)
     if masks and objects:
         raise UsageError(f"{path} holds both masks and boxes. Choose with --task segment or --task detect.")

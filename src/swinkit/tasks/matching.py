@@ -7,8 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from swinkit._errors import SwinkitError, UsageError, suggest
-from swinkit.data.datasets import some_of
+from swinkit._errors import SwinkitError, UsageError, quote_some, suggest
 from swinkit.data.samples import class_key
 from swinkit.models import Backbone
 from swinkit.weights.checkpoint import names_of_head
@@ -29,7 +28,7 @@ def class_names(model: Any) -> tuple[str, ...]:
     return names_of_head(model.labels, model.config.num_classes, count) or tuple(map(str, range(count)))
 
 
-def distinct(labels: Sequence[str]) -> tuple[str, ...]:
+def unique_names(labels: Sequence[str]) -> tuple[str, ...]:
     """A label that comes twice, as ImageNet's "crane" does, gets its index."""
     uses = Counter(labels)
     return tuple(label if uses[label] == 1 else f"{label} ({index})" for index, label in enumerate(labels))
@@ -59,18 +58,20 @@ def match_classes(classes: Sequence[str], model: Any) -> np.ndarray:
         return np.array([int(name) for name in classes])
     if unnamed:
         raise SwinkitError(
-            f"The model has no names for its {len(labels):,} classes, so {some_of(list(classes))} cannot be matched. "
+            f"The model has no names for its {len(labels):,} classes, so {quote_some(classes)} cannot be matched. "
             "Set model.labels in the order that it was trained with, and keep that with swinkit.save."
         )
     if unknown := [name for name, indices in zip(classes, found, strict=True) if not indices]:
         raise SwinkitError(
-            f"The model has no class called {some_of(unknown)}.{suggest(unknown[0], labels)} "
-            f"Its classes are {some_of(list(labels))}."
+            f"The model has no class called {quote_some(unknown)}.{suggest(unknown[0], labels)} "
+            f"Its classes are {quote_some(labels)}."
         )
     for name, indices in zip(classes, found, strict=True):
         if len(indices) > 1:
             options = [model.label_ids[index] if model.label_ids else labels[index] for index in indices]
-            raise SwinkitError(f"{name!r} names {len(indices)} of the model's classes. Use one of {some_of(options)}.")
+            raise SwinkitError(
+                f"{name!r} names {len(indices)} of the model's classes. Use one of {quote_some(options)}."
+            )
     return np.array([indices[0] for indices in found])
 
 

@@ -1,7 +1,7 @@
 """What the three tasks' default recipes have in common."""
 
-from swinkit._train_options import TrainOptions
 from swinkit.models import Network, backbone_of
+from swinkit.tasks.options import TrainOptions
 
 
 def freezable_stages(options: TrainOptions, model: Network) -> int:
@@ -10,8 +10,3 @@ def freezable_stages(options: TrainOptions, model: Network) -> int:
     if not is_8_bit_colour or options.scratch or options.window or options.tune != "all":
         return 0
     return len(backbone_of(model).stage_blocks())
-
-
-def rounded(value: float) -> float:
-    """Two digits, so that a default reads well in config.toml."""
-    return float(f"{value:.2g}")

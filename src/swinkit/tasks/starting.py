@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from swinkit import weights
-from swinkit._train_options import TrainOptions
-from swinkit.data.preprocess import adjust, fit_bands
+from swinkit.data.preprocess import fit_bands, override_preprocessing
 from swinkit.data.samples import Samples
 from swinkit.models import Network, backbone_of
+from swinkit.tasks.options import TrainOptions
 
 log = logging.getLogger("swinkit")
 
@@ -36,7 +36,7 @@ def starting_model(options: TrainOptions, train: Samples, task: str) -> Network:
         )
     if model.task not in (task, "classify") and not options.scratch:
         log.warning(f"The model was made to {model.task}, so only its backbone is used.")
-    model.preprocessing = adjust(replace(model.preprocessing, ranges=ranges), range=options.range)
+    model.preprocessing = override_preprocessing(replace(model.preprocessing, ranges=ranges), range=options.range)
     return model
 
 

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, ge
 import torch
 from torch import Tensor, nn
 
-from swinkit._train_options import TrainOptions
-from swinkit.data.datasets import save_held_out, training_splits, usual_val_fraction
-from swinkit.data.samples import Dataset
+from swinkit.data.datasets import default_val_fraction, save_held_out, training_splits
+from swinkit.data.samples import LabelledData
+from swinkit.tasks.options import TrainOptions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from PIL.Image import Image
 
 Split = Literal["train", "val", "test"]
-D = TypeVar("D", bound=Dataset)
+D = TypeVar("D", bound=LabelledData)
 
 
 class Examples(ABC):
@@ -83,7 +83,7 @@ class TrainingTask(ABC, Generic[D]):
     def __init__(self, data: D, options: TrainOptions, annotations: bytes = b"") -> None:
         """`annotations` stand for whatever labels the data has beyond its images' classes."""
         self._holds_out = "val" not in data.splits
-        self.val_fraction = options.val_fraction or usual_val_fraction(data)
+        self.val_fraction = options.val_fraction or default_val_fraction(data)
         self.data = data = training_splits(data, val_fraction=self.val_fraction, seed=options.seed)
         self.counts: dict[Split, int] = {
             split: len(data.splits[split]) for split in get_args(Split) if split in data.splits
@@ -91,6 +91,9 @@ class TrainingTask(ABC, Generic[D]):
         digest = hashlib.sha256(ascii(data.classes).encode() + data.splits["train"].text + annotations)
         for samples in data.splits.values():
             digest.update(samples.spans.astype("<i8").tobytes() + samples.labels.astype("<i4").tobytes())
+            for column in (samples.values, samples.windows):
+                if column is not None:
+                    digest.update(column.astype("<f8").tobytes())
         self.fingerprint = digest.hexdigest()  # changes when the files, their labels or their splits do
 
     def record_split(self, run: Path) -> None:

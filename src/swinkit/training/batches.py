@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from swinkit._errors import SwinkitError
-from swinkit._train_options import TrainOptions
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import Examples, Split
 from swinkit.training.processes import Processes
 
@@ -73,10 +73,10 @@ class Batches:
             _Reader(splits, options.seed),
             batch_size=None,
             sampler=self._requests,
-            collate_fn=_unchanged,
+            collate_fn=_identity,
             num_workers=options.workers,
             persistent_workers=options.workers > 0,
-            worker_init_fn=_leave_signals_to_the_loop,
+            worker_init_fn=_ignore_signals,
             pin_memory=processes.device.type == "cuda",
         )
 
@@ -110,11 +110,11 @@ class Batches:
             )
 
 
-def _unchanged(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-def _leave_signals_to_the_loop(worker: int) -> None:
+def _ignore_signals(worker: int) -> None:
     """A terminal or a scheduler signals the workers too, and the loop needs them until it has finished its step."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

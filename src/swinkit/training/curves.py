@@ -12,7 +12,7 @@ from swinkit.training.schedule import History
 _DASHES = ("-", "--", ":", "-.")  # once the ten colours are used
 
 
-def of_run(history: History, metric: str, best: int) -> Figure:
+def plot_run(history: History, metric: str, best: int) -> Figure:
     panels = {"Loss": {"loss": "training", "val_loss": "validation"}}
     if "val_loss" not in history[0]:
         panels = {"Loss": {"loss": "training"}}
@@ -24,12 +24,12 @@ def of_run(history: History, metric: str, best: int) -> Figure:
         for key, label in series.items():
             _plot(axes, _epochs(history), history, key, color="C1" if key.startswith("val_") else "C0", label=label)
         axes.axvline(best, color="0.6", linestyle=":", zorder=0)
-        _by_epoch(axes, title, len(history))
+        _label_epoch_axis(axes, title, len(history))
     figure.axes[0].legend(frameon=False)
     return figure
 
 
-def of_runs(histories: Mapping[str, History], metric: str) -> Figure:
+def plot_runs(histories: Mapping[str, History], metric: str) -> Figure:
     columns = min(max(110 // (max(map(len, histories)) + 8), 1), 5)
     figure = Figure(figsize=(10.5, 3.2 + 0.22 * -(-len(histories) // columns)), layout="constrained")
     loss, score, timed = figure.subplots(1, 3)
@@ -39,8 +39,8 @@ def of_runs(histories: Mapping[str, History], metric: str) -> Figure:
         _plot(score, _epochs(history), history, f"val_{metric}", **style)
         _plot(timed, list(accumulate(line["seconds"] / 60 for line in history)), history, f"val_{metric}", **style)
     epochs = max(map(len, histories.values()))
-    _by_epoch(loss, "Training loss", epochs)
-    _by_epoch(score, f"Validation {metric}", epochs)
+    _label_epoch_axis(loss, "Training loss", epochs)
+    _label_epoch_axis(score, f"Validation {metric}", epochs)
     timed.set(title=f"Validation {metric}", xlabel="minutes", xlim=(0, None))
     timed.spines[["top", "right"]].set_visible(False)
     names = [name.encode(errors="backslashreplace").decode().replace("$", r"\$") for name in histories]  # not TeX
@@ -57,7 +57,7 @@ def _plot(axes: Axes, x: Sequence[float], history: History, key: str, **style: s
     axes.plot(x, values, marker="." if len(history) < 50 else "")[0].set(**style)
 
 
-def _by_epoch(axes: Axes, title: str, epochs: int) -> None:
+def _label_epoch_axis(axes: Axes, title: str, epochs: int) -> None:
     axes.set(title=title, xlabel="epoch", xlim=(0.5, epochs + 0.5))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)

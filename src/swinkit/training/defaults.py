@@ -13,53 +13,55 @@ from torch import nn
 from swinkit import weights
 from swinkit._device import usable_cores
 from swinkit._errors import UsageError, suggest
-from swinkit._train_options import TrainOptions
-from swinkit.data.files import at_home
+from swinkit._files import expand_home
+from swinkit._numbers import round_to_two_digits
 from swinkit.models import backbone_of
-from swinkit.tasks.recipes import rounded
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.processes import Processes
 
 log = logging.getLogger("swinkit")
 
-_OF_THE_MACHINE = ("device", "precision", "workers", "checkpointing", "save_minutes", "tensorboard")
-_MAY_CHANGE = (*_OF_THE_MACHINE, "batch_size", "accumulate", "epochs", "patience")
+_MACHINE_OPTIONS = ("device", "precision", "workers", "checkpointing", "save_minutes", "tensorboard")
+_MAY_CHANGE = (*_MACHINE_OPTIONS, "batch_size", "accumulate", "epochs", "patience")
 
 
 def before_data(options: TrainOptions) -> TrainOptions:
     """What must be decided to read the data and build the model."""
-    options = options.otherwise(model="swin_t", seed=0, augment="photo", tune="all")
+    options = options.with_defaults(model="swin_t", seed=0, augment="photo", tune="all")
     if weights.is_untrained(options.model):
         return replace(options, scratch=True)
-    return options.otherwise(scratch=False)
+    return options.with_defaults(scratch=False)
 
 
 def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, processes: Processes) -> TrainOptions:
     """Every option decided. Each default may depend on those decided before it."""
     device = processes.device
-    options = task.defaults(options, model, device).otherwise(
+    options = task.defaults(options, model, device).with_defaults(
         task=task.name, metric=task.metrics[0], accumulate=1, optimizer="adamw", schedule="cosine", freeze=0
     )
     # Adam's best rate grows with about the square root of the batch.
     growth = math.sqrt(min(options.lr_batch or options.total_batch(processes.count), 1024) / 16)
     if options.tune == "head":  # nothing else learns, so a rate that was given is meant for the head
-        options = options.otherwise(head_lr=options.lr)
+        options = options.with_defaults(head_lr=options.lr)
     is_partly_frozen = options.freeze and options.tune == "all" and not options.scratch
     if options.lr is None and is_partly_frozen and task.counts["train"] < 500:
         # Features that are good enough to freeze, and few images to better them with: the head does most of the work.
-        options = options.otherwise(lr=rounded(1.5e-5 * growth), head_lr=rounded(1.4e-3 * growth))
+        options = options.with_defaults(
+            lr=round_to_two_digits(1.5e-5 * growth), head_lr=round_to_two_digits(1.4e-3 * growth)
+        )
     lr = (2.5e-4 if options.scratch else 5e-4 if options.tune == "biases" else 5e-5) * growth
-    options = options.otherwise(lr=rounded(lr), weight_decay=0.05)
+    options = options.with_defaults(lr=round_to_two_digits(lr), weight_decay=0.05)
     # A new head needs a higher rate than the backbone, but someone who raises the backbone's has not asked for more.
-    head_lr = {"all": 20, "biases": 2, "head": 60}[options.tune] * min(options.lr, rounded(lr))
+    head_lr = {"all": 20, "biases": 2, "head": 60}[options.tune] * min(options.lr, round_to_two_digits(lr))
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    options = options.otherwise(
-        head_lr=options.lr if options.scratch else max(rounded(head_lr), options.lr),
+    options = options.with_defaults(
+        head_lr=options.lr if options.scratch else max(round_to_two_digits(head_lr), options.lr),
         head_weight_decay=options.weight_decay,
         layer_decay=1.0,
         warmup_epochs=min(options.epochs / 10, 5.0),
-        step_epochs=_late_epochs(options.epochs) if options.schedule == "steps" else None,
+        step_epochs=_default_step_epochs(options.epochs) if options.schedule == "steps" else None,
         restart_epochs=math.ceil(options.epochs / 3) if options.schedule == "restarts" else None,
         plateau_epochs=2 if options.schedule == "plateau" else None,
         clip=5.0,
@@ -77,7 +79,7 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
     _check(options, task)
     if options.bias_table_lr and not backbone_of(model).bias_tables():
         raise UsageError("bias_table_lr does nothing without a Swin V1 that has relative positions.")
-    return replace(options, model=_located(options.model), teacher=_located(options.teacher))
+    return replace(options, model=_absolute_source(options.model), teacher=_absolute_source(options.teacher))
 
 
 def _check(options: TrainOptions, task: TrainingTask) -> None:
@@ -109,7 +111,7 @@ def _check(options: TrainOptions, task: TrainingTask) -> None:
 
 def resumed(saved: TrainOptions, asked: TrainOptions, run: Path) -> TrainOptions:
     """The saved options, with those changes that leave it the same run."""
-    asked = replace(asked, model=_located(asked.model), teacher=_located(asked.teacher))
+    asked = replace(asked, model=_absolute_source(asked.model), teacher=_absolute_source(asked.teacher))
     for name, value in asked.given().items():
         before = getattr(saved, name)
         was_an_object = name in ("model", "teacher") and not isinstance(value, str)
@@ -120,17 +122,17 @@ def resumed(saved: TrainOptions, asked: TrainOptions, run: Path) -> TrainOptions
             )
     if asked.epochs and asked.epochs != saved.epochs:
         log.warning(f"The schedule now spans {asked.epochs} epochs instead of {saved.epochs}.")
-    return asked.otherwise(**saved.given())
+    return asked.with_defaults(**saved.given())
 
 
-def _located(source: Any) -> Any:
+def _absolute_source(source: Any) -> Any:
     """A local model by its full path, so that the run can resume from any working folder."""
     if not isinstance(source, str) or weights.is_preset(source):
         return source
-    path = Path(at_home(source))
+    path = Path(expand_home(source))
     return str(path.resolve()) if path.exists() else source
 
 
-def _late_epochs(epochs: int) -> tuple[int, int]:
+def _default_step_epochs(epochs: int) -> tuple[int, int]:
     """As in the usual 12 epochs of COCO, which step after 8 and 11."""
     return math.ceil(epochs * 8 / 12), math.ceil(epochs * 11 / 12)

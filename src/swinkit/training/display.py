@@ -18,37 +18,37 @@ log = logging.getLogger("swinkit")
 class Display:
     """Silent in every process but the first."""
 
-    def __init__(self, is_first: bool) -> None:
-        self.is_first = is_first
+    def __init__(self, is_main: bool) -> None:
+        self.is_main = is_main
         # Training takes long, so it also talks to Python users who have not set the logger's level.
-        self.talks = is_first and (log.isEnabledFor(logging.INFO) or log.level == logging.NOTSET)
+        self.verbose = is_main and (log.isEnabledFor(logging.INFO) or log.level == logging.NOTSET)
         self._bar: Progress | None = None
-        self._board: Any = None
+        self._tensorboard: Any = None
 
-    def say(self, text: str) -> None:
-        if self.talks and log.isEnabledFor(logging.INFO):
+    def info(self, text: str) -> None:
+        if self.verbose and log.isEnabledFor(logging.INFO):
             log.info(text)
-        elif self.talks:
+        elif self.verbose:
             stderr.print(text, soft_wrap=True)
 
     def warn(self, text: str) -> None:
-        if self.is_first:
+        if self.is_main:
             log.warning(text)
 
     def start(self, steps_left: int, board: Path | None, steps_done: int) -> None:
         self._steps_left, self._steps_timed = steps_left, 0
         self._started = self._shown = time.monotonic()
-        if board and self.is_first:
+        if board and self.is_main:
             from torch.utils.tensorboard import SummaryWriter
 
             # Hides what an interrupted run logged after its last save.
-            self._board = SummaryWriter(str(board), purge_step=steps_done + 1)
+            self._tensorboard = SummaryWriter(str(board), purge_step=steps_done + 1)
 
     @contextmanager
     def epoch(self, title: str, steps: int) -> Iterator[None]:
         """A bar on a terminal; elsewhere, a line every half minute."""
         self._title = title
-        if not (self.talks and (stderr.is_terminal or stderr.is_jupyter)):
+        if not (self.verbose and (stderr.is_terminal or stderr.is_jupyter)):
             yield
             return
         columns = (title, BarColumn(20), "{task.description}")
@@ -65,26 +65,26 @@ class Display:
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done, description=status, refresh=True)
         else:
-            self.say(f"{self._title}  step {done}  {status}")
+            self.info(f"{self._title}  step {done}  {status}")
 
     def tracked(self, batches: Iterator[Any], total: int, title: str) -> Iterator[Any]:
-        return with_progress(batches, total, title) if self.talks else batches
+        return with_progress(batches, total, title) if self.verbose else batches
 
-    def finished_epoch(self, line: Mapping[str, Any], metric: str, is_best: bool) -> None:
+    def end_epoch(self, line: Mapping[str, Any], metric: str, is_best: bool) -> None:
         shown = [name for name in dict.fromkeys(("loss", "val_loss", f"val_{metric}")) if line.get(name) is not None]
         figures = "  ".join(f"{name} {line[name]:.4f}" for name in shown)
         speed = f"{line['images_per_second']:.1f} images/s  {self._time_left()}"
-        self.say(f"{self._title}  {figures}  {speed}{'  (best)' if is_best else ''}")
+        self.info(f"{self._title}  {figures}  {speed}{'  (best)' if is_best else ''}")
         self._shown = time.monotonic()
 
     def record(self, step: int, group: str, figures: Mapping[str, float | None]) -> None:
         for name, value in figures.items():
-            if self._board and value is not None:
-                self._board.add_scalar(f"{group}/{name}", value, step)
+            if self._tensorboard and value is not None:
+                self._tensorboard.add_scalar(f"{group}/{name}", value, step)
 
     def close(self) -> None:
-        if self._board:
-            self._board.close()
+        if self._tensorboard:
+            self._tensorboard.close()
 
     def _time_left(self) -> str:
         seconds = (time.monotonic() - self._started) / max(self._steps_timed, 1) * self._steps_left

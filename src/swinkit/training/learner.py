@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from swinkit._device import pick_dtype
-from swinkit._train_options import TrainOptions
 from swinkit.models import backbone_of
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.batches import Batch, reseed
 from swinkit.training.optimizer import Optimizer, freeze
@@ -71,7 +71,7 @@ class Learner:
     def step(self, batches: Iterable[Batch], number: int, rate_factor: float) -> Step:
         """Follow the mean gradient over all images of all processes' batches, unless it is not finite."""
         images, loss_sum, unreadable = self._accumulate(batches, number)
-        images, loss_sum, failures = self.processes.add_up(images, loss_sum, len(unreadable))
+        images, loss_sum, failures = self.processes.all_sum(images, loss_sum, len(unreadable))
         unreadable = self.processes.gather(unreadable) if failures else []
         parameters = list(self.optimizer.named.values())
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]

@@ -18,9 +18,9 @@ from swinkit.training import schedule
 from swinkit.training.batches import Batches
 from swinkit.training.display import Display
 from swinkit.training.learner import Learner, Step
-from swinkit.training.run_folder import Position, RunFolder, Tally
+from swinkit.training.run_folder import EpochTotals, RunFolder, RunProgress
 
-_MOST_UNREADABLE = 10_000  # files that a run remembers and lists
+_MAX_UNREADABLE = 10_000  # files that a run remembers and lists
 
 
 class Loop:
@@ -29,33 +29,33 @@ class Loop:
     ) -> None:
         self.task, self.learner, self.batches, self.run, self.display = task, learner, batches, run, display
         self.options, self.processes = learner.options, learner.processes
-        self.position = Position()
+        self.progress = RunProgress()
         self.best_evaluation: Evaluation | None = None  # if this process saw it
         self._signal: int | None = None
         self._saved_at = time.monotonic()
         self._unreadable_listed = 0
 
     def restore(self) -> None:
-        self.position, tensors = self.processes.on_first(self.run.read_state)
+        self.progress, tensors = self.processes.run_on_main(self.run.read_state)
         self.learner.restore(tensors)
-        if self.position.loss_scale:
-            self.learner.scaler.load_state_dict(self.position.loss_scale)
-        history, tally = self.position.history, self.position.tally
-        if self.options.epochs < len(history) + bool(tally.steps):
+        if self.progress.loss_scale:
+            self.learner.scaler.load_state_dict(self.progress.loss_scale)
+        history, totals = self.progress.history, self.progress.totals
+        if self.options.epochs < len(history) + bool(totals.steps):
             raise UsageError(f"{self.run.path} is already past epoch {self.options.epochs}.")
-        self.display.say(f"Resuming after step {self._step_number():,}.")
+        self.display.info(f"Resuming after step {self._step_number():,}.")
 
     def train(self) -> None:
         options, done = self.options, self._step_number()
         board = self.run.path / "tensorboard" if options.tensorboard else None
         self.display.start(options.epochs * self.batches.steps_per_epoch - done, board, done)
-        with self._noting_signals():
-            if self.position.history and not self.position.tally.steps:
+        with self._defer_signals():
+            if self.progress.history and not self.progress.totals.steps:
                 self._publish()  # a kill may have cut it short
-            while len(self.position.history) < options.epochs and not self._is_out_of_patience():
-                self._epoch(len(self.position.history) + 1)
-        if len(self.position.history) < options.epochs:
-            self.display.say(f"Stopped early: {options.metric} has not improved for {options.patience} epochs.")
+            while len(self.progress.history) < options.epochs and not self._is_out_of_patience():
+                self._epoch(len(self.progress.history) + 1)
+        if len(self.progress.history) < options.epochs:
+            self.display.info(f"Stopped early: {options.metric} has not improved for {options.patience} epochs.")
 
     def evaluate(self, model: nn.Module, split: Split) -> Evaluation:
         model.eval()
@@ -70,25 +70,27 @@ class Loop:
             unreadable += batch.unreadable
         self._save_or_stop(save_when_due=False)
         predictions = self.processes.gather(predictions)
-        self._note_unreadable(self.processes.gather(unreadable))
+        self._record_unreadable(self.processes.gather(unreadable))
         self._list_unreadable()
         if not predictions:
             raise SwinkitError(f"No image of the {split} split could be read.")
         return self.task.score(split, predictions)
 
     def _epoch(self, epoch: int) -> None:
-        tally, steps = self.position.tally, self.batches.steps_per_epoch
+        totals, steps = self.progress.totals, self.batches.steps_per_epoch
         self.learner.model.train()
         with self.display.epoch(f"epoch {epoch}/{self.options.epochs}", steps):
-            batches = self.batches.training(epoch, tally.steps)
-            while tally.steps < steps:
+            batches = self.batches.training(epoch, totals.steps)
+            while totals.steps < steps:
                 self._step(itertools.islice(batches, self.options.accumulate))
-                self._save_or_stop(save_when_due=tally.steps < steps)
+                self._save_or_stop(save_when_due=totals.steps < steps)
         self._list_unreadable()
-        if not tally.images and not tally.skipped_steps:
+        if not totals.images and not totals.skipped_steps:
             raise SwinkitError("No image of the train split could be read.")
-        if tally.skipped_steps:
-            self.display.warn(f"Skipped {tally.skipped_steps} of {steps} steps, whose loss or gradient was not finite.")
+        if totals.skipped_steps:
+            self.display.warn(
+                f"Skipped {totals.skipped_steps} of {steps} steps, whose loss or gradient was not finite."
+            )
 
         started = time.monotonic()
         evaluation = self.evaluate(self.learner.result, "val")
@@ -102,30 +104,30 @@ class Loop:
             "epoch": epoch,
             "step": self._step_number(),
             "lr": self.learner.optimizer.peak_lr * self._rate_factor(self._step_number() - 1),
-            "loss": tally.loss_sum / tally.images if tally.images else None,
+            "loss": totals.loss_sum / totals.images if totals.images else None,
             **{f"val_{name}": value for name, value in figures.items()},
-            "images": tally.images,
-            "skipped_steps": tally.skipped_steps,
-            "images_per_second": round(tally.images / tally.seconds, 2),
-            "seconds": round(tally.seconds + time.monotonic() - started, 2),
+            "images": totals.images,
+            "skipped_steps": totals.skipped_steps,
+            "images_per_second": round(totals.images / totals.seconds, 2),
+            "seconds": round(totals.seconds + time.monotonic() - started, 2),
         }
-        self.position.history.append(line)
-        self.position.tally = Tally()
+        self.progress.history.append(line)
+        self.progress.totals = EpochTotals()
         self._commit()
         self._publish()
         if self._is_best():
             self.best_evaluation = evaluation
         self.display.record(self._step_number(), "val", figures)
-        self.display.finished_epoch(line, self.options.metric, self._is_best())
+        self.display.end_epoch(line, self.options.metric, self._is_best())
         self._save_or_stop(save_when_due=False)
 
     def _step(self, batches: Iterator[Any]) -> None:
-        tally, number, started = self.position.tally, self._step_number(), time.monotonic()
+        totals, number, started = self.progress.totals, self._step_number(), time.monotonic()
         factor = self._rate_factor(number)
         step = self.learner.step(batches, number, factor)
         self._count(step)
-        tally.seconds += time.monotonic() - started
-        self.display.step(tally.steps, tally.loss_sum / max(tally.images, 1), tally.images / tally.seconds)
+        totals.seconds += time.monotonic() - started
+        self.display.step(totals.steps, totals.loss_sum / max(totals.images, 1), totals.images / totals.seconds)
         figures = {
             "loss": step.loss,
             "lr": self.learner.optimizer.peak_lr * factor,
@@ -134,20 +136,20 @@ class Loop:
         self.display.record(number + 1, "train", figures)
 
     def _count(self, step: Step) -> None:
-        position, tally = self.position, self.position.tally
-        self._note_unreadable(step.unreadable)
-        tally.steps += 1
+        progress, totals = self.progress, self.progress.totals
+        self._record_unreadable(step.unreadable)
+        totals.steps += 1
         if step.is_finite:
-            tally.images += step.images
-            tally.loss_sum += step.loss * step.images
-            position.skipped_in_a_row = 0
+            totals.images += step.images
+            totals.loss_sum += step.loss * step.images
+            progress.skipped_in_a_row = 0
             return
-        tally.skipped_steps += 1
-        position.skipped_in_a_row += 1
+        totals.skipped_steps += 1
+        progress.skipped_in_a_row += 1
         # fp16 finds its loss scale by overflowing, which takes some steps.
         limit = 25 if self.options.precision == "fp16" else 10
-        if position.skipped_in_a_row >= min(limit, self.options.epochs * self.batches.steps_per_epoch):
-            self._diverged(f"The loss or its gradient was not finite for {position.skipped_in_a_row} steps in a row")
+        if progress.skipped_in_a_row >= min(limit, self.options.epochs * self.batches.steps_per_epoch):
+            self._diverged(f"The loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row")
 
     def _diverged(self, what: str) -> NoReturn:
         causes = [f"a rate that is too high (lower --lr {self.options.lr:g} and --head-lr, or raise --warmup-epochs)"]
@@ -157,48 +159,50 @@ class Loop:
         raise SwinkitError(f"{what}, so the run stopped. Likely causes: {'; '.join(causes)}.")
 
     def _step_number(self) -> int:
-        return len(self.position.history) * self.batches.steps_per_epoch + self.position.tally.steps
+        return len(self.progress.history) * self.batches.steps_per_epoch + self.progress.totals.steps
 
     def _rate_factor(self, number: int) -> float:
-        return schedule.rate_factor(self.options, number, self.batches.steps_per_epoch, self.position.history)
+        return schedule.rate_factor(self.options, number, self.batches.steps_per_epoch, self.progress.history)
 
     def _is_best(self) -> bool:
-        return schedule.best_epoch(self.position.history, self.options.metric) == len(self.position.history)
+        return schedule.best_epoch(self.progress.history, self.options.metric) == len(self.progress.history)
 
     def _is_out_of_patience(self) -> bool:
-        stale = schedule.epochs_without_gain(self.position.history, self.options.metric)
-        return bool(stale) and not self.position.tally.steps and 0 < self.options.patience <= stale[-1]
+        stale = schedule.epochs_without_gain(self.progress.history, self.options.metric)
+        return bool(stale) and not self.progress.totals.steps and 0 < self.options.patience <= stale[-1]
 
-    def _note_unreadable(self, messages: list[str]) -> None:
+    def _record_unreadable(self, messages: list[str]) -> None:
         if messages:
-            self.position.unreadable = list(dict.fromkeys(self.position.unreadable + messages))[:_MOST_UNREADABLE]
+            self.progress.unreadable = list(dict.fromkeys(self.progress.unreadable + messages))[:_MAX_UNREADABLE]
 
     def _list_unreadable(self) -> None:
-        for message in self.position.unreadable[self._unreadable_listed :]:
+        for message in self.progress.unreadable[self._unreadable_listed :]:
             self.display.warn(f"Skipped: {message}")
-        self._unreadable_listed = len(self.position.unreadable)
+        self._unreadable_listed = len(self.progress.unreadable)
 
     def _commit(self) -> None:
-        self.position.loss_scale = self.learner.scaler.state_dict()
-        self.processes.on_first(lambda: self.run.commit((self.position, self.learner.tensors()), self.learner.result))
+        self.progress.loss_scale = self.learner.scaler.state_dict()
+        self.processes.run_on_main(
+            lambda: self.run.commit((self.progress, self.learner.tensors()), self.learner.result)
+        )
         self._saved_at = time.monotonic()
 
     def _publish(self) -> None:
         best = self.learner.result if self._is_best() else None
-        self.processes.on_first(lambda: self.run.publish(self.position.history, best))
+        self.processes.run_on_main(lambda: self.run.publish(self.progress.history, best))
 
     def _save_or_stop(self, save_when_due: bool) -> None:
         """The processes decide together, since a signal or the clock may reach one of them first."""
         is_due = save_when_due and time.monotonic() - self._saved_at >= 60 * self.options.save_minutes
-        stop, save = self.processes.add_up(self._signal is not None, is_due)
-        if (stop or save) and self.position.tally.steps:
+        stop, save = self.processes.all_sum(self._signal is not None, is_due)
+        if (stop or save) and self.progress.totals.steps:
             self._commit()
         if stop:
             self.display.warn("Interrupted, and saved. Add --resume to the same command to continue.")
             raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
 
     @contextmanager
-    def _noting_signals(self) -> Iterator[None]:
+    def _defer_signals(self) -> Iterator[None]:
         """Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not."""
 
         def note(number: int, frame: Any) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from swinkit._errors import UsageError
-from swinkit._train_options import TrainOptions
 from swinkit.models import Backbone, backbone_of
+from swinkit.tasks.options import TrainOptions
 
 
 def _depths(backbone: Backbone) -> dict[Tensor, int]:

@@ -34,11 +34,11 @@ class Processes:
             self.device = device if device.type == "cpu" else state.device
 
     @property
-    def is_first(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @contextmanager
-    def using_device(self) -> Iterator[None]:
+    def use_device(self) -> Iterator[None]:
         """Make the device the current one, and give the caller its random generators back as they were."""
         with ExitStack() as stack:
             indices = []
@@ -53,7 +53,7 @@ class Processes:
         """The module, with gradients averaged over the processes."""
         return DistributedDataParallel(module) if self.count > 1 else module
 
-    def add_up(self, *values: float) -> list[float]:
+    def all_sum(self, *values: float) -> list[float]:
         if self.count == 1:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -68,7 +68,7 @@ class Processes:
         dist.all_gather_object(parts, items)
         return [item for part in parts for item in part]
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def run_on_main(self, work: Callable[[], T]) -> T:
         """Do `work` in the first process, and give every process its result or its error.
 
         All use of the run folder goes through here, so the other machines need not see it.
@@ -76,7 +76,7 @@ class Processes:
         if self.count == 1:
             return work()
         outcome: list[Any] = [None]
-        if self.is_first:
+        if self.is_main:
             try:
                 outcome = [work()]
             except SwinkitError as error:

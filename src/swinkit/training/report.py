@@ -11,18 +11,18 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from PIL.Image import Image
 
-from swinkit._train_options import TrainOptions
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import Evaluation, Section, Split
 from swinkit.training import curves
-from swinkit.training.run_folder import Position
+from swinkit.training.run_folder import RunProgress
 from swinkit.training.schedule import best_epoch
 
 
 def render(
-    title: str, data: str, options: TrainOptions, position: Position, evaluations: Mapping[Split, Evaluation]
+    title: str, data: str, options: TrainOptions, progress: RunProgress, evaluations: Mapping[Split, Evaluation]
 ) -> str:
     """`evaluations` are of the best weights."""
-    history = position.history
+    history = progress.history
     best = best_epoch(history, options.metric)
     duration = timedelta(seconds=round(sum(line["seconds"] for line in history)))
     summary = f"{data}. Trained to epoch {len(history)} in {duration}."
@@ -38,12 +38,12 @@ def render(
     note = "The dotted line marks the best epoch. Only the training loss includes augmentation and smoothing."
     sections = [
         scores,
-        Section("Curves", note, curves.of_run(history, options.metric, best)),
+        Section("Curves", note, curves.plot_run(history, options.metric, best)),
         *evaluations["val"].sections(),
     ]
-    if position.unreadable:
+    if progress.unreadable:
         sections.append(
-            Section("Skipped files", header=["File and reason"], rows=[[text] for text in position.unreadable])
+            Section("Skipped files", header=["File and reason"], rows=[[text] for text in progress.unreadable])
         )
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)

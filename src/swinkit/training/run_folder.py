@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from swinkit import weights
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
-from swinkit._train_options import TrainOptions, read_config
 from swinkit.data.datasets import HELD_OUT
+from swinkit.tasks.options import TrainOptions, read_config
 from swinkit.training.schedule import best_epoch
 from swinkit.weights.sources import WEIGHT_FILES
 
@@ -28,7 +28,7 @@ _ENTRIES = (_STATE, _CONFIG, "report.html", _TEST, HELD_OUT, "tensorboard", "bes
 
 
 @dataclass
-class Tally:
+class EpochTotals:
     """The epoch in progress."""
 
     steps: int = 0
@@ -39,20 +39,20 @@ class Tally:
 
 
 @dataclass
-class Position:
+class RunProgress:
     """All of a run's state but its tensors."""
 
     history: list[dict[str, Any]] = field(default_factory=list)  # a line for each finished epoch
-    tally: Tally = field(default_factory=Tally)
+    totals: EpochTotals = field(default_factory=EpochTotals)
     skipped_in_a_row: int = 0
     unreadable: list[str] = field(default_factory=list)
     loss_scale: dict[str, Any] = field(default_factory=dict)
 
 
-State = tuple[Position, dict[str, dict[str, Tensor]]]  # tensors by part: model, average, optimizer
+State = tuple[RunProgress, dict[str, dict[str, Tensor]]]  # tensors by part: model, average, optimizer
 
 
-class Record(NamedTuple):
+class RunSummary(NamedTuple):
     """What a run has come to so far."""
 
     options: TrainOptions
@@ -118,7 +118,7 @@ class RunFolder:
             raise SwinkitError(f"{self.path} was written by a newer swinkit. Upgrade to resume it.")
         return identity
 
-    def record(self) -> Record:
+    def summary(self) -> RunSummary:
         """Reads only small files and takes no lock, so the run may be in progress."""
         if not (identity := self.identity()):
             raise UsageError(f"{self.path} is not a run folder, which is what `swinkit train --out` makes.")
@@ -132,7 +132,7 @@ class RunFolder:
                 test = scored["metrics"]
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise SwinkitError(f"{path} is damaged: {error}.") from error
-        return Record(options, identity["fingerprint"], history, test)
+        return RunSummary(options, identity["fingerprint"], history, test)
 
     def record_test(self, epoch: int, metrics: dict[str, Any]) -> None:
         self.write(_TEST, json.dumps({"epoch": epoch, "metrics": metrics}) + "\n")
@@ -146,8 +146,8 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._take_lock()
             self.check()
-            doomed = [self.path / name for name in _ENTRIES] if self.overwrite else []
-            for entry in [*doomed, *self.path.glob(f"{_SCRATCH}*"), *self.path.glob(f"*/{_SCRATCH}*")]:
+            old_entries = [self.path / name for name in _ENTRIES] if self.overwrite else []
+            for entry in [*old_entries, *self.path.glob(f"{_SCRATCH}*"), *self.path.glob(f"*/{_SCRATCH}*")]:
                 if entry.is_dir() and not entry.is_symlink():
                     shutil.rmtree(entry)
                 else:
@@ -160,11 +160,13 @@ class RunFolder:
     def commit(self, state: State, last: nn.Module) -> None:
         """`last/` goes first, since resuming builds the model from it and then takes the weights from the state."""
         weights.save(last, self.path / "last", overwrite=True)
-        position, parts = state
+        progress, parts = state
+        record = asdict(progress)
+        record["tally"] = record.pop("totals")  # its key in format 1
         tensors = {f"{part}/{name}": t.cpu().contiguous() for part, named in parts.items() for name, t in named.items()}
         with atomic_path(self.path / _STATE, overwrite=True) as draft:
             try:
-                save_file(tensors, draft, {"position": json.dumps(asdict(position))})
+                save_file(tensors, draft, {"position": json.dumps(record)})
             except SafetensorError as error:
                 raise OSError(error) from error
             shutil.copymode(self.path / _CONFIG, draft)  # safetensors makes its files private
@@ -184,7 +186,8 @@ class RunFolder:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     part, _, name = key.partition("/")
                     parts.setdefault(part, {})[name] = file.get_tensor(key)
-            return Position(**record | {"tally": Tally(**record["tally"])}), parts
+            totals = EpochTotals(**record.pop("tally"))
+            return RunProgress(totals=totals, **record), parts
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
             raise SwinkitError(f"{path} is damaged ({error}). Start another run with --model {self.path}.") from error
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from swinkit._train_options import TrainOptions
+from swinkit.tasks.options import TrainOptions
 
 FLOOR = 0.01  # of the peak
 
@@ -38,21 +38,21 @@ def epochs_without_gain(history: History, metric: str) -> list[int]:
     counts: list[int] = []
     best = -math.inf
     for line in history:
-        merit = _merit(line, metric)
-        counts.append(0 if merit > best or not counts else counts[-1] + 1)
-        best = max(best, merit)
+        score = _score(line, metric)
+        counts.append(0 if score > best or not counts else counts[-1] + 1)
+        best = max(best, score)
     return counts
 
 
 def best_epoch(history: History, metric: str) -> int:
     """Counted from 1. The lower validation loss breaks a tie, or the later epoch where the task has no such loss."""
     order = history if "val_loss" in history[0] else history[::-1]
-    return max(order, key=lambda line: (_merit(line, metric), _merit(line, "loss")))["epoch"]
+    return max(order, key=lambda line: (_score(line, metric), _score(line, "loss")))["epoch"]
 
 
-def _merit(line: Mapping[str, Any], metric: str) -> float:
+def _score(line: Mapping[str, Any], metric: str) -> float:
     """The loss stands in for a metric that the validation split does not define, such as the AUROC of one class."""
     value = line.get(f"val_{metric}")
     if metric == "loss":
         return -math.inf if value is None else -value
-    return _merit(line, "loss") if value is None else value
+    return _score(line, "loss") if value is None else value

@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 from swinkit._errors import UsageError
-from swinkit.data.preprocess import adjust
+from swinkit._validation import to_tuple
+from swinkit.data.preprocess import override_preprocessing
 from swinkit.models import DenseConfig, Preprocessing
 from swinkit.models.backbones.base import init_linear
 from swinkit.models.network import meta_model
-from swinkit.models.validation import to_tuple
 from swinkit.weights import imagenet
 from swinkit.weights.checkpoint import Checkpoint
 from swinkit.weights.overrides import Overrides
@@ -26,7 +26,9 @@ def apply(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
     state = dict(checkpoint.state)
     config = checkpoint.config.adapt(state, overrides.for_backbone())
     preprocessing = (
-        adjust(checkpoint.preprocessing, size=overrides.size) if overrides.size else checkpoint.preprocessing
+        override_preprocessing(checkpoint.preprocessing, size=overrides.size)
+        if overrides.size
+        else checkpoint.preprocessing
     )
     checkpoint = replace(checkpoint, config=config, state=state, preprocessing=preprocessing)
     if overrides.in_channels is not None and overrides.in_channels != config.in_channels:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from swinkit._errors import UsageError, suggest
-from swinkit.data.preprocess import adjust
+from swinkit._validation import from_fields, to_tuple
+from swinkit.data.preprocess import override_preprocessing
 from swinkit.models import DenseConfig, Network
 from swinkit.models.heads import config_class, heads_for
-from swinkit.models.validation import from_fields, to_tuple
 from swinkit.weights.adapt import with_normalisation
 from swinkit.weights.presets import PRESETS, Preset, is_preset, suggest_preset
 
@@ -34,7 +34,9 @@ def create(preset: str, **fields: Any) -> Network:
         fields["image_size"] = to_tuple("size", size, 2)
     usual = base.config
     config = _with_dense_fields(usual, fields) if isinstance(usual, DenseConfig) else usual.with_fields(fields)
-    preprocessing = adjust(base.preprocessing.for_new_channels(config.in_channels), size=config.image_size)
+    preprocessing = override_preprocessing(
+        base.preprocessing.for_new_channels(config.in_channels), size=config.image_size
+    )
     preprocessing = with_normalisation(preprocessing, mean, std)
     preprocessing.check(config.in_channels)
     model = config.build()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.data.files import at_home
+from swinkit._files import expand_home
 from swinkit.models import Network
 from swinkit.weights import adapt, formats, imagenet, saved, sources
 from swinkit.weights.checkpoint import Checkpoint, Unusable
@@ -79,7 +79,7 @@ def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
 
 
 def _read_named(source: Location, overrides: Overrides) -> Checkpoint:
-    name, path = os.fspath(source), Path(at_home(source))
+    name, path = os.fspath(source), Path(expand_home(source))
     if path.suffix.lower() == ".onnx" and not path.is_dir():
         raise UsageError(
             f"{name} is an exported model, which only predict and eval run. Give the model that it was exported from."

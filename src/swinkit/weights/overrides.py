@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import SkipValidation
 
 from swinkit._errors import UsageError, suggest
-from swinkit.models.validation import Validated, to_tuple
+from swinkit._validation import Validated, to_tuple
 
 # One number, or one for each stage or channel. It is checked later, once the model says how many those are.
 Numbers = Annotated[float | Sequence[float] | None, SkipValidation]

@@ -8,13 +8,12 @@ from typing import Any, TypeVar, get_args
 from torch import nn
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit._files import atomic_path
-from swinkit.data.files import at_home
+from swinkit._files import atomic_path, expand_home
+from swinkit._validation import Positive, from_fields, validate
 from swinkit.models import Config, DenseConfig, Preprocessing
 from swinkit.models.backbones import BACKBONES
 from swinkit.models.heads import config_class, heads_for
 from swinkit.models.network import Task, meta_model
-from swinkit.models.validation import Positive, from_fields, validate
 from swinkit.weights import sources
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing
 
@@ -35,7 +34,7 @@ def save(model: nn.Module, folder: str | PathLike[str], *, overwrite: bool = Fal
         checkpoint = Checkpoint.from_model(model)
     except Unusable as error:
         raise SwinkitError(f"Cannot save the model to {folder}: {error}") from None
-    write(checkpoint, Path(at_home(folder)), overwrite)
+    write(checkpoint, Path(expand_home(folder)), overwrite)
 
 
 def write(checkpoint: Checkpoint, folder: Path, overwrite: bool) -> None:

@@ -8,7 +8,8 @@ from PIL import Image
 
 from swinkit._errors import SwinkitError
 from swinkit.data.images import UnreadableImage
-from swinkit.data.objects import holds_objects, load_example, read_objects
+from swinkit.data.layouts import holds_objects, read_objects
+from swinkit.data.objects.loading import load_example
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models import Preprocessing
 
@@ -37,19 +38,27 @@ def test_files_saved_on_windows(name, tmp_path, monkeypatch):
     assert contents(read_objects(".")) == expected
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize(("name", "file"), [("coco, Label Studio", "result.json"), ("yolo, Roboflow", "data.yaml")])
+def test_json_and_yaml_may_be_utf16(name, file, tmp_path):
+    path = export(tmp_path, **LAYOUTS[name]) / file
+    expected = contents(read_objects(tmp_path))
+    path.write_bytes(path.read_text().encode("utf-16"))
+    assert contents(read_objects(tmp_path)) == expected
+
+
 @pytest.mark.parametrize(
-    ("name", "file"),
+    ("name", "file", "encoding", "problem"),
     [
-        ("coco, Label Studio", "result.json"),
-        ("yolo, Roboflow", "data.yaml"),
-        ("voc", "VOCdevkit/VOC2007/ImageSets/Main/train.txt"),
+        ("coco, Label Studio", "result.json", "cp1252", "valid JSON: .*byte 0xe9"),
+        ("yolo, Roboflow", "data.yaml", "cp1252", "valid YAML: .*00e9"),
+        ("voc", "VOCdevkit/VOC2007/ImageSets/Main/train.txt", "cp1252", "UTF-8 text: it has the byte 0xe9"),
+        ("voc", "VOCdevkit/VOC2007/ImageSets/Main/train.txt", "utf-16", "UTF-8 text: it has the byte 0xff"),
     ],
 )
-def test_text_that_is_not_utf8_is_refused_by_name(name, file, encoding, tmp_path):
+def test_text_in_another_encoding_is_refused_by_name(name, file, encoding, problem, tmp_path):
     path = export(tmp_path, **LAYOUTS[name]) / file
     path.write_bytes((path.read_text() + "é").encode(encoding))
-    with pytest.raises(SwinkitError, match=f"{file} is not UTF-8 text: it has the byte 0x(e9|ff)"):
+    with pytest.raises(SwinkitError, match=f"{file} is not {problem}"):
         read_objects(tmp_path)
 
 

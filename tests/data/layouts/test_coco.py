@@ -9,8 +9,8 @@ from object_files import LAYOUTS, TRUTH, coco_document, contents, export, write
 from pycocotools.coco import COCO
 
 from swinkit._errors import SwinkitError
-from swinkit.data.layouts import coco
-from swinkit.data.objects import read_objects, rle
+from swinkit.data.layouts import coco, read_objects
+from swinkit.data.objects import rle
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 

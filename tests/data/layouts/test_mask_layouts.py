@@ -6,8 +6,7 @@ from mask_files import blocks, save, with_palette, write_masks, write_scenes
 from PIL import ExifTags, Image, ImageOps
 
 from swinkit import SwinkitError
-from swinkit.data.layouts.masks import list_pairs
-from swinkit.data.masks import holds_masks
+from swinkit.data.layouts.masks import holds_masks, list_pairs
 from swinkit.data.masks.dataset import read_masks
 
 

@@ -2,7 +2,7 @@ import pytest
 from object_files import LAYOUTS, TRUTH, contents, export, voc_text, write, write_image
 
 from swinkit._errors import SwinkitError
-from swinkit.data.objects import read_objects
+from swinkit.data.layouts import read_objects
 
 TEXT = voc_text("a.jpg", *TRUTH["train"]["a.jpg"])
 

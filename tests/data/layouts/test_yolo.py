@@ -6,7 +6,7 @@ from object_files import CLASSES, LAYOUTS, TRUTH, contents, export, write
 from PIL import Image
 
 from swinkit._errors import SwinkitError
-from swinkit.data.objects import read_objects
+from swinkit.data.layouts import read_objects
 
 SPLITS, NAMES = "train: images/train\nval: images/val\n", f"names: {CLASSES}\n"
 

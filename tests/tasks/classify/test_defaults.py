@@ -1,8 +1,8 @@
 import pytest
 from helpers import tiny_vit
 
-from swinkit._train_options import TrainOptions
 from swinkit.tasks.classify.defaults import classifier_defaults
+from swinkit.tasks.options import TrainOptions
 
 
 @pytest.mark.parametrize(

@@ -8,19 +8,19 @@ from helpers import tiny_swin, tiny_vit
 from sklearn.utils import compute_class_weight
 
 from swinkit._errors import UsageError
-from swinkit._train_options import TrainOptions
 from swinkit.data.samples import Samples
 from swinkit.models import Preprocessing
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights
+from swinkit.tasks.options import TrainOptions
 
 LABELS = torch.tensor([0, 0, 0, 1, 2, 2])
 TARGETS = F.one_hot(LABELS).float()
 SAMPLES = Samples("", b"", np.zeros((6, 2)), LABELS[:, None].numpy(), np.zeros(6), np.arange(6))
 
 
-def loss_of(logits, multi_label=False, weights=None, taught=None, **options):
+def loss_of(logits, multi_label=False, weights=None, teacher_logits=None, **options):
     options = TrainOptions(**{"label_smoothing": 0.0} | options)
-    teacher = None if taught is None else lambda images: taught
+    teacher = None if teacher_logits is None else lambda images: teacher_logits
     model = tiny_swin(depths=(1,), heads=(1,), window=(1,))
     model.forward = lambda x: x
     return Loss(options, multi_label, torch.ones(3) if weights is None else weights, teacher)(model, logits, TARGETS)
@@ -58,31 +58,40 @@ def test_the_loss_of_a_mixed_target_is_the_mix_of_the_losses(multi_label):
 
 
 def test_soft_distillation():
-    logits, taught = torch.randn(2, 6, 3)
-    p, q = (taught / 3).softmax(1), (logits / 3).softmax(1)
+    logits, teacher_logits = torch.randn(2, 6, 3)
+    p, q = (teacher_logits / 3).softmax(1), (logits / 3).softmax(1)
     expected = 0.75 * F.cross_entropy(logits, LABELS) + 0.25 * 9 * (p * (p / q).log()).sum(1).mean()
     torch.testing.assert_close(
-        loss_of(logits, taught=taught, distill="soft", distill_weight=0.25, temperature=3), expected
+        loss_of(logits, teacher_logits=teacher_logits, distill="soft", distill_weight=0.25, temperature=3), expected
     )
 
 
 @pytest.mark.parametrize(
-    ("distill", "optimum"), [("soft", lambda taught: taught), ("hard", lambda taught: taught * 1e4)]
+    ("distill", "optimum"),
+    [("soft", lambda teacher_logits: teacher_logits), ("hard", lambda teacher_logits: teacher_logits * 1e4)],
 )
 def test_multi_label_distillation_is_minimal_at_the_teacher_output(distill, optimum):
-    taught = torch.randn(6, 3)
-    for logits, is_optimum in (optimum(taught), True), (-taught, False):
+    teacher_logits = torch.randn(6, 3)
+    for logits, is_optimum in (optimum(teacher_logits), True), (-teacher_logits, False):
         logits = logits.clone().requires_grad_()
-        loss_of(logits, True, taught=taught, distill=distill, distill_weight=1, temperature=2).backward()
+        loss_of(
+            logits, True, teacher_logits=teacher_logits, distill=distill, distill_weight=1, temperature=2
+        ).backward()
         assert (logits.grad.abs().max() < 1e-6) == is_optimum
 
 
 def test_deits_second_head_learns_from_the_teacher():
-    model, images, taught = tiny_vit(distilled=True, num_classes=3), torch.randn(6, 3, 32, 32), torch.randn(6, 3)
+    model, images, teacher_logits = (
+        tiny_vit(distilled=True, num_classes=3),
+        torch.randn(6, 3, 32, 32),
+        torch.randn(6, 3),
+    )
     options = TrainOptions(label_smoothing=0.0, distill="hard", distill_weight=0.5)
     first, second = model(images, each_head=True)
-    expected = (F.cross_entropy(first, LABELS) + F.cross_entropy(second, taught.argmax(1))) / 2
-    torch.testing.assert_close(Loss(options, False, torch.ones(3), lambda _: taught)(model, images, TARGETS), expected)
+    expected = (F.cross_entropy(first, LABELS) + F.cross_entropy(second, teacher_logits.argmax(1))) / 2
+    torch.testing.assert_close(
+        Loss(options, False, torch.ones(3), lambda _: teacher_logits)(model, images, TARGETS), expected
+    )
 
 
 def test_the_teacher_sees_images_in_its_own_size_and_scaling():
@@ -90,8 +99,8 @@ def test_the_teacher_sees_images_in_its_own_size_and_scaling():
     model.preprocessing = Preprocessing(size=(32, 32), mean=(0.5,) * 3, std=(0.25,) * 3, ranges=((0, 1000),) * 3)
     student = Preprocessing(size=(16, 16), mean=(0.1,) * 3, std=(0.5,) * 3, ranges=((100, 300),) * 3)
     stored = 100 + 200 * torch.rand(2, 3, 1, 1)
-    taught = Teacher(model, [4, 1], student, cpu)((((stored - 100) / 200 - 0.1) / 0.5).expand(-1, -1, 16, 16))
+    teacher_logits = Teacher(model, [4, 1], student, cpu)((((stored - 100) / 200 - 0.1) / 0.5).expand(-1, -1, 16, 16))
     expected = model(((stored / 1000 - 0.5) / 0.25).expand(-1, -1, 32, 32))[:, [4, 1]]
-    torch.testing.assert_close(taught, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(teacher_logits, expected, atol=1e-4, rtol=1e-4)
     with pytest.raises(UsageError, match="takes 3 channels, and the data has 5"):
         Teacher(model, [0], SimpleNamespace(mean=(0,) * 5), cpu)

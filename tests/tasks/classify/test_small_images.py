@@ -12,10 +12,10 @@ from torch import nn
 from training_helpers import weights_of, write_folders
 
 import swinkit
-from swinkit._train_options import read_config
 from swinkit.data import augment
 from swinkit.data.preprocess import ImageLoader
 from swinkit.tasks.classify import examples
+from swinkit.tasks.options import read_config
 from swinkit.training import report
 
 RECIPES = Path(__file__).parents[3] / "recipes"
@@ -86,7 +86,7 @@ def test_small_images_are_cached_and_the_cache_does_not_change_the_weights(fit, 
     options = {"model": tiny_swin(), "scratch": True, "epochs": 3, "crop_padding": 2, "erasing": 0.5}
     kept = weights_of(fit(**options).out)
     assert list(reads.values()) == [1] * 8
-    monkeypatch.setattr(examples, "MOST_KEPT", 3 * 20 * 24 * 5)  # room for five
+    monkeypatch.setattr(examples, "CACHE_BYTES", 3 * 20 * 24 * 5)  # room for five
     reads.clear()
     torch.testing.assert_close(weights_of(fit(**options).out), kept, atol=0, rtol=0)
     assert sorted(reads.values()) == [1] * 5 + [3, 3, 4]

@@ -5,10 +5,10 @@ import pytest
 import torch
 from shapes import CATEGORIES, box_of, draw_shapes, objects_of, write_coco
 
-from swinkit.data.objects import read_objects
+from swinkit.data.layouts import read_objects
+from swinkit.data.objects.augment import Augmentation, View
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models import Preprocessing
-from swinkit.tasks.detect.augment import Augmentation, View
 from swinkit.tasks.detect.examples import AnnotatedImages, TrainingImages
 
 STEPS = Preprocessing(size=(96, 160), resize=None, interpolation="bilinear")

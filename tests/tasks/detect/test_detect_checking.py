@@ -3,7 +3,7 @@ from object_files import LAYOUTS, TRUTH, coco_document, export, write, write_ima
 from PIL import Image
 
 import swinkit
-from swinkit.tasks.pictures import colour_of
+from swinkit.tasks.drawing import colour_of
 
 
 def test_the_report_counts_objects_and_draws_them(tmp_path):

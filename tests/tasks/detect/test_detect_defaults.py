@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from shapes import edit_coco, write_coco
 
-from swinkit._train_options import TrainOptions
-from swinkit.data.objects import read_objects
+from swinkit.data.layouts import read_objects
+from swinkit.data.tensors import fit_within
 from swinkit.models import SwinConfig
 from swinkit.models.heads import dense_config
-from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, wants_light_heads
-from swinkit.tasks.detect.inference import fitted
+from swinkit.tasks.detect.defaults import DatasetStats, detector_defaults, image_size, new_head, use_light_heads
+from swinkit.tasks.options import TrainOptions
 from swinkit.training.defaults import before_data
 
 SWIN, OPTIONS = SwinConfig(), before_data(TrainOptions())
@@ -21,13 +21,13 @@ with torch.device("meta"):
     MODEL = dense_config("rcnn", SWIN, 1, light=True).build()
 
 
-def survey(size=(480, 640), small=0.2, large=0.5, images=200, most_objects=5, masks=False):
-    return Survey(images, size, size[1] / size[0], small, large, most_objects, masks)
+def stats(size=(480, 640), small=0.2, large=0.5, images=200, most_objects=5, masks=False):
+    return DatasetStats(images, size, size[1] / size[0], small, large, most_objects, masks)
 
 
 def recipe(data, on_cpu=True, **given):
-    options = TrainOptions.parse(given).otherwise(**OPTIONS.given())
-    return detector_defaults(options.otherwise(size=image_size(data, options, on_cpu)), MODEL, data, on_cpu)
+    options = TrainOptions.parse(given).with_defaults(**OPTIONS.given())
+    return detector_defaults(options.with_defaults(size=image_size(data, options, on_cpu)), MODEL, data, on_cpu)
 
 
 def test_a_rare_class_of_small_objects_sets_the_size(tmp_path):
@@ -40,17 +40,19 @@ def test_a_rare_class_of_small_objects_sets_the_size(tmp_path):
 
     edit_coco(write_coco(tmp_path, sizes=[(100, 200), (200, 100)], train=2, val=1), "train", change)
     data = read_objects(tmp_path)
-    assert Survey.of(data.annotations, data.splits["train"]) == Survey(2, (100, 200), 2, 0.08, 0.5, 521, masks=False)
+    assert DatasetStats.of(data.annotations, data.splits["train"]) == DatasetStats(
+        2, (100, 200), 2, 0.08, 0.5, 521, masks=False
+    )
 
 
 @pytest.mark.parametrize(
     ("data", "on_cpu", "on_gpu"),
     [
-        (survey(), (256, 352), (512, 704)),
-        (survey(masks=True), (320, 448), (512, 704)),
-        (survey((3000, 4000)), (256, 352), (800, 1088)),
-        (survey((1080, 1920), small=0.03), (672, 1216), (1056, 1888)),
-        (survey((400, 400), small=0.01), (800, 800), (800, 800)),
+        (stats(), (256, 352), (512, 704)),
+        (stats(masks=True), (320, 448), (512, 704)),
+        (stats((3000, 4000)), (256, 352), (800, 1088)),
+        (stats((1080, 1920), small=0.03), (672, 1216), (1056, 1888)),
+        (stats((400, 400), small=0.01), (800, 800), (800, 800)),
     ],
 )
 def test_the_size_follows_the_data(data, on_cpu, on_gpu, caplog):
@@ -59,19 +61,19 @@ def test_the_size_follows_the_data(data, on_cpu, on_gpu, caplog):
 
 
 def test_tiny_objects_in_huge_images_train_on_crops(caplog):
-    data = survey((4000, 6000), small=0.004, large=0.02)
+    data = stats((4000, 6000), small=0.004, large=0.02)
     options = recipe(data, augment="aerial")
-    pixels = math.prod(fitted(data.size, options.size))
+    pixels = math.prod(fit_within(data.size, options.size))
     assert 1.8e6 < pixels < 2.2e6 and 2 * options.crop_scale * pixels < 400_000
     assert "only 5 pixels across" in caplog.text
-    assert new_heads(SWIN, data, "rcnn", options.size, True).min_stride == 4
-    assert recipe(survey((4000, 6000), small=0.004, large=0.6)).crop_scale == 0.36
+    assert new_head(SWIN, data, "rcnn", options.size, True).min_stride == 4
+    assert recipe(stats((4000, 6000), small=0.004, large=0.6)).crop_scale == 0.36
 
 
 def test_heads_suit_the_data_and_the_device():
-    light = [wants_light_heads(survey(images=count), on_cpu) for count in (99, 10**5) for on_cpu in (True, False)]
-    assert [new_heads(SWIN, survey(), "rcnn", (512, 704), each).width for each in light] == [96, 96, 96, 256]
-    assert MODEL.config.with_room_for(survey().most_objects) == MODEL.config
+    light = [use_light_heads(stats(images=count), on_cpu) for count in (99, 10**5) for on_cpu in (True, False)]
+    assert [new_head(SWIN, stats(), "rcnn", (512, 704), each).width for each in light] == [96, 96, 96, 256]
+    assert MODEL.config.with_room_for(stats().most_objects) == MODEL.config
     crowded = MODEL.config.with_room_for(400)
     assert crowded.proposals > crowded.max_detections > 400 and crowded.box_samples == 512
 
@@ -85,14 +87,14 @@ def test_heads_suit_the_data_and_the_device():
     augment=st.sampled_from(["photo", "aerial", "medical", "none"]),
 )
 def test_the_defaults_are_valid_options_for_any_data(short, elongation, small, images, on_cpu, augment):
-    data = survey((short, round(short * elongation)), small, small, images)
+    data = stats((short, round(short * elongation)), small, small, images)
     options = recipe(data, on_cpu, augment=augment)
     assert TrainOptions.parse(options.given()) == options
-    assert math.prod(fitted(data.size, options.size)) < (2.3e6 if on_cpu else 8.6e6)
+    assert math.prod(fit_within(data.size, options.size)) < (2.3e6 if on_cpu else 8.6e6)
     assert options.warmup_epochs < options.epochs
 
 
 def test_explicit_options_override_the_defaults():
     given = {"scales": (0.5, 2.0), "crop_scale": 0.9, "epochs": 2, "freeze": 1, "drop_path": 0.3, "head_lr": 0.01}
-    assert given.items() <= recipe(survey(), **given).given().items()
-    assert recipe(survey(), lr=3e-5).head_lr > 3e-5
+    assert given.items() <= recipe(stats(), **given).given().items()
+    assert recipe(stats(), lr=3e-5).head_lr > 3e-5

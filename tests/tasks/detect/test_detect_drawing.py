@@ -4,7 +4,7 @@ from PIL import Image
 
 from swinkit.data.objects import rle
 from swinkit.tasks.detect.drawing import draw_objects
-from swinkit.tasks.pictures import colour_of
+from swinkit.tasks.drawing import colour_of
 
 
 def bounds(marked):

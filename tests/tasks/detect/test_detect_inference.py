@@ -14,9 +14,10 @@ import swinkit
 from swinkit import SwinkitError
 from swinkit.data.objects import rle
 from swinkit.data.stream import Input
+from swinkit.data.tensors import fit_within
+from swinkit.inference.runner import Runner
 from swinkit.models import Network, Preprocessing, SwinConfig
-from swinkit.tasks.detect.inference import detect_all, fitted
-from swinkit.tasks.runner import Runner
+from swinkit.tasks.detect.inference import detect_all
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 SIZES = [(90, 120), (150, 100), (60, 80)]
@@ -55,11 +56,11 @@ def data(tmp_path):
 
 
 def test_an_image_is_scaled_to_fit_the_model_size():
-    assert fitted((480, 640), (800, 1333)) == (800, 1067)
-    assert fitted((640, 480), (800, 1333)) == fitted((640, 480), (1333, 800)) == (1067, 800)
-    assert fitted((100, 1000), (800, 1333)) == (133, 1333)
-    assert fitted((640, 480), (800, 1333), turning=False) == (800, 600)
-    assert fitted((1, 9000), (64, 64)) == (1, 64)
+    assert fit_within((480, 640), (800, 1333)) == (800, 1067)
+    assert fit_within((640, 480), (800, 1333)) == fit_within((640, 480), (1333, 800)) == (1067, 800)
+    assert fit_within((100, 1000), (800, 1333)) == (133, 1333)
+    assert fit_within((640, 480), (800, 1333), any_orientation=False) == (800, 600)
+    assert fit_within((1, 9000), (64, 64)) == (1, 64)
 
 
 def test_detections_are_in_the_upright_images_pixels(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 from shapes import objects_of
 
 from swinkit.data.objects import rle
-from swinkit.tasks.detect.inference import Found
+from swinkit.tasks.detect.inference import Detections
 from swinkit.tasks.detect.metrics import best_threshold, score
 
 SIZE = (200, 300)
@@ -20,7 +20,7 @@ def found(boxes, scores=None, labels=None, masks=None):
     scores = np.linspace(0.9, 0.6, len(boxes)) if scores is None else np.array(scores)
     labels = np.zeros(len(boxes), int) if labels is None else np.array(labels)
     masks = None if masks is None else [rle.encode(filled(box)) for box in masks]
-    return Found(SIZE, np.array(boxes, np.float32).reshape(-1, 4), scores, labels, masks)
+    return Detections(SIZE, np.array(boxes, np.float32).reshape(-1, 4), scores, labels, masks)
 
 
 def test_scores_match_a_worked_example(capsys):

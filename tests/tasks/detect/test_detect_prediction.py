@@ -8,9 +8,9 @@ from PIL import Image
 
 import swinkit
 from swinkit.data.objects import rle
+from swinkit.inference.runner import Runner
 from swinkit.models import Network, Preprocessing, SwinConfig
 from swinkit.tasks.detect.prediction import Prediction
-from swinkit.tasks.runner import Runner
 
 
 class Corners(Network):

@@ -22,8 +22,8 @@ from training_helpers import (
 
 import swinkit
 from swinkit import SwinkitError
-from swinkit._train_options import TrainOptions, read_config
 from swinkit.tasks.detect.training import Training
+from swinkit.tasks.options import TrainOptions, read_config
 from swinkit.training import report
 from swinkit.training.defaults import before_data
 

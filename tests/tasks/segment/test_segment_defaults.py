@@ -6,13 +6,13 @@ import pytest
 import torch
 from mask_files import blocks, write_masks
 
-from swinkit._train_options import TrainOptions, read_config
 from swinkit.data.masks.dataset import read_masks
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models import Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.heads.upernet import UperNet
+from swinkit.tasks.options import TrainOptions, read_config
 from swinkit.tasks.segment import examples
-from swinkit.tasks.segment.defaults import framing, new_head, segmenter_defaults
+from swinkit.tasks.segment.defaults import crop_and_resize, new_head, segmenter_defaults
 from swinkit.training.defaults import before_data
 
 SWIN = SwinConfig().headless()
@@ -22,7 +22,7 @@ def resolve_defaults(images, shape, on_cpu=True, name="a.jpg", backbone=SWIN, cl
     options, sizes = before_data(TrainOptions(**options)), np.tile(shape, (images, 1))
     with torch.device("meta"):
         model = UperNet(new_head(backbone, classes, images, options.head_width, on_cpu))
-    size, resize = framing(options, backbone, [name], sizes, on_cpu)
+    size, resize = crop_and_resize(options, backbone, [name], sizes, on_cpu)
     model.preprocessing = Preprocessing(size=size, resize=resize)
     return segmenter_defaults(options, model, sizes, False, on_cpu), model
 
@@ -71,7 +71,7 @@ def test_images_with_a_rare_class_get_more_of_the_crops(tmp_path):
 
 
 def test_large_images_are_decoded_once_an_epoch_and_few_are_cached(tmp_path, monkeypatch):
-    monkeypatch.setattr(examples, "HELD_BYTES", 1)
+    monkeypatch.setattr(examples, "CACHE_BYTES", 1)
     crops, loads, load = crops_of(write_masks(tmp_path, *[blocks([0, 1])] * 10)), [], examples.load_pair
     monkeypatch.setattr(examples, "load_pair", lambda *args: loads.append(args[3]) or load(*args))
     order = torch.cat(crops.steps(30)).tolist()

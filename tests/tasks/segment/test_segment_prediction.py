@@ -13,7 +13,7 @@ from torch import nn
 import swinkit
 from swinkit._errors import UsageError
 from swinkit.models import DenseConfig, Network, Preprocessing, SwinConfig
-from swinkit.tasks.pictures import colour_of
+from swinkit.tasks.drawing import colour_of
 from swinkit.tasks.segment.drawing import overlay, with_legend
 
 

@@ -16,7 +16,7 @@ from training_helpers import assert_same_run, before_call, same, save_model, wei
 
 import swinkit
 from swinkit._errors import SwinkitError, UsageError
-from swinkit._train_options import read_config
+from swinkit.tasks.options import read_config
 from swinkit.tasks.segment.training import Training
 from swinkit.training import report
 

@@ -10,8 +10,8 @@ from torch import nn
 from swinkit._errors import UsageError
 from swinkit.models import DenseConfig, Network, Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.heads.upernet import UperNet, UperNetConfig
-from swinkit.tasks.segment import segmenter, tiles
-from swinkit.tasks.segment.segmenter import Segmenter, Unsegmentable
+from swinkit.tasks.segment import inference, tiles
+from swinkit.tasks.segment.inference import SegmentationError, Segmenter
 
 SWIN = SwinConfig(width=8, depths=(1, 1), heads=(1, 1), window=(4, 4)).headless()
 VIT = ViTConfig(width=8, depth=1, heads=1, image_size=(32, 32)).headless()
@@ -87,8 +87,8 @@ def assert_best(mask, scores):
 def test_blended_tiles_equal_brute_force(seed, monkeypatch):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    monkeypatch.setattr(segmenter, "HELD_SCORES", draw.choice([1, 2**27]))
-    monkeypatch.setitem(segmenter.BLOCK_SCORES, "cpu", draw.choice([2000, 2**20]))
+    monkeypatch.setattr(inference, "MAX_BUFFERED_SCORES", draw.choice([1, 2**27]))
+    monkeypatch.setitem(inference.BLOCK_SCORES, "cpu", draw.choice([2000, 2**20]))
     model, stride = (upernet(), 4) if seed % 4 == 0 else (Plain(), 1)
     image = torch.rand(3, draw.randint(20, 90), draw.randint(20, 200))
     size = draw.choice([image.shape[1:], (draw.randint(3, 150), draw.randint(3, 250))])
@@ -141,13 +141,15 @@ def test_a_vit_and_a_file_of_fixed_size_are_always_tiled():
 
 
 def test_memory_for_scores_is_bounded_and_few_tiles_run_twice(monkeypatch):
-    monkeypatch.setattr(segmenter, "HELD_SCORES", 32 * 300 * 5)
-    monkeypatch.setitem(segmenter.BLOCK_SCORES, "cpu", 16 * 16 * 5)
-    held, read = [], tiles.Band.read
-    monkeypatch.setattr(tiles.Band, "read", lambda band, rows: (read(band, rows), held.append(band.held.numel()))[0])
+    monkeypatch.setattr(inference, "MAX_BUFFERED_SCORES", 32 * 300 * 5)
+    monkeypatch.setitem(inference.BLOCK_SCORES, "cpu", 16 * 16 * 5)
+    held, read = [], tiles.BlendedStrip.read
+    monkeypatch.setattr(
+        tiles.BlendedStrip, "read", lambda band, rows: (read(band, rows), held.append(band.held.numel()))[0]
+    )
     model = Plain()
     Segmenter(model)(torch.rand(3, 128, 1184))
-    assert max(held) <= 1.5 * segmenter.HELD_SCORES
+    assert max(held) <= 1.5 * inference.MAX_BUFFERED_SCORES
     assert 5 * 49 <= len(model.seen) <= 5 * (49 + 2 * 3)
 
 
@@ -159,10 +161,10 @@ def test_classes_beyond_255_keep_their_number():
 
 def test_an_image_that_gets_no_mask_says_why():
     model = Plain(resize=512)
-    with pytest.raises(Unsegmentable, match="--resize 0"):
+    with pytest.raises(SegmentationError, match="--resize 0"):
         Segmenter(model)(torch.rand(3, 1, 5000))
     model.conv.bias.data[0] = math.nan
-    with pytest.raises(Unsegmentable, match="not finite"):
+    with pytest.raises(SegmentationError, match="not finite"):
         Segmenter(model, resize=0)(torch.rand(3, 9, 9))
 
 

@@ -4,13 +4,21 @@
 add one of those, write a module that follows AnnotationFormat and list it in ANNOTATION_FORMATS.
 """
 
+import logging
+import os
 from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
+from swinkit._errors import SwinkitError
+from swinkit._files import expand_home
+from swinkit.data.files import report_os_errors
 from swinkit.data.layouts import coco, voc, yolo
+from swinkit.data.objects.annotations import ObjectDataset
 from swinkit.data.objects.builder import Builder
 from swinkit.data.objects.search import candidate_files, read_head, root_of
+
+log = logging.getLogger("swinkit")
 
 _FILES_TRIED = 20  # for each format in each folder
 
@@ -47,3 +55,28 @@ def formats_in(path: Path) -> list[AnnotationFormat]:
             if format not in found and any(map(format.recognises, non_empty)):
                 found.append(format)
     return sorted(found, key=ANNOTATION_FORMATS.index)
+
+
+def holds_objects(path: str | os.PathLike[str]) -> bool:
+    """Whether a folder or a file looks like annotated objects. It is quick, and opens no image."""
+    return bool(formats_in(Path(expand_home(path))))
+
+
+def read_objects(path: str | os.PathLike[str]) -> ObjectDataset:
+    """Read a data set's folder, one COCO file or one data.yaml. Of the images, only the headers are read."""
+    path = Path(expand_home(path))
+    if not path.exists():
+        raise SwinkitError(f"{path} does not exist.")
+    formats = formats_in(path)
+    if not formats:
+        raise SwinkitError(
+            f"{path} holds no boxes or masks in COCO JSON, Pascal VOC XML or YOLO text. "
+            "Export the data in one of those, and give its folder, its JSON file or its data.yaml."
+        )
+    format, names = formats[0], " and ".join(format.NAME for format in formats)
+    if len(formats) > 1:
+        log.warning(f"{path} holds {names} annotations. Those in {format.NAME} format are read.")
+    builder = Builder(root_of(path))
+    with report_os_errors(path):
+        format.read(path, builder)
+    return builder.finish(str(path), format.NAME)

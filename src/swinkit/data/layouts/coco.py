@@ -25,7 +25,7 @@ from swinkit.data.objects.builder import (
 )
 from swinkit.data.objects.search import candidate_files, read_chunks, read_head, split_of
 from swinkit.data.samples import SPLIT_NAMES
-from swinkit.data.text import read_text
+from swinkit.data.text import read_bytes
 
 log = logging.getLogger("swinkit")
 
@@ -122,7 +122,7 @@ def _read_file(file: Path, split: str, builder: Builder, listed_in: dict[tuple[s
 
 def _parse(file: Path) -> list[list[Any]]:
     try:
-        document = json.loads(read_text(file, MAX_JSON_BYTES), object_hook=_compact)
+        document = json.loads(read_bytes(file, MAX_JSON_BYTES), object_hook=_compact)
     except (ValueError, RecursionError) as error:
         raise SwinkitError(f"{file} is not valid JSON: {error}.") from None
     if isinstance(document, dict):

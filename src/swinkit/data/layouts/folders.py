@@ -9,12 +9,12 @@ from itertools import combinations
 
 from swinkit._errors import SwinkitError
 from swinkit.data.files import list_folder, subfolders, walk
-from swinkit.data.samples import SPLIT_NAMES, Collector, Dataset, class_key
+from swinkit.data.samples import SPLIT_NAMES, Collector, LabelledData, class_key
 
 log = logging.getLogger("swinkit")
 
 
-def read_folders(path: str) -> Dataset:
+def read_folders(path: str) -> LabelledData:
     root = _unwrap(path)
     collector, skip = Collector(root), len(os.path.join(root, ""))
     for folder, split in _split_folders(root):

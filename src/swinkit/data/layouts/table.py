@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from swinkit._errors import SwinkitError, suggest
-from swinkit.data.samples import SPLIT_NAMES, Collector, Dataset, class_key
+from swinkit.data.samples import SPLIT_NAMES, Collector, LabelledData, class_key
 from swinkit.data.text import header_key, open_text
 
 log = logging.getLogger("swinkit")
@@ -27,7 +27,7 @@ _MISSING_MARKERS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "n
 _HEADER_WITHIN = 50  # lines
 
 
-def read_table(path: str) -> Dataset:
+def read_table(path: str) -> LabelledData:
     with open_text(Path(path), "Give a folder, or a table saved as 'CSV UTF-8'.") as file:
         return _read_rows(path, file)
 
@@ -47,7 +47,7 @@ def _find_header(path: str, file: TextIO) -> tuple[int, str, list[str], dict[str
     raise SwinkitError(f"{path} has no header with a 'path' and a 'label' column. Add one, as in: path,label")
 
 
-def _read_rows(path: str, file: TextIO) -> Dataset:
+def _read_rows(path: str, file: TextIO) -> LabelledData:
     header_line, separator, header, columns = _find_header(path, file)
     header = [cell.strip() for cell in header]
     if unused := [name for index, name in enumerate(header) if name and index not in columns.values()]:
@@ -83,7 +83,7 @@ def _read_rows(path: str, file: TextIO) -> Dataset:
     return data
 
 
-def _check_labels(data: Dataset, plural: bool) -> None:
+def _check_labels(data: LabelledData, plural: bool) -> None:
     known = set(data.classes)
     if data.multi_label and known == {"0", "1"}:
         raise SwinkitError(

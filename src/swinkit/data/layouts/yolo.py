@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from swinkit._errors import SwinkitError
+from swinkit._files import expand_home
 from swinkit._progress import with_progress
-from swinkit.data.files import at_home, walk
+from swinkit.data.files import walk
 from swinkit.data.objects import rle
 from swinkit.data.objects.builder import (
     MAX_CLASSES,
@@ -26,7 +27,7 @@ from swinkit.data.objects.builder import (
 from swinkit.data.objects.image_finder import path_key, stem_of
 from swinkit.data.objects.search import files_below, read_head, split_lists, split_of
 from swinkit.data.samples import SPLIT_NAMES
-from swinkit.data.text import read_lines, read_text
+from swinkit.data.text import read_bytes, read_lines
 
 log = logging.getLogger("swinkit")
 
@@ -80,7 +81,7 @@ def _read_data_yaml(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
     for file in files if path.is_dir() else [path]:
         try:
             # BaseLoader keeps every value as text, so that the classes "no", "on" and "01" keep their names.
-            document = yaml.load(read_text(file, 2**24), yaml.BaseLoader)
+            document = yaml.load(read_bytes(file, 2**24), yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError) as error:
             line = f", line {mark.line + 1}," if (mark := getattr(error, "problem_mark", None)) else ""
             problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
@@ -130,8 +131,8 @@ def _list_images(source: Path, split: str, builder: Builder) -> list[str]:
 
 def _locate(written: str, yaml_folder: Path, base: Any) -> Path | None:
     """Where a path in data.yaml leads. It may start as on another machine, or with the "../" that Roboflow adds."""
-    written = at_home(written.replace("\\", "/"))
-    base = at_home(base.replace("\\", "/")) if isinstance(base, str) else ""
+    written = expand_home(written.replace("\\", "/"))
+    base = expand_home(base.replace("\\", "/")) if isinstance(base, str) else ""
     parts = written.strip("/").split("/")
     inside = [yaml_folder.joinpath(*parts[start:]) for start in range(len(parts)) if ".." not in parts[start:]]
     if split_of(written) != "all":  # images/val must not shrink to images

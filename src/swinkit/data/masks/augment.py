@@ -10,23 +10,23 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
 from swinkit.data.augment import rand_augment
-from swinkit.data.draws import uniform
 from swinkit.data.masks.coding import IGNORED
-from swinkit.data.tensors import resized
+from swinkit.data.sampling import uniform
+from swinkit.data.tensors import resize_to_float
 
 CLASS_CENTRED_SHARE = 0.5  # the share of crops that are placed around a pixel of a chosen class
 _SEARCH_GRID = 512  # a mask is subsampled to at most this many rows and columns to find a class's pixels
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cropping:
+class RandomMaskCrop:
     """`kind` is photo, aerial, medical or none. See docs/segmentation.md for what each does."""
 
     kind: str
     size: tuple[int, int]
     scales: tuple[float, float]
     magnitude: float  # of the photometric changes, from 0 to 10
-    appeal: Tensor  # the weight with which each class is chosen to place a crop on
+    class_weights: Tensor  # the weight with which each class is chosen to place a crop on
     fill: tuple[float, ...]  # each band's value where a crop reaches beyond the image
 
     def __call__(self, image: Tensor, mask: Tensor, zoom: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -42,7 +42,7 @@ class Cropping:
             for side, cropped, limit in zip(size, sides, mask.shape, strict=True)
         ]
         image = TF.to_dtype(image[:, rows, columns], torch.float32, scale=True)
-        image = resized(image, tuple(shape), "bilinear")
+        image = resize_to_float(image, tuple(shape), "bilinear")
         if self.magnitude:
             image = rand_augment(image, self.magnitude, "tone")
         image, mask = image.rot90(quarter_turns, (1, 2)), resize_mask(mask[rows, columns], shape).rot90(quarter_turns)
@@ -68,7 +68,7 @@ class Cropping:
         step = math.ceil(max(mask.shape) / _SEARCH_GRID)
         top, left = (int(step * uniform()) for _ in range(2))
         grid = mask[top::step, left::step]
-        chances = self.appeal * (grid[grid != IGNORED].bincount(minlength=len(self.appeal)) > 0)
+        chances = self.class_weights * (grid[grid != IGNORED].bincount(minlength=len(self.class_weights)) > 0)
         if not chances.any():
             return None
         pixels = (grid == chances.multinomial(1)).nonzero()

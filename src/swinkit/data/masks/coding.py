@@ -9,8 +9,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from swinkit._errors import SwinkitError
-from swinkit.data.datasets import some_of
+from swinkit._errors import SwinkitError, quote_some
 from swinkit.data.masks.class_lists import ClassList
 from swinkit.data.masks.decoding import COLOUR, MISSING, parse_code, show_code
 from swinkit.data.samples import class_key
@@ -151,7 +150,7 @@ class _CodingInference:
                 "each pixel's class, not its object's number. If these are all classes, name them in classes.txt."
             )
         names = _ids(codes)
-        log.info(f"There is no classes.txt, so the classes are the masks' values: {some_of(names)}.")
+        log.info(f"There is no classes.txt, so the classes are the masks' values: {quote_some(names)}.")
         return list(zip(codes, names, strict=True))
 
     def _classes_from_list(self, listed: ClassList) -> list[tuple[int, str]]:
@@ -251,4 +250,4 @@ def _ids(codes: Sequence[int]) -> list[str]:
 
 
 def _show_codes(codes: Iterable[int]) -> str:
-    return some_of([show_code(code) for code in codes]).replace("'", "")
+    return quote_some([show_code(code) for code in codes]).replace("'", "")

@@ -18,7 +18,7 @@ from swinkit.data.masks.class_lists import ClassList, find_class_list
 from swinkit.data.masks.coding import IGNORED, Coding, MaskHistogram, infer_coding
 from swinkit.data.masks.decoding import histogram, read_mask
 from swinkit.data.readers.orientation import Steps, make_upright, steps_for
-from swinkit.data.samples import SPLITS, Dataset, Samples
+from swinkit.data.samples import SPLITS, LabelledData, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
 
 log = logging.getLogger("swinkit")
@@ -27,7 +27,7 @@ _MAX_WARNINGS = 10  # about files that are left out
 
 
 @dataclass(frozen=True)
-class MaskDataset(Dataset):
+class MaskDataset(LabelledData):
     """Its arrays have an entry for each of `Samples.rows`."""
 
     coding: Coding

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from swinkit.data.objects import rle
-from swinkit.data.samples import Dataset
+from swinkit.data.samples import LabelledData
 
 _COLUMNS = ("boxes", "labels", "areas", "crowd", "difficult", "mask_spans")
 
@@ -90,7 +90,7 @@ class Annotations(_Columns):
 
 
 @dataclass(frozen=True)
-class ObjectDataset(Dataset):
+class ObjectDataset(LabelledData):
     annotations: Annotations
     format: str
     dropped: int  # boxes with no area inside their image

@@ -93,7 +93,7 @@ def _file_names(folder: Path) -> list[str]:
 
 
 def read_chunks(file: Path, size: int) -> Iterator[bytes]:
-    """For recognising a format. Zero bytes are dropped, so that a UTF-16 file is recognised and gets its own error."""
+    """For recognising a format. Zero bytes are dropped, so that a UTF-16 file is recognised too."""
     try:
         with file.open("rb") as handle:
             while chunk := handle.read(size):

@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 from pydantic import Field
 from torch import Tensor, nn
 
+from swinkit._validation import Validated, from_fields, require
 from swinkit.models.network import Network, Task
 from swinkit.models.preprocessing import MAX_SIDE, Preprocessing
-from swinkit.models.validation import Validated, from_fields, require
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 

@@ -10,9 +10,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from swinkit._validation import Rate, Width, require, to_tuple
 from swinkit.models.backbones.base import Backbone, BackboneConfig, init_linear
 from swinkit.models.resampling import resize_grid
-from swinkit.models.validation import Rate, Width, require, to_tuple
 
 logger = logging.getLogger("swinkit")
 

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from swinkit._validation import Positive, Width, require
 from swinkit.models.backbones.base import StageSummary, linear_head
 from swinkit.models.backbones.layers import Attention, Block, PatchEmbed, run_blocks
 from swinkit.models.backbones.transformer import MAX_BLOCKS, Epsilon, PatchSize, Transformer, TransformerConfig
 from swinkit.models.resampling import resize_grid
-from swinkit.models.validation import Positive, Width, require
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from swinkit._validation import require
 from swinkit.models.backbones.base import BackboneConfig
 from swinkit.models.heads.base import DenseConfig
 from swinkit.models.network import Task
-from swinkit.models.validation import require
 
 
 class Head(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from swinkit._validation import Validated, require
 from swinkit.models.backbones.base import Backbone, BackboneConfig
 from swinkit.models.heads.pyramid import Pyramid
 from swinkit.models.network import Network, Task
-from swinkit.models.validation import Validated, require
 
 Count = Annotated[int, Field(ge=1, le=100_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=100_000)]

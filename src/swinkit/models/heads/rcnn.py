@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torchvision.models.detection._utils import BalancedPositiveNegativeSampler, BoxCoder
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
+from swinkit._validation import require
 from swinkit.models.heads.base import Count, CountOrZero, Layers
 from swinkit.models.heads.detection.boxes import Detections, Target, clip, have_area, level_of, paired_iou, pool, select
 from swinkit.models.heads.detection.detector import AnchorScale, DetectionHead, DetectorConfig, Iou
 from swinkit.models.heads.detection.masks import MASK_SIDE, MaskHead, crop_masks
 from swinkit.models.heads.detection.proposals import ProposalNetwork
 from swinkit.models.heads.layers import convolutions, init_small_weights
-from swinkit.models.validation import require
 
 BOX_SIDE = 7  # of the grid that a region is pooled to for its box
 

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from swinkit._validation import Rate, Width
 from swinkit.models import fusion
 from swinkit.models.backbones.base import Backbone, BackboneConfig
 from swinkit.models.fusion import Part
 from swinkit.models.heads.base import CountOrZero, DenseConfig, DenseNetwork
 from swinkit.models.heads.layers import group_norm, init_small_weights
 from swinkit.models.resampling import average_pool, convolve_upsampled, upsample
-from swinkit.models.validation import Rate, Width
 
 MAX_POOLS = 32
 

@@ -2,8 +2,8 @@
 
 import math
 
-from swinkit._train_options import TrainOptions
 from swinkit.models import Backbone
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.recipes import freezable_stages
 
 TINY = 64  # the side up to which images have no margin to crop away
@@ -13,7 +13,7 @@ def classifier_defaults(options: TrainOptions, model: Backbone, images: int, on_
     size = model.preprocessing.size
     if options.scratch and max(size) <= TINY:
         options = _small_from_scratch(options, model, images)
-    options = options.otherwise(
+    options = options.with_defaults(
         size=size,
         epochs=_epochs(images, options.scratch, on_cpu),
         batch_size=_batch_size(images, max(size), on_cpu),
@@ -24,22 +24,22 @@ def classifier_defaults(options: TrainOptions, model: Backbone, images: int, on_
     # Strong regularisation pays only in a long run from fresh weights.
     is_long, crops = options.scratch and options.epochs >= 50, options.augment in ("photo", "aerial")
     if crops and options.crop_padding is None:
-        options = options.otherwise(crop_scale=0.7 if max(size) <= TINY else 0.25 if is_long else 0.5)
+        options = options.with_defaults(crop_scale=0.7 if max(size) <= TINY else 0.25 if is_long else 0.5)
     if crops and is_long:
-        options = options.otherwise(mixup=0.8, cutmix=1.0, erasing=0.25)
+        options = options.with_defaults(mixup=0.8, cutmix=1.0, erasing=0.25)
     if options.augment != "none" and options.epochs >= 10:
-        options = options.otherwise(rand_augment=9.0 if is_long else 5.0)
+        options = options.with_defaults(rand_augment=9.0 if is_long else 5.0)
     if options.teacher is not None:
-        options = options.otherwise(distill="soft", distill_weight=0.5)
+        options = options.with_defaults(distill="soft", distill_weight=0.5)
     if options.distill == "soft":
-        options = options.otherwise(temperature=2.0)
-    return options.otherwise(rand_augment=0.0, mixup=0.0, cutmix=0.0, erasing=0.0)
+        options = options.with_defaults(temperature=2.0)
+    return options.with_defaults(rand_augment=0.0, mixup=0.0, cutmix=0.0, erasing=0.0)
 
 
 def _small_from_scratch(options: TrainOptions, model: Backbone, images: int) -> TrainOptions:
     """Tuned on CIFAR-10. Someone who names an optimiser or a rate has a recipe of their own, as has a resumed run."""
     if options.optimizer != "adamw" and options.lr is None:
-        options = options.otherwise(
+        options = options.with_defaults(
             optimizer="muon",
             lr=5e-3,
             weight_decay=0.2,
@@ -49,7 +49,7 @@ def _small_from_scratch(options: TrainOptions, model: Backbone, images: int) -> 
         )
     if options.augment in ("photo", "aerial") and options.crop_scale is None:
         is_short = options.epochs is not None and options.epochs < 5  # too short to repay large shifts
-        options = options.otherwise(crop_padding=min(model.preprocessing.size) // (16 if is_short else 8))
+        options = options.with_defaults(crop_padding=min(model.preprocessing.size) // (16 if is_short else 8))
     return options
 
 

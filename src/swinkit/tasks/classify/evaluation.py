@@ -9,12 +9,12 @@ import numpy as np
 from swinkit._errors import SwinkitError
 from swinkit._progress import with_progress
 from swinkit.data.datasets import choose_split, read_dataset
-from swinkit.data.samples import Dataset, Samples
+from swinkit.data.samples import LabelledData, Samples
 from swinkit.data.stream import Input
+from swinkit.inference.runner import Runner
 from swinkit.tasks.classify.metrics import classification_metrics
 from swinkit.tasks.classify.results import scores_of
 from swinkit.tasks.matching import class_names, match_classes
-from swinkit.tasks.runner import Runner
 
 
 def evaluate(runner: Runner, data: str, split: str | None) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def evaluate(runner: Runner, data: str, split: str | None) -> dict[str, Any]:
     return {"split": split, **_score(runner, dataset, samples)}
 
 
-def _score(runner: Runner, data: Dataset, samples: Samples) -> dict[str, Any]:
+def _score(runner: Runner, data: LabelledData, samples: Samples) -> dict[str, Any]:
     model, names = runner.model, class_names(runner.model)
     if not model.multi_label and (samples.labels[:, 0] < 0).any() | (samples.labels[:, 1:] >= 0).any():
         raise SwinkitError(f"{data.path} gives some images several labels or none, but the model gives each one.")

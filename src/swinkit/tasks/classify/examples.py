@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,17 @@ import torch
 from torch import Tensor
 
 from swinkit._progress import with_progress
-from swinkit._train_options import TrainOptions
 from swinkit.data import augment
+from swinkit.data.datasets import file_size
 from swinkit.data.images import UnreadableImage
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
-from swinkit.data.tensors import normalised, unnormalised
+from swinkit.data.tensors import denormalize, normalize
 from swinkit.tasks.classify.defaults import TINY
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import Examples
 
-MOST_KEPT = 2**30  # bytes of decoded images in each process
+CACHE_BYTES = 2**30  # bytes of decoded images in each process
 _SMALL_FILE = 2**17  # bytes: 64 x 64 pixels in 16 bands of 16 bits
 
 
@@ -41,16 +41,16 @@ class TrainingImages(Examples):
         # Enough pixels that few crops are enlarged, and no more.
         self.short_side = math.ceil(max(preprocessing.size) / math.sqrt(max(options.crop_scale or 1, 0.25)))
         # Arrays, since each tensor that goes to a worker would hold a file open.
-        self.kept: dict[int, np.ndarray] = {}
+        self.cache: dict[int, np.ndarray] = {}
         if max(preprocessing.size) <= TINY:
-            self._keep_decoded()
+            self._cache_small_images()
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image = torch.from_numpy(self.kept[index]) if index in self.kept else self._decode(index)
-        image = augment.erase(normalised(self.augmentation(image), self.loader.preprocessing), self.options.erasing)
+        image = torch.from_numpy(self.cache[index]) if index in self.cache else self._decode(index)
+        image = augment.erase(normalize(self.augmentation(image), self.loader.preprocessing), self.options.erasing)
         return image, torch.from_numpy(self.samples.multi_hot(self.classes, index)).float()
 
     def collate(self, items: list[Any]) -> tuple[Tensor, Tensor]:
@@ -59,22 +59,24 @@ class TrainingImages(Examples):
 
     def _decode(self, index: int) -> Tensor:
         if self.options.augment == "none":  # exactly what `predict` sees
-            return unnormalised(self.loader.prepare(self.samples[index]), self.loader.preprocessing)
+            return denormalize(self.loader.prepare(self.samples[index]), self.loader.preprocessing)
         return self.loader.load(self.samples[index], self.short_side)
 
-    def _keep_decoded(self) -> None:
+    def _cache_small_images(self) -> None:
         """Opening a small image costs more than augmenting it. This is done before the workers start, so only once.
 
         Larger files are left to the workers, which read them in parallel.
         """
-        room = MOST_KEPT
+        bytes_left = CACHE_BYTES
         for index in with_progress(range(len(self)), len(self), "Decoding"):
-            with suppress(OSError, UnreadableImage):  # the loop names the file when it meets it
-                if Path(self.samples[index]).stat().st_size <= _SMALL_FILE:
-                    image = self._decode(index).numpy()
-                    if (room := room - image.nbytes) < 0:
-                        return
-                    self.kept[index] = image
+            size = file_size(self.samples[index])
+            if size is None or size > _SMALL_FILE:  # a dataset's item may differ at each fetch
+                continue
+            with suppress(UnreadableImage):  # the loop reports the file when it reaches it
+                image = self._decode(index).numpy()
+                if (bytes_left := bytes_left - image.nbytes) < 0:
+                    return
+                self.cache[index] = image
 
 
 class EvaluationImages(Examples):

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swinkit._errors import UsageError
-from swinkit._train_options import TrainOptions
 from swinkit.data.samples import Samples
-from swinkit.data.tensors import normalised, unnormalised
+from swinkit.data.tensors import denormalize, normalize
 from swinkit.models import Backbone, Preprocessing, backbone_of
 from swinkit.tasks.matching import named_weights
+from swinkit.tasks.options import TrainOptions
 
 
 class Teacher:
@@ -33,13 +33,13 @@ class Teacher:
         def bands(values: Sequence[float]) -> Tensor:
             return images.new_tensor(values)[:, None, None]
 
-        images = unnormalised(images, ours)
+        images = denormalize(images, ours)
         if ours.ranges and theirs.ranges:
             (low, high), (new_low, new_high) = (map(bands, zip(*p.ranges or (), strict=True)) for p in (ours, theirs))
             images = (low + images * (high - low) - new_low) / (new_high - new_low)
         if theirs.size != ours.size:
             images = F.interpolate(images, theirs.size, mode="bicubic", antialias=True)
-        return self.model(normalised(images, theirs))[:, self.columns].float()
+        return self.model(normalize(images, theirs))[:, self.columns].float()
 
 
 class Loss:
@@ -69,15 +69,19 @@ class Loss:
         losses = F.cross_entropy(logits, weighted / mass, label_smoothing=smoothing, reduction="none")
         return (losses * mass[:, 0]).mean()
 
-    def _against_teacher(self, logits: Tensor, taught: Tensor) -> Tensor:
+    def _against_teacher(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
         if self.options.distill == "hard":
-            return plain_loss(logits, (taught > 0).float() if self.multi_label else taught.argmax(1), self.multi_label)
-        heat = self.options.temperature
-        assert heat
-        logits, taught = logits / heat, taught / heat
+            return plain_loss(
+                logits, (teacher_logits > 0).float() if self.multi_label else teacher_logits.argmax(1), self.multi_label
+            )
+        temperature = self.options.temperature
+        assert temperature
+        logits, teacher_logits = logits / temperature, teacher_logits / temperature
         if self.multi_label:
-            return heat**2 * F.binary_cross_entropy_with_logits(logits, taught.sigmoid())
-        return heat**2 * F.kl_div(logits.log_softmax(1), taught.log_softmax(1), reduction="batchmean", log_target=True)
+            return temperature**2 * F.binary_cross_entropy_with_logits(logits, teacher_logits.sigmoid())
+        return temperature**2 * F.kl_div(
+            logits.log_softmax(1), teacher_logits.log_softmax(1), reduction="batchmean", log_target=True
+        )
 
 
 def plain_loss(logits: Tensor, targets: Tensor, multi_label: bool) -> Tensor:

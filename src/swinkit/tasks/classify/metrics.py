@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from swinkit.tasks.matching import distinct
+from swinkit._numbers import ratio
+from swinkit.tasks.matching import unique_names
 
 THRESHOLD = 0.5  # the score from which a multi-label model is taken to say yes
 _ROWS = 1024  # at a time, since the scores may be a file larger than memory
@@ -19,7 +20,7 @@ def classification_metrics(scores: Any, targets: Any, classes: Sequence[str]) ->
     can have several labels. `per_class` holds the classes that have an image or were predicted.
     """
     scores, targets = np.asarray(scores), np.asarray(targets)
-    names = distinct(classes)
+    names = unique_names(classes)
     return _multi_label(scores, targets, names) if targets.ndim == 2 else _single_label(scores, targets, names)
 
 
@@ -60,7 +61,7 @@ def _multi_label(scores: np.ndarray, targets: np.ndarray, names: Sequence[str]) 
             per_class[name] = _one_class(scores[:, index], actual, predicted)
     return {
         "mean_ap": _mean(row["ap"] for row in per_class.values()),
-        "micro_f1": _ratio(2 * hits, total),
+        "micro_f1": ratio(2 * hits, total),
         "macro_f1": _mean(row["f1"] for row in per_class.values()),
         "exact_match": _mean(all_right),
         "auroc": _mean(row["auroc"] for row in per_class.values()),
@@ -77,18 +78,14 @@ def _one_class(scores: np.ndarray, actual: np.ndarray, predicted: np.ndarray) ->
     positives_from = len(positives) - np.searchsorted(positives, positives, "left")
     return {
         "images": len(positives),
-        "precision": _ratio(hits, predicted.sum()),
-        "recall": _ratio(hits, len(positives)),
-        "f1": _ratio(2 * hits, predicted.sum() + len(positives)),
-        "auroc": _ratio((below + up_to).sum() / 2, len(positives) * len(negatives)),
+        "precision": ratio(hits, predicted.sum()),
+        "recall": ratio(hits, len(positives)),
+        "f1": ratio(2 * hits, predicted.sum() + len(positives)),
+        "auroc": ratio((below + up_to).sum() / 2, len(positives) * len(negatives)),
         "ap": _mean(positives_from / (positives_from + len(negatives) - below)),
     }
 
 
-def _ratio(part: float, whole: float) -> float | None:
-    return float(part / whole) if whole else None
-
-
 def _mean(values: Iterable[Any]) -> float | None:
     known = [float(value) for value in values if value is not None]
-    return _ratio(sum(known), len(known))
+    return ratio(sum(known), len(known))

@@ -7,10 +7,10 @@ from typing import Any
 from swinkit._errors import UsageError
 from swinkit._files import atomic_path
 from swinkit.data.stream import Input
-from swinkit.tasks.classify.results import TOP_K, Classification, Label, draw, leading, scores_of
+from swinkit.inference.runner import Output, Runner
+from swinkit.tasks.classify.results import TOP_K, Classification, Label, draw, labels_to_show, scores_of
 from swinkit.tasks.matching import class_names
 from swinkit.tasks.predictor import Predictor
-from swinkit.tasks.runner import Output, Runner
 
 PICTURE_SIDE = 640
 
@@ -48,5 +48,5 @@ class Prediction(Predictor[Classification]):
         return [[result.path, *(cells or [None] * 2 * self.top_k), result.error]]
 
     def lines(self, result: Classification) -> list[str]:
-        labels = result.labels if self.shows_all else leading(result.labels)
+        labels = result.labels if self.shows_all else labels_to_show(result.labels)
         return [f"{label.score:6.1%}  {label.label}" for label in labels]

@@ -9,23 +9,23 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit._train_options import TrainOptions
 from swinkit.data.datasets import read_dataset
 from swinkit.data.preprocess import ImageLoader
-from swinkit.data.samples import Dataset
+from swinkit.data.samples import LabelledData
 from swinkit.models import Backbone, backbone_of
 from swinkit.tasks.classify.defaults import TINY, classifier_defaults
 from swinkit.tasks.classify.examples import EvaluationImages, TrainingImages
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
 from swinkit.tasks.classify.metrics import classification_metrics
-from swinkit.tasks.classify.sections import sections
+from swinkit.tasks.classify.report import sections
 from swinkit.tasks.matching import match_classes
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.starting import open_model, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 from swinkit.weights.transfer_classes import match_names, rows_per_class, transfer_rows
 
 
-class Training(TrainingTask[Dataset]):
+class Training(TrainingTask[LabelledData]):
     name = "classify"
 
     def __init__(self, path: str, options: TrainOptions) -> None:
@@ -80,10 +80,10 @@ class Training(TrainingTask[Dataset]):
         balance = class_weights(options.class_weights, data.classes, data.splits["train"], data.multi_label)
         teacher = None
         if options.teacher is not None:
-            tutor = open_model(options.teacher)
-            if not isinstance(tutor, Backbone):
+            teacher_model = open_model(options.teacher)
+            if not isinstance(teacher_model, Backbone):
                 raise UsageError("The teacher must be a classifier.")
-            teacher = Teacher(tutor, self._teacher_columns(tutor), preprocessing, device)
+            teacher = Teacher(teacher_model, self._teacher_columns(teacher_model), preprocessing, device)
         self._loss = Loss(options, data.multi_label, balance.to(device), teacher)
         self._loader = ImageLoader(preprocessing)
         splits: dict[Split, Examples] = {

@@ -8,14 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from swinkit._errors import SwinkitError
-from swinkit._train_options import TrainOptions
-from swinkit.data.objects import Annotations
+from swinkit._numbers import round_to_two_digits
+from swinkit.data.objects.annotations import Annotations
+from swinkit.data.readers.base import Size
 from swinkit.data.samples import Samples
+from swinkit.data.tensors import fit_within
 from swinkit.models import BackboneConfig
 from swinkit.models.heads import dense_config
 from swinkit.models.heads.detection.detector import Detector, DetectorConfig
-from swinkit.tasks.detect.inference import Size, fitted
-from swinkit.tasks.recipes import freezable_stages, rounded
+from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.recipes import freezable_stages
 
 log = logging.getLogger("swinkit")
 
@@ -39,7 +41,7 @@ _CPU_WITH_MASKS = _CPU._replace(short_sides=(320, 320), images_to_see=1_900)  # 
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetStats:
     """What the training split's images and objects are like."""
 
     images: int
@@ -51,7 +53,7 @@ class Survey:
     masks: bool
 
     @staticmethod
-    def of(annotations: Annotations, train: Samples) -> "Survey":
+    def of(annotations: Annotations, train: Samples) -> "DatasetStats":
         rows = np.repeat(np.arange(len(annotations.sizes)), np.diff(annotations.starts))
         used = annotations.within(train.rows) & ~(annotations.crowd | annotations.difficult)
         if not used.any():
@@ -62,7 +64,7 @@ class Survey:
         # Each class counts the same in AP, so it does here, unless it has too few objects to judge by.
         weights = 1 / np.bincount(labels)[labels].clip(min=20)
         small = np.quantile(np.sqrt(sides.prod(1)) / frames.min(1), 0.1, weights=weights, method="inverted_cdf")
-        return Survey(
+        return DatasetStats(
             images=len(train),
             size=(round(np.median(short)), round(np.median(short) * np.median(long / short))),
             elongation=float(np.quantile(long / short, 0.9)),
@@ -73,37 +75,37 @@ class Survey:
         )
 
 
-def image_size(survey: Survey, options: TrainOptions, on_cpu: bool) -> Size:
+def image_size(stats: DatasetStats, options: TrainOptions, on_cpu: bool) -> Size:
     """Just large enough for the small objects, within the device's budget."""
-    budget, (short, long) = _budget(survey, on_cpu), survey.size
-    needed = min(budget.object_side / survey.small, 2 * short)  # more than doubling an image shows nothing new
+    budget, (short, long) = _budget(stats, on_cpu), stats.size
+    needed = min(budget.object_side / stats.small, 2 * short)  # more than doubling an image shows nothing new
     pixels = budget.image_pixels if _crops(options) else 2 * budget.crop_pixels
     affordable = math.sqrt(pixels * short / long)
     side = 32 * max(round(min(max(needed, np.clip(short, *budget.short_sides)), affordable) / 32), 1)
-    size = side, 32 * math.ceil(side * survey.elongation / 32)
+    size = side, 32 * math.ceil(side * stats.elongation / 32)
     if side < 0.6 * needed:
         log.warning(
-            f"Images are scaled to fit {size[0]} x {size[1]}, where small objects are only {survey.small * side:.0f} "
+            f"Images are scaled to fit {size[0]} x {size[1]}, where small objects are only {stats.small * side:.0f} "
             "pixels across. To find more of them, raise --size or cut the images into tiles."
         )
     return size
 
 
-def wants_light_heads(survey: Survey, on_cpu: bool) -> bool:
+def use_light_heads(stats: DatasetStats, on_cpu: bool) -> bool:
     """The paper's heads need many images, and the time to train on them."""
-    return on_cpu or survey.images < 5_000
+    return on_cpu or stats.images < 5_000
 
 
-def new_heads(backbone: BackboneConfig, survey: Survey, head: str, size: Size, light: bool) -> DetectorConfig:
+def new_head(backbone: BackboneConfig, stats: DatasetStats, head: str, size: Size, light: bool) -> DetectorConfig:
     config = dense_config(head, backbone, 1, light=light)
-    is_tiny = survey.small * min(fitted(survey.size, size)) < 2 * config.min_stride
+    is_tiny = stats.small * min(fit_within(stats.size, size)) < 2 * config.min_stride
     return replace(config, min_stride=4 if is_tiny else config.min_stride)
 
 
-def detector_defaults(options: TrainOptions, model: Detector, survey: Survey, on_cpu: bool) -> TrainOptions:
-    budget, images, augments = _budget(survey, on_cpu), survey.images, options.augment != "none"
+def detector_defaults(options: TrainOptions, model: Detector, stats: DatasetStats, on_cpu: bool) -> TrainOptions:
+    budget, images, augments = _budget(stats, on_cpu), stats.images, options.augment != "none"
     epochs = round(budget.images_to_see * (5 if options.scratch else 1) / images)
-    options = options.otherwise(
+    options = options.with_defaults(
         head=model.config.head,
         head_width=model.config.width,
         size=model.preprocessing.size,
@@ -114,24 +116,24 @@ def detector_defaults(options: TrainOptions, model: Detector, survey: Survey, on
     # A short run has no time to overfit, and must spend its steps on its fresh heads.
     is_long = options.epochs * images >= 5_000
     if _crops(options):
-        affordable = budget.crop_pixels / math.prod(fitted(survey.size, options.size))
+        affordable = budget.crop_pixels / math.prod(fit_within(stats.size, options.size))
         # A crop keeps up to twice this share, and must be able to hold a large object.
-        share = max(affordable / 1.5, survey.large**2)
-        options = options.otherwise(crop_scale=min(rounded(share), _CROP_SCALE))
+        share = max(affordable / 1.5, stats.large**2)
+        options = options.with_defaults(crop_scale=min(round_to_two_digits(share), _CROP_SCALE))
     if options.tune == "all" and not options.scratch:
         # A high rate is for fresh heads, and only those with norms bear it.
         head_lr = 2e-4 if model.source or not model.config.norm else 5e-4 if is_long else 1e-3
-        options = options.otherwise(lr=1e-4, head_lr=max(head_lr, options.lr or 0))
-    return options.otherwise(
+        options = options.with_defaults(lr=1e-4, head_lr=max(head_lr, options.lr or 0))
+    return options.with_defaults(
         scales=(1.0, 1.0) if not augments else (0.65, 1.3) if is_long else (0.8, 1.2),
         rand_augment=5.0 if augments else 0.0,
         drop_path=None if is_long else 0.0,
-        warmup_epochs=min(options.epochs / 20, rounded(2_000 / images)),
+        warmup_epochs=min(options.epochs / 20, round_to_two_digits(2_000 / images)),
     )
 
 
-def _budget(survey: Survey, on_cpu: bool) -> _Budget:
-    return _GPU if not on_cpu else _CPU_WITH_MASKS if survey.masks else _CPU
+def _budget(stats: DatasetStats, on_cpu: bool) -> _Budget:
+    return _GPU if not on_cpu else _CPU_WITH_MASKS if stats.masks else _CPU
 
 
 def _crops(options: TrainOptions) -> bool:

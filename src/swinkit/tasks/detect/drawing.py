@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 from swinkit.data.objects.rle import Rle, decode
-from swinkit.tasks.pictures import Colour, colour_of, fitted, font, ink_on
+from swinkit.tasks.drawing import Colour, colour_of, font, text_colour_on, truncate_text
 
 PICTURE_SIDE = 1280
 _SMALLEST_SIDE = 400  # a smaller picture is enlarged, or its labels would hide it
@@ -34,7 +34,9 @@ def draw_objects(
     page = picture.convert("RGB").resize([max(round(side * scale), 1) for side in picture.size])
     corners = (np.reshape(boxes, (-1, 4)) * np.tile((page.width / width, page.height / height), 2)).round().tolist()
     pale = [False] * len(corners) if faint is None else list(faint)
-    colours = [_paler(colour_of(label)) if weak else colour_of(label) for label, weak in zip(labels, pale, strict=True)]
+    colours = [
+        _lighten(colour_of(label)) if weak else colour_of(label) for label, weak in zip(labels, pale, strict=True)
+    ]
     for mask, colour in reversed(list(zip(masks or (), colours, strict=False))):
         if mask:
             _draw_mask(page, mask, colour)
@@ -46,7 +48,7 @@ def draw_objects(
     return page
 
 
-def _paler(colour: Colour) -> Colour:
+def _lighten(colour: Colour) -> Colour:
     red, green, blue = ((part + 255) // 2 for part in colour)
     return red, green, blue
 
@@ -69,7 +71,7 @@ def _draw_tags(page: Image.Image, boxes: list[Rectangle], colours: list[Colour],
     pen, high = ImageDraw.Draw(page), typeface.size + 4
     taken: list[Rectangle] = []
     for (left, top, right, bottom), colour, text in zip(boxes, colours, texts, strict=True):
-        if not (text := fitted(text, typeface, page.width / 2)):
+        if not (text := truncate_text(text, typeface, page.width / 2)):
             continue
         wide = typeface.getlength(text) + 6
         for x, y in ((x, y) for x in (left, right - wide) for y in (top - high, top, bottom - high, bottom)):
@@ -77,5 +79,5 @@ def _draw_tags(page: Image.Image, boxes: list[Rectangle], colours: list[Colour],
             if not any(x < x1 and x0 < x + wide and y < y1 and y0 < y + high for x0, y0, x1, y1 in taken):
                 taken.append((x, y, x + wide, y + high))
                 pen.rectangle((x, y, x + wide - 1, y + high - 1), fill=colour)
-                pen.text((x + 3, y + high / 2), text, fill=ink_on(colour), font=typeface, anchor="lm")
+                pen.text((x + 3, y + high / 2), text, fill=text_colour_on(colour), font=typeface, anchor="lm")
                 break

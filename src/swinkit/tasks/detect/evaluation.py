@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit._files import atomic_path, refuse_existing
+from swinkit._files import atomic_path, expand_home, refuse_existing
 from swinkit._progress import with_progress
 from swinkit.data.datasets import choose_split
-from swinkit.data.files import at_home
-from swinkit.data.objects import Annotations, read_objects
+from swinkit.data.layouts import read_objects
+from swinkit.data.objects.annotations import Annotations
 from swinkit.data.samples import Samples
 from swinkit.data.stream import Input
+from swinkit.inference.runner import Runner
 from swinkit.models import Network
 from swinkit.tasks.detect.examples import AnnotatedImages
-from swinkit.tasks.detect.inference import Found, detect_all
+from swinkit.tasks.detect.inference import Detections, detect_all
 from swinkit.tasks.detect.metrics import coco_results, score
 from swinkit.tasks.matching import match_classes
-from swinkit.tasks.runner import Runner
 from swinkit.weights.transfer_classes import match_names
 
 
@@ -41,7 +41,7 @@ def evaluate(
     outcomes = detect_all(runner, map(Input, samples), load=lambda path: images.load(index_of[str(path)]))
     found, unreadable = {}, []
     for index, (source, outcome) in enumerate(with_progress(outcomes, len(samples), "Evaluating")):
-        if isinstance(outcome, Found):
+        if isinstance(outcome, Detections):
             labels = to_data[outcome.labels]
             found[index] = replace(outcome, labels=labels).select(labels >= 0)
         else:
@@ -55,7 +55,7 @@ def evaluate(
 
 
 def _results_file(out: str | os.PathLike[str], overwrite: bool) -> Path:
-    file = Path(at_home(out))
+    file = Path(expand_home(out))
     if file.suffix.lower() != ".json" or file.is_dir():
         raise UsageError(f"out names a COCO results file, such as results.json, not {file}.")
     refuse_existing(file, overwrite)
@@ -74,7 +74,7 @@ def _data_classes(model: Network, classes: Sequence[str], samples: Samples) -> n
     return to_data
 
 
-def _write(file: Path, overwrite: bool, annotations: Annotations, found: dict[int, Found]) -> None:
+def _write(file: Path, overwrite: bool, annotations: Annotations, found: dict[int, Detections]) -> None:
     entries = []
     for row, each in found.items():
         categories = [annotations.category_id(row, label) for label in each.labels]

@@ -8,13 +8,14 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from swinkit.data.objects import Annotations, Objects, load_example
+from swinkit.data.objects.annotations import Annotations, Objects
+from swinkit.data.objects.augment import Augmentation, Example
+from swinkit.data.objects.loading import load_example
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
-from swinkit.data.tensors import normalised
+from swinkit.data.tensors import normalize
 from swinkit.models.heads.detection.boxes import Target
-from swinkit.tasks.detect.augment import Augmentation, Example
-from swinkit.tasks.detect.inference import Prepared, prepare
+from swinkit.tasks.detect.inference import PreparedImage, prepare
 from swinkit.tasks.trainable import Examples
 
 _SHAPE_NOISE = 0.1  # images whose proportions differ by less than about this share may meet in a batch
@@ -35,7 +36,7 @@ class AnnotatedImages(Examples):
     def collate(self, items: list[Any]) -> Any:
         return items
 
-    def prepare(self, index: int) -> Prepared:
+    def prepare(self, index: int) -> PreparedImage:
         return prepare(self.load(index), self.loader.preprocessing)
 
     def objects(self, index: int) -> Objects:
@@ -67,7 +68,7 @@ class TrainingImages(AnnotatedImages):
         sizes = [(image.shape[1], image.shape[2]) for image in images]
         batch = torch.zeros(len(images), self.loader.channels, *np.max(sizes, axis=0).tolist())
         for slot, image, (height, width) in zip(batch, images, sizes, strict=True):
-            slot[:, :height, :width] = normalised(image, self.loader.preprocessing)
+            slot[:, :height, :width] = normalize(image, self.loader.preprocessing)
         return batch, sizes, list(targets)
 
     def steps(self, count: int) -> Sequence[Tensor]:

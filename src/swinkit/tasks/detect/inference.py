@@ -11,25 +11,24 @@ from torch import Tensor
 
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.objects import rle
+from swinkit.data.readers.base import Size
 from swinkit.data.stream import Input
-from swinkit.data.tensors import normalised, resized
+from swinkit.data.tensors import fit_within, normalize, resize_to_float
+from swinkit.inference.runner import NOT_FINITE, Runner
 from swinkit.models import Preprocessing
 from swinkit.models.heads.detection.detector import MIN_SCORE
 from swinkit.models.heads.detection.masks import paste_masks
-from swinkit.tasks.runner import NOT_FINITE, Runner
 
 log = logging.getLogger("swinkit")
 
-Size = tuple[int, int]  # height, width
 
-
-class Prepared(NamedTuple):
+class PreparedImage(NamedTuple):
     image: Tensor  # resized and normalised
     size: Size  # of the image that it was made from
 
 
 @dataclass(frozen=True)
-class Found:
+class Detections:
     """One image's detections, best first."""
 
     size: Size
@@ -41,30 +40,23 @@ class Found:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def select(self, which: Any) -> "Found":
+    def select(self, which: Any) -> "Detections":
         """The detections that a mask or some indices pick."""
         rows = np.arange(len(self))[which]
         masks = None if self.masks is None else [self.masks[row] for row in rows]
-        return Found(self.size, self.boxes[rows], self.scores[rows], self.labels[rows], masks)
+        return Detections(self.size, self.boxes[rows], self.scores[rows], self.labels[rows], masks)
 
 
-def fitted(size: Size, limits: Size, turning: bool = True) -> Size:
-    """The largest size of the same shape within the limits. With `turning`, those may lie either way round."""
-    sides = sorted(limits, reverse=size[0] > size[1]) if turning else limits
-    scale = min(sides[0] / size[0], sides[1] / size[1])
-    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
-
-
-def prepare(image: Tensor, steps: Preprocessing, fixed_size: Size | None = None) -> Prepared:
+def prepare(image: Tensor, preprocessing: Preprocessing, fixed_size: Size | None = None) -> PreparedImage:
     """`fixed_size` is all that a model exported for one size can take."""
     own = image.shape[1], image.shape[2]
-    size = fitted(own, steps.size)
+    size = fit_within(own, preprocessing.size)
     if fixed_size and (size[0] > fixed_size[0] or size[1] > fixed_size[1]):
-        size = fitted(own, fixed_size, turning=False)
-    return Prepared(normalised(resized(image, size, steps.interpolation), steps), own)
+        size = fit_within(own, fixed_size, any_orientation=False)
+    return PreparedImage(normalize(resize_to_float(image, size, preprocessing.interpolation), preprocessing), own)
 
 
-def detect(model: Any, images: Sequence[Prepared], min_score: float = MIN_SCORE) -> list[Found | None]:
+def detect(model: Any, images: Sequence[PreparedImage], min_score: float = MIN_SCORE) -> list[Detections | None]:
     """The images are on the model's device. None stands for an output that is not finite.
 
     Only images of one size run together. Attention would see padding, and so an image's neighbours would matter.
@@ -74,7 +66,7 @@ def detect(model: Any, images: Sequence[Prepared], min_score: float = MIN_SCORE)
         alike = [index for index, each in enumerate(images) if each.image.shape == shape]
         batch = torch.stack([images[index].image for index in alike])
         outputs.update(zip(alike, model(batch, min_score=min_score, paste=False), strict=True))
-    return [_found(outputs[index], each) for index, each in enumerate(images)]
+    return [_to_detections(outputs[index], each) for index, each in enumerate(images)]
 
 
 def detect_all(
@@ -83,17 +75,17 @@ def detect_all(
     *,
     min_score: float = MIN_SCORE,
     load: Callable[[Source], Tensor] | None = None,
-) -> Iterator[tuple[Input, Found | UnreadableImage]]:
+) -> Iterator[tuple[Input, Detections | UnreadableImage]]:
     """Each input in turn, with what was found or why nothing could be. Failures are logged."""
 
-    def read(source: Source) -> Prepared:
+    def read(source: Source) -> PreparedImage:
         image = (load or runner.loader.load)(source)
         return prepare(image, runner.loader.preprocessing, getattr(runner.model, "fixed_size", None))
 
     for batch in runner.read(read, inputs):
         with runner.computing():
             images = [item.value for item in batch if item.value]
-            images = [Prepared(image.to(runner.device, runner.dtype), size) for image, size in images]
+            images = [PreparedImage(image.to(runner.device, runner.dtype), size) for image, size in images]
             results = iter(detect(runner.model, images, min_score))
         for item in batch:
             outcome = item.error or next(results)
@@ -104,7 +96,7 @@ def detect_all(
             yield item.input, outcome
 
 
-def _found(output: Mapping[str, Tensor], source: Prepared) -> Found | None:
+def _to_detections(output: Mapping[str, Tensor], source: PreparedImage) -> Detections | None:
     if not all(values.isfinite().all() for values in output.values()):
         return None
     output = {name: values.cpu() for name, values in output.items()}
@@ -112,11 +104,11 @@ def _found(output: Mapping[str, Tensor], source: Prepared) -> Found | None:
     boxes = (output["boxes"].float() / torch.tensor(source.image.shape[:0:-1]).repeat(2)).clamp(0, 1) * sides
     masks = None
     if "masks" in output:
-        masks = [_encoded(mask, box, source.size) for mask, box in zip(output["masks"], boxes, strict=True)]
-    return Found(source.size, boxes.numpy(), output["scores"].float().numpy(), output["labels"].numpy(), masks)
+        masks = [_encode_mask(mask, box, source.size) for mask, box in zip(output["masks"], boxes, strict=True)]
+    return Detections(source.size, boxes.numpy(), output["scores"].float().numpy(), output["labels"].numpy(), masks)
 
 
-def _encoded(mask: Tensor, box: Tensor, size: Size) -> rle.Rle:
+def _encode_mask(mask: Tensor, box: Tensor, size: Size) -> rle.Rle:
     """Probabilities over a box as a whole image's RLE. That runs down the columns, so it is pasted transposed."""
     columns = paste_masks(mask.T[None], box[None, [1, 0, 3, 2]], size[::-1])[0]
     return rle.encode(columns.numpy().T.view(np.uint8))

@@ -11,8 +11,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from pycocotools.mask import frPyObjects
 
-from swinkit.data.objects import Objects, rle
-from swinkit.tasks.detect.inference import Found
+from swinkit.data.objects import rle
+from swinkit.data.objects.annotations import Objects
+from swinkit.tasks.detect.inference import Detections
 
 COCO_LIMIT = 100  # detections that count, of one class in one image
 _FIGURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "recall")
@@ -33,7 +34,7 @@ class Scores:
     matches: list[Matches]
 
 
-def score(truth: Sequence[Objects], found: Sequence[Found], classes: Sequence[str]) -> Scores:
+def score(truth: Sequence[Objects], found: Sequence[Detections], classes: Sequence[str]) -> Scores:
     """Both give one entry an image, and number the classes alike.
 
     Crowds and difficult objects are ignored, and so, for masks, is the box of an object that has no mask.
@@ -58,7 +59,7 @@ def score(truth: Sequence[Objects], found: Sequence[Found], classes: Sequence[st
     return Scores({**figures(slice(None), _FIGURES), "per_class": per_class}, curves, matches)
 
 
-def best_threshold(found: Sequence[Found], matches: Sequence[Matches]) -> float:
+def best_threshold(found: Sequence[Detections], matches: Sequence[Matches]) -> float:
     """The least score to keep for the highest F1, or 0.5 if no detection is right."""
     scores = np.concatenate([each.scores for each in found])
     right, wrong, found_at = map(np.concatenate, zip(*matches, strict=True))
@@ -69,7 +70,7 @@ def best_threshold(found: Sequence[Found], matches: Sequence[Matches]) -> float:
     return float(scores[order[half_f1.argmax()]])
 
 
-def coco_results(found: Found, image_id: Any, category_ids: Sequence[Any]) -> list[dict[str, Any]]:
+def coco_results(found: Detections, image_id: Any, category_ids: Sequence[Any]) -> list[dict[str, Any]]:
     """One image's entries in a COCO results file. `category_ids` has one id for each detection."""
     entries = [
         {"image_id": image_id, "category_id": category, "bbox": box, "score": value}
@@ -80,7 +81,7 @@ def coco_results(found: Found, image_id: Any, category_ids: Sequence[Any]) -> li
     return entries
 
 
-def _evaluate(truth: Sequence[Objects], found: Sequence[Found], classes: int, limit: int, masks: bool) -> COCOeval:
+def _evaluate(truth: Sequence[Objects], found: Sequence[Detections], classes: int, limit: int, masks: bool) -> COCOeval:
     objects = [entry for image, each in enumerate(truth) for entry in _coco_objects(each, image, masks)]
     results = [entry for image, each in enumerate(found) for entry in coco_results(each, image, each.labels.tolist())]
     for entry in results:
@@ -132,7 +133,7 @@ def _summary(evaluation: COCOeval, classes: int | slice) -> dict[str, float | No
     }
 
 
-def _matches(evaluation: COCOeval, truth: Sequence[Objects], found: Sequence[Found]) -> list[Matches]:
+def _matches(evaluation: COCOeval, truth: Sequence[Objects], found: Sequence[Detections]) -> list[Matches]:
     # These go by id, so their first entry stands for "no match".
     scores = np.concatenate([[-1], *(each.scores for each in found)])
     right, wrong = np.zeros((2, len(scores)), bool)
@@ -143,7 +144,7 @@ def _matches(evaluation: COCOeval, truth: Sequence[Objects], found: Sequence[Fou
             right[entry["dtIds"]], wrong[entry["dtIds"]] = counted & matched, counted & ~matched
             found_at[entry["gtIds"]] = np.where(entry["gtIgnore"], np.inf, scores[entry["gtMatches"][0].astype(int)])
 
-    def by_image(values: np.ndarray, images: Sequence[Objects | Found]) -> list[np.ndarray]:
+    def by_image(values: np.ndarray, images: Sequence[Objects | Detections]) -> list[np.ndarray]:
         return np.split(values[1:], np.cumsum(list(map(len, images)))[:-1])
 
     return list(map(Matches, by_image(right, found), by_image(wrong, found), by_image(found_at, truth)))

@@ -14,11 +14,11 @@ from swinkit._files import atomic_path
 from swinkit.data.images import UnreadableImage
 from swinkit.data.objects import rle
 from swinkit.data.stream import Input
+from swinkit.inference.runner import Runner
 from swinkit.tasks.detect.drawing import PICTURE_SIDE, draw_objects
-from swinkit.tasks.detect.inference import Found, detect_all
+from swinkit.tasks.detect.inference import Detections, detect_all
 from swinkit.tasks.matching import class_names
 from swinkit.tasks.predictor import Predictor
-from swinkit.tasks.runner import Runner
 
 DEFAULT_MIN_SCORE = 0.5
 
@@ -83,7 +83,7 @@ class Prediction(Predictor[Detection]):
                     pictures[item.name] = self.runner.loader.thumbnail(item.source, PICTURE_SIDE)
             yield item
 
-    def _boxes(self, found: Found) -> Iterator[Box]:
+    def _boxes(self, found: Detections) -> Iterator[Box]:
         corners = found.boxes.astype(float).round(2).tolist()
         for row, (index, score) in enumerate(zip(found.labels.tolist(), found.scores.tolist(), strict=True)):
             mask = None if found.masks is None else found.masks[row]

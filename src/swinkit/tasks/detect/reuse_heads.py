@@ -5,7 +5,7 @@ import re
 
 from torch import Tensor
 
-from swinkit.data.datasets import some_of
+from swinkit._errors import quote_some
 from swinkit.models.heads.detection.detector import Detector
 from swinkit.weights.transfer_classes import match_names, transfer_rows
 
@@ -18,12 +18,12 @@ def reuse_heads(old: Detector, new: Detector) -> bool:
     kept = {key: before[key] for key in state if key.startswith("pyramid.")}
     same_layers = (old.config.width, old.config.norm) == (new.config.width, new.config.norm)
     if same_layers:
-        kept |= _renumbered_neck(before, old.neck.skipped - new.neck.skipped)
+        kept |= _renumber_neck(before, old.neck.skipped - new.neck.skipped)
     if same_head := same_layers and old.config.head == new.config.head:
         kept |= {key: tensor for key, tensor in before.items() if key.startswith("head.")}
         matches = match_names(new.labels or (), old.labels)
         if unknown := [name for name, match in zip(new.labels or (), matches, strict=True) if match is None]:
-            log.info(f"The model has no class called {some_of(unknown)}, so it learns those from the start.")
+            log.info(f"The model has no class called {quote_some(unknown)}, so it learns those from the start.")
         kept |= transfer_rows(before, state, new.config, matches)
     else:
         log.warning("The model's own head is of another kind or width, so this one starts fresh.")
@@ -31,7 +31,7 @@ def reuse_heads(old: Detector, new: Detector) -> bool:
     return same_head
 
 
-def _renumbered_neck(state: dict[str, Tensor], shift: int) -> dict[str, Tensor]:
+def _renumber_neck(state: dict[str, Tensor], shift: int) -> dict[str, Tensor]:
     """Its levels are numbered from the finest, and a model with masks may have a finer one than a model without."""
     return {
         re.sub(r"(?<=_blocks\.)\d+", lambda level: str(int(level[0]) + shift), key): tensor

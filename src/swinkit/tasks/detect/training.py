@@ -12,17 +12,18 @@ from torch import Tensor, nn
 
 from swinkit._device import pick_device
 from swinkit._errors import SwinkitError
-from swinkit._train_options import TrainOptions
-from swinkit.data.objects import Annotations, ObjectDataset, read_objects
+from swinkit.data.layouts import read_objects
+from swinkit.data.objects.annotations import Annotations, ObjectDataset
+from swinkit.data.objects.augment import Augmentation
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models.heads.detection.detector import Detector
-from swinkit.tasks.detect.augment import Augmentation
-from swinkit.tasks.detect.defaults import Survey, detector_defaults, image_size, new_heads, wants_light_heads
+from swinkit.tasks.detect.defaults import DatasetStats, detector_defaults, image_size, new_head, use_light_heads
 from swinkit.tasks.detect.examples import AnnotatedImages, TrainingImages
-from swinkit.tasks.detect.inference import Found, detect
+from swinkit.tasks.detect.inference import Detections, detect
 from swinkit.tasks.detect.metrics import score
+from swinkit.tasks.detect.report import sections
 from swinkit.tasks.detect.reuse_heads import reuse_heads
-from swinkit.tasks.detect.sections import sections
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.starting import copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 
@@ -35,29 +36,29 @@ class Training(TrainingTask[ObjectDataset]):
     def __init__(self, path: str, options: TrainOptions) -> None:
         data = read_objects(path)
         super().__init__(data, options, _digest(data.annotations))
-        self._survey = Survey.of(data.annotations, self.data.splits["train"])
+        self._stats = DatasetStats.of(data.annotations, self.data.splits["train"])
         classes = f"{len(data.classes):,} class{'es' * (len(data.classes) > 1)}"
-        self.summary = f"{len(data.annotations.labels):,} objects of {classes}{', with masks' * self._survey.masks}"
+        self.summary = f"{len(data.annotations.labels):,} objects of {classes}{', with masks' * self._stats.masks}"
 
     def new_model(self, options: TrainOptions) -> Detector:
         start = starting_model(options, self.data.splits["train"], self.name)
-        survey, on_cpu = self._survey, pick_device(options.device).type == "cpu"
+        stats, on_cpu = self._stats, pick_device(options.device).type == "cpu"
         old = start if isinstance(start, Detector) else None
-        size = options.size or (old.preprocessing.size if old else image_size(survey, options, on_cpu))
+        size = options.size or (old.preprocessing.size if old else image_size(stats, options, on_cpu))
         if old is None:
-            light = wants_light_heads(survey, on_cpu)
-            config = new_heads(start.config.backbone, survey, options.head or "rcnn", size, light)
+            light = use_light_heads(stats, on_cpu)
+            config = new_head(start.config.backbone, stats, options.head or "rcnn", size, light)
         elif options.head and options.head != old.config.head:  # one that fits the old pyramid
-            config = new_heads(old.config.backbone, survey, options.head, size, light=old.config.norm)
+            config = new_head(old.config.backbone, stats, options.head, size, light=old.config.norm)
             config = replace(config, width=old.config.width)
         else:
             config = old.config
-        if survey.masks and not config.finds_masks:
+        if stats.masks and not config.finds_masks:
             log.warning(f"The {config.head} head finds no masks, so it learns only the data's boxes.")
         config = replace(
-            config.with_room_for(survey.most_objects),
+            config.with_room_for(stats.most_objects),
             num_classes=len(self.data.classes),
-            masks=survey.masks and config.finds_masks,
+            masks=stats.masks and config.finds_masks,
             width=options.head_width or config.width,
         )
         model = config.build()
@@ -73,7 +74,7 @@ class Training(TrainingTask[ObjectDataset]):
         assert isinstance(model, Detector)
         kinds = ("box", "mask") if model.config.masks else ("box",)
         self.metrics = [f"{kind}_{name}" for kind in kinds for name in ("ap", "ap50", "ap75")]
-        return detector_defaults(options, model, self._survey, device.type == "cpu")
+        return detector_defaults(options, model, self._stats, device.type == "cpu")
 
     def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
         assert isinstance(model, Detector) and options.scales
@@ -93,7 +94,7 @@ class Training(TrainingTask[ObjectDataset]):
         assert isinstance(model, Detector)
         return torch.stack(list(model.losses(*batch).values())).sum()
 
-    def predict(self, model: nn.Module, batch: Any) -> list[tuple[int, Found]]:
+    def predict(self, model: nn.Module, batch: Any) -> list[tuple[int, Detections]]:
         images, indices = zip(*batch, strict=True)
         found = [each for each in detect(model, images) if each is not None]
         if len(found) < len(images):

@@ -6,14 +6,15 @@ import math
 import numpy as np
 
 from swinkit._errors import UsageError
-from swinkit._train_options import TrainOptions
+from swinkit._numbers import round_to_two_digits
 from swinkit.data.samples import Samples
 from swinkit.models import BackboneConfig
 from swinkit.models.heads.upernet import UperNet, UperNetConfig
 from swinkit.models.preprocessing import MAX_SIDE
-from swinkit.tasks.recipes import freezable_stages, rounded
-from swinkit.tasks.segment.examples import crops_in, zooms
-from swinkit.tasks.segment.segmenter import MIN_TILE
+from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.recipes import freezable_stages
+from swinkit.tasks.segment.examples import crops_per_image, scale_factors
+from swinkit.tasks.segment.inference import MIN_TILE
 
 log = logging.getLogger("swinkit")
 
@@ -27,7 +28,7 @@ def new_head(backbone: BackboneConfig, classes: int, images: int, width: int | N
     return UperNetConfig.of_width(backbone, classes, width)
 
 
-def framing(
+def crop_and_resize(
     options: TrainOptions, backbone: BackboneConfig, train: Samples, sizes: np.ndarray, on_cpu: bool
 ) -> tuple[tuple[int, int], int | None]:
     """The crop, which holds whole windows at every stage, and the short side that images are scaled to."""
@@ -43,7 +44,7 @@ def framing(
         log.info(
             f"The images are scaled from a short side of about {usual:,} to {resize}. --resize 0 keeps them as is."
         )
-    typical = np.median(sizes * zooms(sizes, resize)[:, None], 0)
+    typical = np.median(sizes * scale_factors(sizes, resize)[:, None], 0)
     height, width = (min(side, 32 * math.ceil(length / 32)) for length in typical.tolist())
     return options.size or (height, width), resize or None
 
@@ -51,12 +52,12 @@ def framing(
 def segmenter_defaults(
     options: TrainOptions, model: UperNet, sizes: np.ndarray, head_is_trained: bool, on_cpu: bool
 ) -> TrainOptions:
-    steps = model.preprocessing
-    crops = int(crops_in(sizes, steps.size, steps.resize).sum())
+    preprocessing = model.preprocessing
+    crops = int(crops_per_image(sizes, preprocessing.size, preprocessing.resize).sum())
     stages = freezable_stages(options, model) if on_cpu and options.augment == "photo" else 0
-    options = options.otherwise(
-        size=steps.size,
-        resize=steps.resize or 0,
+    options = options.with_defaults(
+        size=preprocessing.size,
+        resize=preprocessing.resize or 0,
         head_width=model.config.width,
         epochs=_epochs(crops, options.scratch, on_cpu),
         batch_size=4 if on_cpu else 8,
@@ -68,16 +69,16 @@ def segmenter_defaults(
         dice=1.0,
     )
     if options.epochs * crops < 20_000:  # too short a run to overfit
-        options = options.otherwise(drop_path=0.0)
+        options = options.with_defaults(drop_path=0.0)
     if options.scratch:
-        return options.otherwise(lr=5e-4)
+        return options.with_defaults(lr=5e-4)
     if options.tune == "all":
-        options = options.otherwise(lr=1e-4)
+        options = options.with_defaults(lr=1e-4)
     if options.tune == "head" and options.lr:
         return options
     # Adam moves every weight alike, so a layer with fewer inputs needs a higher rate to change as much.
     rate = 3e-3 * math.sqrt(64 / max(model.config.width, 64)) / (4 if head_is_trained else 1)
-    return options.otherwise(head_lr=rounded(rate))
+    return options.with_defaults(head_lr=round_to_two_digits(rate))
 
 
 def _epochs(crops: int, scratch: bool, on_cpu: bool) -> int:

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from swinkit.tasks.pictures import Colour, fitted, font
+from swinkit.tasks.drawing import Colour, font, truncate_text
 
 OPACITY = 0.55
-MOST_ENTRIES = 24  # in a legend
+MAX_ENTRIES = 24  # in a legend
 
 
 def picture_of(image: Tensor, long_side: int) -> Image.Image:
@@ -40,8 +40,8 @@ def with_legend(picture: Image.Image, entries: Sequence[tuple[str, Colour, float
     typeface = font(em := max(max(picture.size) // 70, 15))
     line, width = round(1.6 * em), max(picture.width, 16 * em)
     columns = width // (15 * em)
-    shown = entries[: MOST_ENTRIES - 1] if len(entries) > MOST_ENTRIES else entries
-    rows, step = -(-min(len(entries), MOST_ENTRIES) // columns), width // columns
+    shown = entries[: MAX_ENTRIES - 1] if len(entries) > MAX_ENTRIES else entries
+    rows, step = -(-min(len(entries), MAX_ENTRIES) // columns), width // columns
     page = Image.new("RGB", (width, picture.height + rows * line + em), "white")
     page.paste(picture, ((width - picture.width) // 2, 0))
     pen = ImageDraw.Draw(page)
@@ -52,7 +52,9 @@ def with_legend(picture: Image.Image, entries: Sequence[tuple[str, Colour, float
     for rank, (name, colour, share) in enumerate(shown):
         x, y = corner(rank)
         pen.rectangle((x, y - em // 2, x + em, y + em // 2), fill=colour, outline="black")
-        pen.text((x + 1.5 * em, y), fitted(name, typeface, step - 7 * em), fill="black", font=typeface, anchor="lm")
+        pen.text(
+            (x + 1.5 * em, y), truncate_text(name, typeface, step - 7 * em), fill="black", font=typeface, anchor="lm"
+        )
         pen.text((x + step - 1.5 * em, y), percent(share), fill="#555555", font=typeface, anchor="rm")
     if hidden := len(entries) - len(shown):
         pen.text(corner(len(shown)), f"and {hidden} more", fill="#555555", font=typeface, anchor="lm")

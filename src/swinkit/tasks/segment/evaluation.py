@@ -10,7 +10,6 @@ import numpy as np
 
 from swinkit._errors import SwinkitError
 from swinkit._progress import with_progress
-from swinkit._train_options import read_config
 from swinkit.data.datasets import choose_split, run_folder_of
 from swinkit.data.images import UnreadableImage
 from swinkit.data.masks.class_lists import ClassList
@@ -19,13 +18,14 @@ from swinkit.data.masks.dataset import MaskDataset, read_masks
 from swinkit.data.masks.decoding import parse_code
 from swinkit.data.samples import Samples, class_key
 from swinkit.data.stream import Input
+from swinkit.inference.runner import Runner
 from swinkit.models import Network
 from swinkit.tasks.matching import match_classes
-from swinkit.tasks.runner import Runner
+from swinkit.tasks.options import read_config
 from swinkit.tasks.segment.examples import load_pair
+from swinkit.tasks.segment.inference import SegmentationError, Segmenter
 from swinkit.tasks.segment.metrics import Confusion, segmentation_metrics
 from swinkit.tasks.segment.results import Classes
-from swinkit.tasks.segment.segmenter import Segmenter, Unsegmentable
 
 log = logging.getLogger("swinkit")
 
@@ -47,10 +47,10 @@ def evaluate(
     options: dict[str, Any] = {"resize": resize, "tile": tile, "scales": scales, "flip": flip}
     segmenter = Segmenter(model, runner.loader.preprocessing, batch_size=runner.batch_size, **options)
     names = Classes.of(model, segmenter.classes).names
-    ignore_index = _ignored_in_training(model.source) if ignore_index is None else ignore_index
+    ignore_index = _ignore_index_of_run(model.source) if ignore_index is None else ignore_index
     dataset = read_masks(data, ignore_index, _class_list(model, names))
     split, samples = choose_split(dataset, split, model.source)
-    to_model = _matched(dataset, samples, model, names)
+    to_model = _match_mask_classes(dataset, samples, model, names)
 
     rows = dict(zip(samples, samples.rows.tolist(), strict=True))
     reads = runner.read(
@@ -66,7 +66,7 @@ def evaluate(
                     prediction = segmenter(image, truth.shape)
                 found = Confusion.of(truth.numpy(), prediction.numpy())
                 confusions.append(found._replace(true=to_model[found.true]))
-            except Unsegmentable as reason:
+            except SegmentationError as reason:
                 error = UnreadableImage(str(item.input.path), str(reason))
         if error:
             log.error(str(error))
@@ -81,7 +81,7 @@ def evaluate(
     }
 
 
-def _ignored_in_training(source: Path | None) -> int | str | None:
+def _ignore_index_of_run(source: Path | None) -> int | str | None:
     run = run_folder_of(source)
     if run is None or not (run / "config.toml").is_file():
         return None
@@ -101,7 +101,7 @@ def _class_list(model: Network, names: tuple[str, ...]) -> ClassList:
     return ClassList("the model", names, as_ade20k=is_ade20k)
 
 
-def _matched(data: MaskDataset, samples: Samples, model: Network, names: tuple[str, ...]) -> np.ndarray:
+def _match_mask_classes(data: MaskDataset, samples: Samples, model: Network, names: tuple[str, ...]) -> np.ndarray:
     """The model's index for each of the data's classes that occurs."""
     present, to_model = np.flatnonzero(samples.counts(len(data.classes))), np.zeros(len(data.classes), np.int64)
     ours, ids = [data.classes[index] for index in present], model.label_ids or tuple(map(str, range(len(names))))
@@ -112,14 +112,14 @@ def _matched(data: MaskDataset, samples: Samples, model: Network, names: tuple[s
     elif names == ids and {data.coding.ids[index] for index in present} <= set(ids):
         log.info("The model has no names for its classes, so they are matched by their values.")
         to_model[present] = [ids.index(data.coding.ids[index]) for index in present]
-    elif len(names) == len(data.classes) and _respelled(data.classes, names):
+    elif len(names) == len(data.classes) and _same_up_to_spelling(data.classes, names):
         to_model = np.arange(len(names))
     else:
         to_model[present] = match_classes(ours, model)
     return to_model
 
 
-def _respelled(classes: Sequence[str], names: Sequence[str]) -> bool:
+def _same_up_to_spelling(classes: Sequence[str], names: Sequence[str]) -> bool:
     """Whether two long lists are the same classes in the same order, a few of them under another name."""
     ours, theirs = ([class_key(name.split(",")[0]) for name in each] for each in (classes, names))
     others = [index for index in range(len(ours)) if ours[index] != theirs[index]]

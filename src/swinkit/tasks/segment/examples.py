@@ -7,37 +7,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swinkit._train_options import TrainOptions
 from swinkit.data.images import UnreadableImage
-from swinkit.data.masks.augment import Cropping, resize_mask
+from swinkit.data.masks.augment import RandomMaskCrop, resize_mask
 from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
-from swinkit.data.tensors import normalised
+from swinkit.data.tensors import normalize
+from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import Examples
 
-HELD_BYTES = 2**29  # of decoded images, in each process that reads them
-_MOST_FAVOURED = 5  # times the share of the spare crops that an image's area would give it
-_LEAST_HELD = 4  # images, so that a batch has several
+CACHE_BYTES = 2**29  # of decoded images, in each process that reads them
+_MAX_OVERSAMPLING = 5  # times the share of the spare crops that an image's area would give it
+_MIN_CACHED = 4  # images, so that a batch has several
 
 
-def zooms(sizes: np.ndarray, resize: int | None) -> np.ndarray:
+def scale_factors(sizes: np.ndarray, resize: int | None) -> np.ndarray:
     """The factor that brings each image to the model's resolution."""
     return resize / sizes.min(1) if resize else np.ones(len(sizes))
 
 
-def crops_in(sizes: np.ndarray, size: tuple[int, int], resize: int | None) -> np.ndarray:
+def crops_per_image(sizes: np.ndarray, size: tuple[int, int], resize: int | None) -> np.ndarray:
     """The crops that each image adds to an epoch: as many as its area holds."""
-    return np.maximum(sizes.prod(1) * zooms(sizes, resize) ** 2 // math.prod(size), 1).astype(np.int64)
+    return np.maximum(sizes.prod(1) * scale_factors(sizes, resize) ** 2 // math.prod(size), 1).astype(np.int64)
 
 
-def _shared_out(crops: np.ndarray, data: MaskDataset, samples: Samples) -> np.ndarray:
+def _allocate_crops(crops: np.ndarray, data: MaskDataset, samples: Samples) -> np.ndarray:
     """Each image keeps about half of its crops. The rest go to the images that hold most of some class's pixels."""
     labels, areas = data.masks.labels[samples.rows], data.areas[samples.rows]
-    merits = (areas / np.maximum(data.pixels(samples), 1)[labels]).sum(1) + 1e-9
-    merits = np.minimum(merits, _MOST_FAVOURED * merits.sum() * crops / crops.sum())
+    priorities = (areas / np.maximum(data.pixels(samples), 1)[labels]).sum(1) + 1e-9
+    priorities = np.minimum(priorities, _MAX_OVERSAMPLING * priorities.sum() * crops / crops.sum())
     kept = np.maximum(crops // 2, 1)
-    ends = np.round(merits.cumsum() / merits.sum() * (crops - kept).sum()).astype(np.int64)
+    ends = np.round(priorities.cumsum() / priorities.sum() * (crops - kept).sum()).astype(np.int64)
     return kept + np.diff(ends, prepend=0)
 
 
@@ -54,31 +54,37 @@ class Crops(Examples):
 
     def __init__(self, data: MaskDataset, loader: ImageLoader, options: TrainOptions) -> None:
         assert options.scales
-        self.data, self.samples, self.loader, steps = data, data.splits["train"], loader, loader.preprocessing
-        self.cropping = Cropping(
+        self.data, self.samples, self.loader, preprocessing = data, data.splits["train"], loader, loader.preprocessing
+        self.random_crop = RandomMaskCrop(
             kind=options.augment,
-            size=steps.size,
+            size=preprocessing.size,
             scales=options.scales,
             magnitude=options.rand_augment,
-            appeal=torch.from_numpy(1 / np.maximum(data.pixels(self.samples), 1)),
-            fill=steps.mean,
+            class_weights=torch.from_numpy(1 / np.maximum(data.pixels(self.samples), 1)),
+            fill=preprocessing.mean,
         )
         sizes = data.sizes[self.samples.rows]
-        self.crops = _shared_out(crops_in(sizes, steps.size, steps.resize), data, self.samples)
+        self.crops = _allocate_crops(
+            crops_per_image(sizes, preprocessing.size, preprocessing.resize), data, self.samples
+        )
         self.ends = self.crops.cumsum()
-        self.short_side = steps.resize and math.ceil(steps.resize * options.scales[1])  # no crop needs more pixels
-        largest = (sizes.prod(1) * np.minimum(zooms(sizes, self.short_side), 1) ** 2).max()
-        self.pool = max(int(HELD_BYTES / largest / (2 + loader.channels * (4 if steps.ranges else 1))), _LEAST_HELD)
-        self._held: dict[int, tuple[Tensor, Tensor]] = {}
+        self.short_side = preprocessing.resize and math.ceil(
+            preprocessing.resize * options.scales[1]
+        )  # no crop needs more pixels
+        largest = (sizes.prod(1) * np.minimum(scale_factors(sizes, self.short_side), 1) ** 2).max()
+        self.pool = max(
+            int(CACHE_BYTES / largest / (2 + loader.channels * (4 if preprocessing.ranges else 1))), _MIN_CACHED
+        )
+        self._cache: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __len__(self) -> int:
         return int(self.ends[-1])
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image, mask = self._decoded(int(self.ends.searchsorted(index, "right")))
+        image, mask = self._load_cached(int(self.ends.searchsorted(index, "right")))
         resize = self.loader.preprocessing.resize
-        image, mask = self.cropping(image, mask, resize / min(mask.shape) if resize else 1.0)
-        return normalised(image, self.loader.preprocessing), mask
+        image, mask = self.random_crop(image, mask, resize / min(mask.shape) if resize else 1.0)
+        return normalize(image, self.loader.preprocessing), mask
 
     def collate(self, items: list[Any]) -> tuple[Tensor, ...]:
         return tuple(map(torch.stack, zip(*items, strict=True)))
@@ -89,15 +95,15 @@ class Crops(Examples):
         pools = ranks.repeat_interleave(torch.from_numpy(self.crops))
         return (pools + torch.rand(len(self), dtype=torch.float64)).argsort().tensor_split(count)
 
-    def _decoded(self, index: int) -> tuple[Tensor, Tensor]:
-        if (pair := self._held.pop(index, None)) is None:
+    def _load_cached(self, index: int) -> tuple[Tensor, Tensor]:
+        if (pair := self._cache.pop(index, None)) is None:
             row = self.samples.rows[index]
             image, mask = load_pair(self.data, self.loader, self.samples[index], row, self.short_side)
             pair = image, resize_mask(mask, image.shape[1:])
         if self.crops[index] > 1:
-            self._held[index] = pair
-            if len(self._held) > self.pool:
-                del self._held[next(iter(self._held))]  # the least recently used
+            self._cache[index] = pair
+            if len(self._cache) > self.pool:
+                del self._cache[next(iter(self._cache))]  # the least recently used
         return pair
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from swinkit._numbers import ratio
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.decoding import histogram
 
@@ -51,24 +52,20 @@ class Confusion(NamedTuple):
 def segmentation_metrics(confusion: Confusion, classes: Sequence[str]) -> dict[str, Any]:
     """A class that is neither there nor predicted has no IoU, and does not count in the means."""
     totals = confusion.totals(len(classes))
-    per_class = {
+    per_class: dict[str, dict[str, Any]] = {
         name: {
             "pixels": true,
-            "iou": _share(right, true + predicted - right),
-            "dice": _share(2 * right, true + predicted),
-            "precision": _share(right, predicted),
-            "recall": _share(right, true),
+            "iou": ratio(right, true + predicted - right),
+            "dice": ratio(2 * right, true + predicted),
+            "precision": ratio(right, predicted),
+            "recall": ratio(right, true),
         }
         for name, true, predicted, right in zip(classes, *(column.tolist() for column in totals), strict=True)
     }
     scored = [row for row in per_class.values() if row["iou"] is not None]
     return {
-        "miou": _share(sum(row["iou"] for row in scored), len(scored)),
-        "mean_dice": _share(sum(row["dice"] for row in scored), len(scored)),
-        "pixel_accuracy": _share(int(totals[2].sum()), int(totals[0].sum())),
+        "miou": ratio(sum(row["iou"] for row in scored), len(scored)),
+        "mean_dice": ratio(sum(row["dice"] for row in scored), len(scored)),
+        "pixel_accuracy": ratio(int(totals[2].sum()), int(totals[0].sum())),
         "per_class": per_class,
     }
-
-
-def _share(part: float, whole: int) -> Any:
-    return part / whole if whole else None

@@ -9,19 +9,19 @@ import numpy as np
 from torch import Tensor
 
 from swinkit._files import atomic_path
-from swinkit.data.geo import read_place
+from swinkit.data.geo import read_georeference
 from swinkit.data.images import UnreadableImage, name_of
 from swinkit.data.stream import Input
+from swinkit.inference.runner import Runner
 from swinkit.tasks.predictor import Predictor
-from swinkit.tasks.runner import Runner
 from swinkit.tasks.segment.drawing import overlay, percent, picture_of, with_legend
+from swinkit.tasks.segment.inference import SegmentationError, Segmenter
 from swinkit.tasks.segment.results import NO_DATA, Classes, Segmentation
-from swinkit.tasks.segment.segmenter import Segmenter, Unsegmentable
 
 log = logging.getLogger("swinkit")
 
 OVERLAY_SIDES = (480, 2048)  # the least and the most that an overlay's long side is
-MOST_LINES = 10
+MAX_LINES = 10
 
 
 class Prediction(Predictor[Segmentation]):
@@ -48,7 +48,7 @@ class Prediction(Predictor[Segmentation]):
                     result = self._result(item.input, item.value, out, overwrite)
                 except UnreadableImage as error:
                     reason = error.reason
-                except Unsegmentable as error:
+                except SegmentationError as error:
                     reason = str(error)
             if reason is not None:
                 log.error(f"{name_of(item.input.source)}: {reason}")
@@ -57,17 +57,17 @@ class Prediction(Predictor[Segmentation]):
 
     def _result(self, item: Input, image: Tensor, out: Path | None, overwrite: bool) -> Segmentation:
         channels, height, width = image.shape
-        place = read_place(item.path, (height, width), channels) if item.path else None
+        georeference = read_georeference(item.path, (height, width), channels) if item.path else None
         with self.runner.computing():
             mask = self.segmenter(image).numpy().astype(np.int16 if len(self.indices) <= 2**15 else np.int32)
-        if place and place.missing is not None:
-            mask[place.missing] = NO_DATA
-        file = out and out / f"{item.name}.mask.{'tif' if place else 'png'}"
+        if georeference and georeference.missing is not None:
+            mask[georeference.missing] = NO_DATA
+        file = out and out / f"{item.name}.mask.{'tif' if georeference else 'png'}"
         result = Segmentation(item.path, str(file) if file else None, self.classes.count(mask), mask)
         if out and file:
             with atomic_path(file, overwrite) as draft:
-                if place:
-                    self.classes.write_geotiff(draft, mask, place)
+                if georeference:
+                    self.classes.write_geotiff(draft, mask, georeference)
                 else:
                     self.classes.write_png(draft, mask)
             picture = picture_of(image, int(np.clip(max(height, width), *OVERLAY_SIDES)))
@@ -90,6 +90,6 @@ class Prediction(Predictor[Segmentation]):
 
     def lines(self, result: Segmentation) -> list[str]:
         lines = [f"{percent(area):>6}  {name}" for name, area in result.areas.items()]
-        if len(lines) > MOST_LINES:
-            lines[MOST_LINES - 1 :] = [f"and {len(lines) - MOST_LINES + 1} more classes"]
+        if len(lines) > MAX_LINES:
+            lines[MAX_LINES - 1 :] = [f"and {len(lines) - MAX_LINES + 1} more classes"]
         return lines

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from swinkit.data.geo import Place, write_geotiff
+from swinkit.data.geo import Georeference, write_geotiff
 from swinkit.models.network import Network
-from swinkit.tasks.matching import distinct
-from swinkit.tasks.pictures import Colour, colour_of
+from swinkit.tasks.drawing import Colour, colour_of
+from swinkit.tasks.matching import unique_names
 from swinkit.weights.checkpoint import names_of_head
 
 NO_DATA = -1
@@ -79,7 +79,7 @@ class Classes:
             colours = tuple((red, green, blue) for red, green, blue in (bytes.fromhex(each[1:]) for each in ids))
         elif len({int(each) for each in ids if each.isdecimal() and int(each) < 2**16}) == len(ids):
             values = tuple(map(int, ids))
-        return cls(distinct(labels), values, colours)
+        return cls(unique_names(labels), values, colours)
 
     def count(self, mask: np.ndarray) -> dict[str, int]:
         """The pixels of each class that is present, most first."""
@@ -97,10 +97,10 @@ class Classes:
             image.putpalette(palette.tobytes())
         image.save(path)
 
-    def write_geotiff(self, path: Path, mask: np.ndarray, place: Place) -> None:
+    def write_geotiff(self, path: Path, mask: np.ndarray, georeference: Georeference) -> None:
         """The no-data value is the highest one that no class has."""
         taken = set(self.values)
         dtype = np.min_scalar_type(max(*taken, len(taken)))
         nodata = next(value for value in range(np.iinfo(dtype).max, -1, -1) if value not in taken)
         band = np.array([*self.values, nodata], dtype)[mask]  # NO_DATA picks the last
-        write_geotiff(path, band, place, nodata, dict(zip(self.values, self.colours, strict=True)))
+        write_geotiff(path, band, georeference, nodata, dict(zip(self.values, self.colours, strict=True)))

@@ -25,7 +25,7 @@ def cover(length: int, tile: int) -> list[tuple[slice, Tensor]]:
     return [(span, tent / total[span]) for span in spans]
 
 
-class Band:
+class BlendedStrip:
     """Some columns of a map. It holds about one row of tiles, so a read may not start above the one before."""
 
     def __init__(self, score: ScoreTiles, shape: tuple[int, int], tile: tuple[int, int], columns: slice) -> None:
@@ -58,7 +58,7 @@ class Band:
             self.held[rows.start - self.top :, start - left : stop - left].addcmul_(scores[:, inside], weights)
 
 
-class Stretch:
+class AxisResizer:
     """Linear resizing along one axis, as `interpolate` does it, a part at a time."""
 
     def __init__(self, old: int, new: int, device: torch.device) -> None:

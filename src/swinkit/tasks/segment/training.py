@@ -11,19 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swinkit._device import pick_device
-from swinkit._train_options import TrainOptions
-from swinkit.data.files import at_home
+from swinkit._files import expand_home
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.dataset import MaskDataset, read_masks
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models.heads.upernet import UperNet
-from swinkit.tasks.segment.defaults import framing, new_head, segmenter_defaults
+from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.segment.defaults import crop_and_resize, new_head, segmenter_defaults
 from swinkit.tasks.segment.examples import Crops, WholeImages
+from swinkit.tasks.segment.inference import Segmenter
 from swinkit.tasks.segment.loss import Loss, class_weights
 from swinkit.tasks.segment.metrics import Confusion, segmentation_metrics
+from swinkit.tasks.segment.report import ImageScore, MaskPreview, class_table, confusions, worst_images
 from swinkit.tasks.segment.results import Classes
-from swinkit.tasks.segment.sections import Scored, Sketch, class_table, confusions, worst_images
-from swinkit.tasks.segment.segmenter import Segmenter
 from swinkit.tasks.starting import copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Section, Split, TrainingTask
 from swinkit.weights.transfer_classes import match_names, transfer_rows
@@ -36,7 +36,7 @@ class Training(TrainingTask[MaskDataset]):
     metrics = ("miou", "mean_dice", "pixel_accuracy", "loss")
 
     def __init__(self, path: str, options: TrainOptions) -> None:
-        data = read_masks(at_home(path), options.ignore_index)
+        data = read_masks(expand_home(path), options.ignore_index)
         super().__init__(data, options, np.c_[data.areas, data.sizes].astype("<i8").tobytes())
         self.summary = f"{len(data.classes):,} classes, in masks"
         self._train = self.data.splits["train"]
@@ -54,7 +54,7 @@ class Training(TrainingTask[MaskDataset]):
             model = UperNet(new_head(backbone, len(classes), len(self._train), options.head_width, on_cpu))
             if isinstance(start, UperNet) and not options.scratch:
                 log.warning(f"The model's head is {start.config.width} wide, so only its backbone is used.")
-        self._start_from_shares(model)
+        self._init_class_biases(model)
         if self._head_is_trained:
             assert isinstance(start, UperNet)
             old, matches = start.state_dict(), match_names(classes, start.labels)
@@ -63,13 +63,13 @@ class Training(TrainingTask[MaskDataset]):
             model.load_state_dict(old | transfer_rows(old, model.state_dict(), model.config, matches))
         elif not options.scratch:
             copy_backbone(start, model)
-        size, resize = framing(options, backbone, self._train, self._sizes, on_cpu)
+        size, resize = crop_and_resize(options, backbone, self._train, self._sizes, on_cpu)
         model.preprocessing = replace(start.preprocessing, size=size, resize=resize, interpolation="bilinear")
         model.labels, model.label_ids = classes, self.data.coding.ids
         return model
 
     @torch.no_grad()
-    def _start_from_shares(self, model: UperNet) -> None:
+    def _init_class_biases(self, model: UperNet) -> None:
         """Halfway to the classes' shares of the pixels, since the crops favour the rare ones."""
         logs = torch.from_numpy(self._pixels + 1 + self._pixels.sum() * 1e-4).log() / 2
         for name, parameter in model.named_parameters():
@@ -96,7 +96,7 @@ class Training(TrainingTask[MaskDataset]):
         images, masks = batch
         return self._loss(model.training_logits(images), masks)
 
-    def predict(self, model: nn.Module, batch: Any) -> list[Scored]:
+    def predict(self, model: nn.Module, batch: Any) -> list[ImageScore]:
         assert isinstance(model, UperNet)
         segmenter, scored = Segmenter(model, batch_size=self._tiles), []
         for image, truth, index in batch:
@@ -107,7 +107,7 @@ class Training(TrainingTask[MaskDataset]):
                 loss += F.cross_entropy(logits.flatten(0, 1), classes, ignore_index=IGNORED, reduction="sum")
             prediction = prediction.cpu()
             confusion = Confusion.of(truth.cpu().numpy(), prediction.numpy())
-            scored.append(Scored(index, confusion, loss.item(), Sketch.of(prediction)))
+            scored.append(ImageScore(index, confusion, loss.item(), MaskPreview.of(prediction)))
         return scored
 
     def score(self, split: Split, predictions: list[Any]) -> Evaluation:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from swinkit._validation import validate
 from swinkit.models import BackboneConfig, SwinConfig
 from swinkit.models.backbones.transformer import TransformerConfig
-from swinkit.models.validation import validate
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable
 from swinkit.weights.sources import Folder
 from swinkit.weights.state_dicts.layout import HeadLayout, Layout

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from swinkit._validation import from_fields, to_tuple
 from swinkit.models import Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.backbones.transformer import TransformerConfig
-from swinkit.models.validation import from_fields, to_tuple
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable
 from swinkit.weights.formats import base
 from swinkit.weights.formats.base import Converted, Format, refuse, require_fields, require_setting

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from swinkit._validation import from_fields, to_tuple, validate
 from swinkit.models import Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.backbones.transformer import TransformerConfig
 from swinkit.models.heads.upernet import UperNetConfig
-from swinkit.models.validation import from_fields, to_tuple, validate
 from swinkit.weights.checkpoint import BACKBONE, Checkpoint, State, Unusable
 from swinkit.weights.formats import base
 from swinkit.weights.formats.base import Converted, Format, refuse, require_fields, require_multiple, require_setting

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swinkit._validation import from_fields, to_tuple
 from swinkit.models import SwinConfig
 from swinkit.models.backbones.base import map_sizes
 from swinkit.models.backbones.swin import MAX_STAGES, count_stages, log_offsets
-from swinkit.models.validation import from_fields, to_tuple
 from swinkit.ops.reference import relative_bias, shift_mask
 from swinkit.weights.checkpoint import State, Unusable
 from swinkit.weights.state_dicts.layout import BLOCK, Layout, same

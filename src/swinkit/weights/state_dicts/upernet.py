@@ -8,9 +8,9 @@ from typing import Self
 import torch
 
 from swinkit._errors import UsageError
+from swinkit._validation import from_fields
 from swinkit.models.heads.upernet import MAX_POOLS, UperNetConfig
 from swinkit.models.network import meta_model
-from swinkit.models.validation import from_fields
 from swinkit.weights.checkpoint import BACKBONE, Checkpoint, State, Unusable, check_tensors
 from swinkit.weights.presets import ADE20K
 from swinkit.weights.state_dicts.layout import HeadLayout, rename

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from swinkit._errors import UsageError
+from swinkit._validation import from_fields, to_tuple
 from swinkit.models import Preprocessing, ViTConfig
-from swinkit.models.validation import from_fields, to_tuple
 from swinkit.weights.state_dicts.layout import Layout
 from swinkit.weights.state_dicts.source import Renamed
 

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from swinkit._validation import require
 from swinkit.models.backbones.base import Backbone
 from swinkit.models.heads.base import Count, DenseConfig, DenseNetwork
 from swinkit.models.heads.detection.boxes import Detections, Target, have_area
 from swinkit.models.heads.detection.masks import paste_masks
 from swinkit.models.heads.detection.neck import FPNBackbone, Neck
-from swinkit.models.validation import require
 
 Images = Tensor | Sequence[Tensor]
 Sizes = Tensor | Sequence[Sequence[int]] | None

@@ -1,0 +1,93 @@
+"""ONNX Runtime and OpenVINO, each as a function from an input to the outputs."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from swinkit._errors import SwinkitError, UsageError, suggest
+
+Session = Callable[[np.ndarray], list[np.ndarray]]
+
+_CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+
+
+def import_optional(name: str) -> Any:
+    """An optional library. Both runtimes report their use over the network unless told not to as they are imported."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    before = os.environ.get("CI")
+    try:
+        if name == "openvino":
+            os.environ["CI"] = "true"  # its one switch that changes no file of the user's
+        return import_module(name)
+    except ImportError as error:
+        extra = "openvino" if name == "openvino" else "export"
+        raise SwinkitError(f"This needs {name} ({error}). Install it with: pip install 'swinkit[{extra}]'") from error
+    finally:
+        os.environ.pop("CI", None)
+        os.environ.update({} if before is None else {"CI": before})
+
+
+def onnxruntime(path: Path, device: str | None = None, constants: Mapping[str, np.ndarray] | None = None) -> Session:
+    """`device` is a provider, such as cpu, cuda:1 or CoreMLExecutionProvider. `constants` replace the graph's own."""
+    ort = import_optional("onnxruntime")
+    providers = _providers(device, ort.get_available_providers())
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # its errors arrive as exceptions too
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between calls, the cores read images
+    values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in (constants or {}).items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
+    session = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
+    if providers[0][0] not in session.get_providers():
+        raise SwinkitError(f"ONNX Runtime could not start {providers[0][0]}. Check its drivers, or give --device cpu.")
+    session.replaced_constants = values  # the session reads them, and does not own them
+    name = session.get_inputs()[0].name
+    return lambda x: session.run(None, {name: x})
+
+
+def _providers(device: str | None, available: list[str]) -> list[tuple[str, dict[str, str]]]:
+    if device is None:
+        device = "cuda" if _CUDA in available and torch.cuda.is_available() else "cpu"
+    name, colon, index = device.lower().partition(":")
+    known = {provider.lower().removesuffix("executionprovider"): provider for provider in available}
+    provider = known.get(name.removesuffix("executionprovider"))
+    if provider is None or (colon and not index.isdecimal()):
+        raise UsageError(
+            f"This ONNX Runtime has no provider {device!r}. Choose from: {', '.join(sorted(known))}. "
+            "cuda and tensorrt come with the onnxruntime-gpu package, and OpenVINO is --runtime openvino."
+        )
+    chain = [provider, _CUDA] if provider == _TENSORRT and _CUDA in available else [provider]
+    settings = {"device_id": index} if index and provider != _CPU else {}
+    return [(each, settings | {"use_tf32": "0"} if each == _CUDA else settings) for each in chain]
+
+
+def openvino(path: Path, device: str | None = None) -> Session:
+    core = import_optional("openvino").Core()
+    device = (device or "cpu").upper().replace(":", ".")
+    available = core.available_devices
+    if device not in (*available, *(name.partition(".")[0] for name in available)):
+        raise UsageError(f"OpenVINO has no device {device!r} here. Choose from: {', '.join(available)}.")
+    settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+    if not device.startswith("NPU"):  # which has no fp32. The others would choose bf16 or fp16 where they have it
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
+    if device == "CPU":
+        settings |= {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
+    compiled = core.compile_model(str(path), device, settings)
+    return lambda x: list(compiled(x).to_tuple())
+
+
+def session_factory(runtime: str | None, device: str | None) -> Callable[[Path], Session]:
+    runtimes: dict[str, Callable[..., Session]] = {"onnxruntime": onnxruntime, "openvino": openvino}
+    name = str(runtime or "onnxruntime").lower()
+    if name not in runtimes:
+        raise UsageError(
+            f"runtime is onnxruntime or openvino, not {runtime!r}.{suggest(name, runtimes)} --device names a provider."
+        )
+    return partial(runtimes[name], device=None if device == "auto" else device)

@@ -1,0 +1,102 @@
+"""`swinkit.convert`."""
+
+import logging
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from swinkit._errors import SwinkitError, UsageError, suggest
+from swinkit._files import atomic_path, expand_home, refuse_existing
+from swinkit.weights import adapt, loading, saved, sources
+from swinkit.weights.checkpoint import Checkpoint, State, Unusable
+from swinkit.weights.formats import FORMATS
+from swinkit.weights.formats.base import Converted, call
+from swinkit.weights.overrides import Overrides
+
+logger = logging.getLogger("swinkit")
+
+
+def convert(
+    model: nn.Module | str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    to: str,
+    overwrite: bool = False,
+    **overrides: Any,
+) -> Path:
+    """Write a model, or whatever `load` takes, in another library's layout, and return the path.
+
+    `to` is swinkit, official, timm, torchvision or transformers. swinkit and transformers get a folder, official and
+    torchvision a file, and timm a file if `out` ends as one does (.pth, .safetensors) and otherwise a folder.
+    A model that the library would compute differently is refused: of segmenters and detectors, all but a UperNet on
+    Swin for transformers. `overrides` are those of `load`.
+    """
+    layouts, out = ["swinkit", *sorted(name for name in FORMATS if FORMATS[name].writers)], Path(expand_home(out))
+    to = str(to).lower()
+    if to not in layouts:
+        raise UsageError(f"`to` must be one of {', '.join(layouts)}, not {to!r}.{suggest(to, layouts)}")
+    refuse_existing(out, overwrite)
+    try:
+        if isinstance(model, nn.Module):
+            checkpoint = adapt.apply(Checkpoint.from_model(model), Overrides.of(overrides))
+        else:
+            checkpoint = loading.read(model, overrides)
+        if to == "swinkit":
+            saved.write(checkpoint, out, overwrite)
+            logger.info(f"Wrote {out}.")
+            return out
+        converted = _convert(checkpoint, to)
+    except Unusable as error:
+        raise SwinkitError(f"Cannot convert the model to {to}: {error}") from None
+
+    library = FORMATS[to]
+    names_a_file = library.writes_files and out.suffix.lower() in sources.SUFFIXES
+    folder_call = None if names_a_file else library.folder_call
+    if folder_call:
+        saved.write_folder(out, converted.state, converted.records, overwrite)
+        logger.info(f"Wrote {out}. Its model is {folder_call(converted, out)}")
+    else:
+        _write_file(out, converted.state, library.file_key, overwrite)
+        logger.info(f"Wrote {out}. Its model is {call(converted.constructor, **converted.arguments)}")
+    _report_omissions(checkpoint, converted, to, as_folder=folder_call is not None)
+    return out
+
+
+def _convert(checkpoint: Checkpoint, to: str) -> Converted:
+    config = checkpoint.config
+    if config.kind not in FORMATS[to].writers:
+        able = sorted(name for name in FORMATS if config.kind in FORMATS[name].writers)
+        raise Unusable(
+            f"it has no such model to {config.task} with. This one goes to {' or '.join(['swinkit', *able])}. "
+            "To run it elsewhere, see `swinkit export`."
+        )
+    # The other libraries build a model for one size.
+    checkpoint = adapt.apply(checkpoint, Overrides(size=checkpoint.preprocessing.size))
+    return FORMATS[to].writers[config.kind](checkpoint, checkpoint.config)
+
+
+def _write_file(out: Path, state: State, wrapper_key: str | None, overwrite: bool) -> None:
+    if out.is_dir():
+        raise UsageError(f"This layout is one file, but {out} is a folder. Give a name such as {out / 'model.pth'}.")
+    with atomic_path(out, overwrite) as draft:
+        if out.suffix.lower() == ".safetensors":
+            sources.write_safetensors(draft, state)
+            return
+        state = {key: tensor.contiguous().clone() for key, tensor in state.items()}
+        with draft.open("wb") as file:
+            torch.save({wrapper_key: state} if wrapper_key else state, file)
+
+
+def _report_omissions(checkpoint: Checkpoint, converted: Converted, to: str, as_folder: bool) -> None:
+    preprocessing = checkpoint.preprocessing
+    if "norm_layer" in converted.arguments:
+        logger.warning(f"For the same logits, build it with norm_layer={converted.arguments['norm_layer']}.")
+    if not as_folder:
+        logger.info(f"The file holds no labels or preprocessing. The model's is {preprocessing}.")
+    elif preprocessing.ranges:
+        logger.warning(f"{to} has no place for the model's value ranges. Scale images by {preprocessing.ranges}.")
+    if checkpoint.multi_label and not FORMATS[to].stores_multi_label:
+        logger.warning(f"{to} does not record that the model is multi-label. Its scores are sigmoids.")

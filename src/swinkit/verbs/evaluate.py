@@ -1,0 +1,72 @@
+"""`swinkit.evaluate`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from swinkit import tasks
+from swinkit._errors import SwinkitError, UsageError, suggest
+from swinkit._files import expand_home
+from swinkit.data.samples import SPLIT_NAMES
+from swinkit.inference.runner import Model, Runner
+from swinkit.tasks.options import checked
+
+
+def evaluate(
+    model: Model,
+    data: str | os.PathLike[str],
+    *,
+    split: str | None = None,
+    ignore_index: int | str | None = None,
+    resize: int | None = None,
+    tile: int | None = None,
+    scales: float | Sequence[float] | None = None,
+    flip: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    size: int | Sequence[int] | None = None,
+    range: Sequence[float] | None = None,
+    batch_size: int | None = None,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
+    runtime: str | None = None,
+    workers: int | None = None,
+    **overrides: Any,
+) -> dict[str, Any]:
+    """Score a model on labelled images. The result is the object that `eval --json` prints.
+
+    `split` is train, val, test or all. By default it is val, else test; on unsplit data it is the part that the
+    model's run held out, else all. Unreadable images are left out, and listed under "unreadable".
+    """
+    known = {**SPLIT_NAMES, "all": "all"}
+    if split is not None and split.lower() not in known:
+        raise UsageError(f"split must be train, val, test or all, not {split!r}.{suggest(split, known)}")
+    if not Path(path := expand_home(data)).exists():
+        raise SwinkitError(f"{path} does not exist.")
+    runner = Runner(
+        model,
+        size=size,
+        range=range,
+        batch_size=batch_size,
+        device=device,
+        precision=precision,
+        runtime=runtime,
+        workers=workers,
+        **overrides,
+    )
+    score = tasks.part(runner.model.task, "evaluation").evaluate
+    own = tasks.own_options(
+        score,
+        runner.model.task,
+        ignore_index=checked("ignore_index", ignore_index),
+        resize=resize,
+        tile=tile,
+        scales=scales,
+        flip=flip,
+        out=out,
+        overwrite=overwrite,
+    )
+    return score(runner, path, split and known[split.lower()], **own)
