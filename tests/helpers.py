@@ -3,6 +3,7 @@
 import torch
 
 from swinkit.models import SwinConfig, ViTConfig, build
+from swinkit.tasks.options import FlatOptions
 
 
 def randomise(model):
@@ -24,3 +25,10 @@ def tiny_swin(**fields):
 def tiny_vit(**fields):
     defaults = {"width": 24, "depth": 2, "heads": 3, "patch_size": 8, "image_size": (32, 32)}
     return randomise(build(ViTConfig(**{"num_classes": 5, **defaults, **fields}))).eval()
+
+
+def train_options(**given):
+    """Typed groups, with stand-ins for the defaults that a run would work out."""
+    rates = {"lr": 1.0, "head_lr": 1.0, "head_weight_decay": 0.0, "warmup_epochs": 0, "drop_path": 0.0}
+    run = {"task": "classify", "size": (8, 8), "epochs": 1, "batch_size": 1, "val_fraction": 0.2, "metric": "top1"}
+    return FlatOptions(**given).with_defaults(**rates, **run, device="cpu", precision="fp32", workers=0).grouped()

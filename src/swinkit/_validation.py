@@ -26,12 +26,13 @@ _MESSAGES = {  # by pydantic's error type
     "dict_type": "takes named values",
     "tuple_type": "takes a list",
     "literal_error": "must be one of {expected}",
+    "value_error": "must be {error}",
     "missing": "needs more values",
     "too_short": "needs more values",
     "too_long": "takes at most {max_length} values",
     "greater_than": "must be above {gt:g}",
     "greater_than_equal": "must be at least {ge:g}",
-    "less_than": "must be below {lt:g}",
+    "less_than": "must be below {lt:,.15g}",
     "less_than_equal": "is at most {le:.0f}",
 }
 

@@ -1,11 +1,10 @@
 import re
-from dataclasses import fields
 
 import pytest
 from training_helpers import save_model, write_folders
 
 from swinkit.cli import main
-from swinkit.tasks.options import TrainOptions, read_config
+from swinkit.tasks.options import OPTIONS, read_config
 
 
 def status(*args):
@@ -18,9 +17,9 @@ def test_help_shows_every_option_in_its_panel(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     assert status("--help") == 0
     panels = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out).split("╭─ ")
-    for field in fields(TrainOptions):
-        [panel] = [text for text in panels if text.startswith(field.metadata["panel"])]
-        assert f"--{field.name.replace('_', '-')} " in panel
+    for name, option in OPTIONS.items():
+        [panel] = [text for text in panels if text.startswith(option.title)]
+        assert f"--{name.replace('_', '-')} " in panel
 
 
 def test_flags_override_the_config_and_mistakes_set_the_exit_status(tmp_path, capsys):

@@ -1,4 +1,3 @@
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -6,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swinkit._errors import UsageError
-from swinkit.tasks.options import TrainOptions, read_config
+from swinkit.tasks.options import OPTIONS, FlatOptions, read_config
 
 ROOT = Path(__file__).parents[2]
 
@@ -16,14 +15,19 @@ ROOT = Path(__file__).parents[2]
     [
         ("epoch = 3", "no training option 'epoch'. Did you mean 'epochs'"),
         ("learning_rate = 0.1", "Did you mean 'lr'"),
-        ("epochs = 2.5", "epochs must be a whole number, above 0, not 2.5"),
-        ("epochs = true", "epochs must be"),
-        ("lr = nan", "lr must be a number"),
-        ('lr = "1e-3"', "lr must be a number"),
-        ("ema = 1", "ema must be a number, at least 0 and below 1"),
-        ('scratch = "no"', "scratch must be true or false"),
+        ("epochs = 2.5", "epochs takes whole numbers, not 2.5"),
+        ("epochs = true", "epochs takes whole numbers"),
+        ("lr = nan", "lr takes finite numbers"),
+        ('lr = "1e-3"', "lr takes finite numbers"),
+        ("ema = 1", "ema must be below 1"),
+        ('scratch = "no"', "scratch takes true or false"),
         ('augment = "areal"', "one of photo, medical, aerial, none"),
-        ("size = [1, 2, 3]", "size must be"),
+        ("size = [1, 2, 3]", "size takes at most 2 values"),
+        ("epochs = 0", "epochs takes whole numbers from 1"),
+        ("rand_augment = 11", "rand_augment is at most 10"),
+        ("seed = -1", "seed takes whole numbers from 0"),
+        ("val_fraction = 1", "val_fraction must be below 1"),
+        ("window = []", "window needs more values"),
         ("range = [5, 5]", "range must be"),
         ('class_weights = "cat=-1"', "class_weights must be"),
         ("class_weights = [1, 2]", "class_weights must be"),
@@ -43,9 +47,9 @@ def test_a_config_may_have_a_bom_crlf_and_any_letter_case(tmp_path):
     text = "\ufeff# mine\r\n\r\nBatch-Size = 8.0\r\nsize = 96\r\nlr = 1\r\n"
     text += 'optimizer = "AdamW"\r\n[class_weights]\r\n"a b" = 2\r\n'
     (tmp_path / "a.toml").write_bytes(text.encode())
-    expected = TrainOptions(batch_size=8, size=(96, 96), lr=1.0, optimizer="adamw", class_weights={"a b": 2.0})
+    expected = FlatOptions(batch_size=8, size=(96, 96), lr=1.0, optimizer="adamw", class_weights={"a b": 2.0})
     assert repr(read_config(tmp_path / "a.toml")) == repr(expected)
-    assert TrainOptions.parse({"metric": "AUROC", "class_weights": "Balanced"}).given() == {
+    assert FlatOptions.parse({"metric": "AUROC", "class_weights": "Balanced"}).given() == {
         "metric": "auroc",
         "class_weights": "balanced",
     }
@@ -55,7 +59,7 @@ def test_a_config_may_have_a_bom_crlf_and_any_letter_case(tmp_path):
 
 @given(st.text(), st.floats(1e-30, 1e30))
 def test_options_survive_a_round_trip_through_toml(tmp_path_factory, name, rate):
-    options = TrainOptions.parse({"model": name, "lr": rate, "window": [7, 4], "class_weights": {name: rate}})
+    options = FlatOptions.parse({"model": name, "lr": rate, "window": [7, 4], "class_weights": {name: rate}})
     path = tmp_path_factory.getbasetemp() / "written.toml"
     path.write_text(options.to_toml(), encoding="utf-8")
     assert read_config(path) == options
@@ -68,4 +72,4 @@ def test_every_recipe_is_valid_and_names_a_model(recipe):
 
 def test_every_option_is_in_the_manual():
     manual = (ROOT / "docs/training.md").read_text(encoding="utf-8")
-    assert not [field.name for field in fields(TrainOptions) if f"`--{field.name.replace('_', '-')}" not in manual]
+    assert not [name for name in OPTIONS if f"`--{name.replace('_', '-')}" not in manual]

@@ -1,10 +1,10 @@
 from types import SimpleNamespace
 
 import torch
+from helpers import train_options
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import Examples
 from swinkit.training.batches import Batches
 
@@ -26,9 +26,10 @@ class Numbers(Examples):
 
 
 def ranks(images, batch_size, accumulate, count):
-    options = TrainOptions(seed=0, batch_size=batch_size, accumulate=accumulate, workers=0)
+    options = train_options(seed=0, batch_size=batch_size, accumulate=accumulate, workers=0)
     group = [SimpleNamespace(rank=rank, count=count, device=torch.device("cpu")) for rank in range(count)]
-    return [Batches({"train": Numbers(images), "val": Numbers(images)}, options, processes) for processes in group]
+    splits = {"train": Numbers(images), "val": Numbers(images)}
+    return [Batches(splits, options.optimization, options.machine, processes) for processes in group]
 
 
 def items(batches):

@@ -1,7 +1,6 @@
 """Every training option has an effect, and the documented one."""
 
 import json
-from dataclasses import fields
 
 import pytest
 import torch
@@ -12,8 +11,9 @@ from training_helpers import CLASSES, before_call, history_of, same, save_model,
 import swinkit
 from swinkit._errors import UsageError
 from swinkit.models.backbones.layers import Block
+from swinkit.tasks import TASKS
 from swinkit.tasks.classify.training import Training
-from swinkit.tasks.options import TrainOptions, read_config
+from swinkit.tasks.options import OPTIONS, read_config
 from swinkit.training.run_folder import RunFolder
 
 TEACHER = {"teacher": True}
@@ -75,7 +75,7 @@ def teacher(tmp_path_factory):
 
 
 def test_every_classification_option_is_covered_by_this_file():
-    ours = {field.name for field in fields(TrainOptions) if "classify" in (field.metadata["only"] or ("classify",))}
+    ours = set(filter(TASKS["classify"].takes, OPTIONS))
     assert {name for name, *_ in CHANGE_THE_WEIGHTS} | TESTED_SEPARATELY == ours
 
 

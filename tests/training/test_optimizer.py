@@ -1,8 +1,7 @@
 import pytest
 import torch
-from helpers import tiny_swin, tiny_vit
+from helpers import tiny_swin, tiny_vit, train_options
 
-from swinkit.tasks.options import TrainOptions
 from swinkit.training.optimizer import Muon, Optimizer, _orthogonalise
 
 BASE = {"lr": 1.0, "head_lr": 7.0, "weight_decay": 0.1, "head_weight_decay": 0.2, "layer_decay": 1.0}
@@ -10,7 +9,8 @@ BASE = {"lr": 1.0, "head_lr": 7.0, "weight_decay": 0.1, "head_weight_decay": 0.2
 
 def settings(model, total_batch=8, **options):
     """Each parameter's rate, decay and optimiser, by name."""
-    optimizer = Optimizer(model, TrainOptions(**BASE | options), total_batch)
+    groups = train_options(**BASE | options)
+    optimizer = Optimizer(model, groups.tuning, groups.optimization, total_batch)
     found = {
         parameter: (group["lr"], group["weight_decay"], type(part).__name__)
         for part in optimizer.parts

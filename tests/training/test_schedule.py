@@ -1,14 +1,14 @@
 import pytest
 import torch
+from helpers import train_options
 from torch.optim import lr_scheduler
 
-from swinkit.tasks.options import TrainOptions
 from swinkit.training.schedule import FLOOR, best_epoch, rate_factor
 
 
 def ours(steps, history=(), **options):
-    options = TrainOptions(**{"epochs": 6, "warmup_epochs": 0, "metric": "top1"} | options)
-    return [rate_factor(options, step, 5, history) for step in steps]
+    options = train_options(**{"epochs": 6} | options).optimization
+    return [rate_factor(options, step, 5, history, "top1") for step in steps]
 
 
 def torchs(kind, period, count):
@@ -52,18 +52,20 @@ def test_the_loss_breaks_ties_and_replaces_an_undefined_metric():
 
 
 def test_linear_matches_torch_polynomial_decay():
-    options = TrainOptions(schedule="linear", epochs=4, warmup_epochs=0)
+    options = train_options(schedule="linear", epochs=4, warmup_epochs=0).optimization
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
     peer = torch.optim.lr_scheduler.PolynomialLR(optimizer, total_iters=20)
     for step in range(20):
-        assert rate_factor(options, step, 5, []) == pytest.approx(peer.get_last_lr()[0])
+        assert rate_factor(options, step, 5, [], "top1") == pytest.approx(peer.get_last_lr()[0])
         optimizer.step()
         peer.step()
 
 
 def test_steps_cut_the_rate_tenfold_after_each_named_epoch():
-    options = TrainOptions(schedule="steps", step_epochs=(2, 3), epochs=4, warmup_epochs=0)
-    assert [rate_factor(options, step, 2, []) for step in range(8)] == pytest.approx([1] * 4 + [0.1] * 2 + [0.01] * 2)
+    options = train_options(schedule="steps", step_epochs=(2, 3), epochs=4, warmup_epochs=0).optimization
+    assert [rate_factor(options, step, 2, [], "top1") for step in range(8)] == pytest.approx(
+        [1] * 4 + [0.1] * 2 + [0.01] * 2
+    )
 
 
 @pytest.mark.parametrize("figure", [None, 0.0])

@@ -3,38 +3,29 @@ from typing import Annotated, Any
 
 import typer
 
+import swinkit
 from swinkit.cli import options, output
+from swinkit.tasks import TASKS
 
 
+@options.with_flags({"ignore_index": options.IgnoreIndex, "range": options.Range, "workers": options.Workers})
 def check(
     data: options.Data,
     task: Annotated[
-        str | None, typer.Option(metavar="classify|segment|detect", help="Default: read from the data's layout.")
+        str | None, typer.Option(metavar="|".join(TASKS), help="Default: read from the data's layout.")
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also draw some images with their labels.")] = None,
     overwrite: options.Overwrite = False,
-    ignore_index: options.IgnoreIndex = None,
     val_fraction: Annotated[
         float | None, typer.Option(metavar="X", help="The share held out where there is no val.")
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses the images that are held out.")] = 0,
     json: options.Json = False,
-    range: options.Range = None,
-    workers: options.Workers = None,
+    **shared: Any,
 ) -> None:
     """Report what training would read, skip and warn about."""
-    from swinkit.verbs.check import check
-
-    report = check(
-        data,
-        task=task,
-        out=out,
-        overwrite=overwrite,
-        ignore_index=ignore_index,
-        val_fraction=val_fraction,
-        seed=seed,
-        range=range,
-        workers=workers,
+    report = swinkit.check(
+        data, task=task, out=out, overwrite=overwrite, val_fraction=val_fraction, seed=seed, **shared
     )
     if json:
         output.print_json(report)

@@ -7,7 +7,7 @@ import swinkit
 from swinkit.cli import options
 
 
-@options.with_load_overrides
+@options.with_flags(options.OVERRIDES)
 def convert(
     to: Annotated[
         str, typer.Option("--to", metavar="LAYOUT", help="swinkit, official, timm, torchvision or transformers.")

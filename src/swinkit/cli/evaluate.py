@@ -3,13 +3,14 @@ from typing import Annotated, Any
 
 import typer
 
+import swinkit
 from swinkit.cli import options, output
 
 _MAX_ROWS = 20
 _RANKS_CLASSES = ("f1", "iou", "box_ap")
 
 
-@options.with_runner_options
+@options.with_flags(options.SEGMENTING, options.RUNTIME, options.RUNNING, options.OVERRIDES)
 def evaluate(
     data: options.Data,
     model: options.Model = options.DEFAULT_MODEL,
@@ -20,32 +21,14 @@ def evaluate(
         ),
     ] = None,
     ignore_index: options.IgnoreIndex = None,
-    resize: options.Resize = None,
-    tile: options.Tile = None,
-    scales: options.Scales = None,
-    flip: options.Flip = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a detector's COCO results.")] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
-    runtime: options.Runtime = None,
     **shared: Any,
 ) -> None:
     """Score a model on labelled images."""
-    from swinkit.verbs.evaluate import evaluate
-
-    report = evaluate(
-        model,
-        data,
-        split=split,
-        ignore_index=ignore_index,
-        resize=resize,
-        tile=tile,
-        scales=scales,
-        flip=flip,
-        out=out,
-        overwrite=overwrite,
-        runtime=runtime,
-        **shared,
+    report = swinkit.evaluate(
+        model, data, split=split, ignore_index=ignore_index, out=out, overwrite=overwrite, **shared
     )
     if json:
         output.print_json(report)

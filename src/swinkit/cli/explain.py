@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+import swinkit
 from swinkit.cli import options, output
 
 
@@ -14,7 +15,7 @@ def _parse_pixel(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-@options.with_runner_options
+@options.with_flags(options.RUNNING, options.OVERRIDES)
 def explain(
     paths: options.Paths,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the pictures.")],
@@ -30,14 +31,7 @@ def explain(
     **shared: Any,
 ) -> None:
     """Draw heat maps of where a classifier looked."""
-    from swinkit.verbs.explain import explanations
+    from swinkit.inference.streams import start
 
-    failed = 0
-    for result in explanations(model, paths, label, pixel, out, overwrite, **shared):
-        failed += result.error is not None
-        if json:
-            output.print_json(result.to_dict())
-        elif result.error is None:
-            lines = (f"{result.score:6.1%}  {result.label}", *result.pictures)
-            output.print_lines(result.path, *(f"  {line}" for line in lines))
-    output.exit_if_failed(failed)
+    stream = start(swinkit.explain, model, paths, label=label, pixel=pixel, out=out, overwrite=overwrite, **shared)
+    output.print_results(stream.with_progress(), stream.lines, json)

@@ -7,7 +7,7 @@ import swinkit
 from swinkit.cli import options, output
 
 
-@options.with_load_overrides
+@options.with_flags(options.OVERRIDES)
 def export(
     out: Annotated[Path, typer.Option("--out", metavar="FILE.onnx", help="The file to write.")],
     model: options.Model = options.DEFAULT_MODEL,

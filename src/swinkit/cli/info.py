@@ -2,16 +2,10 @@ from typing import Any
 
 import swinkit
 from swinkit.cli import options, output
-
-_FITTED = "images are scaled to fit, in either orientation"
-_FRAMINGS = {  # with a `resize`, and without
-    "classify": ("short side to {}, centre crop", "squashed"),
-    "segment": ("the training crop; short side to {}", "the training crop; images keep their resolution"),
-    "detect": (_FITTED, _FITTED),
-}
+from swinkit.tasks import TASKS
 
 
-@options.with_load_overrides
+@options.with_flags(options.OVERRIDES)
 def info(
     model: options.Model = options.DEFAULT_MODEL,
     size: options.Size = None,
@@ -25,8 +19,8 @@ def info(
         output.print_json(report)
         return
     preprocessing, architecture, head = report["preprocessing"], report["architecture"], report["head"]
-    resized, with_defaults = _FRAMINGS[report["task"]]
-    framing = resized.format(preprocessing["resize"]) if preprocessing["resize"] else with_defaults
+    task, resize = TASKS[report["task"]], preprocessing["resize"]
+    framing = task.sizing_with_resize.format(resize) if resize else task.sizing
     facts = {
         "model": report["model"] + (f" ({report['source']}, {report['licence']})" if report["source"] else ""),
         "task": report["task"],

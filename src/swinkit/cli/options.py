@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Annotated, Any
 
@@ -90,16 +90,20 @@ def _segmenting(help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Segmenting", **settings)
 
 
-Resize = Annotated[
-    int | None, _segmenting("Scale the short side to this; 0 keeps the resolution. Default: as trained.", metavar="N")
-]
-Tile = Annotated[int | None, _segmenting("Cut larger images into tiles of this side; 0 never cuts.", metavar="N")]
-Scales = Annotated[
-    Any, _segmenting("Average the scores at these scales.", parser=_numbers(float, "0.75,1,1.25"), metavar="X[,X...]")
-]
-Flip = Annotated[bool, _segmenting("Average the scores over the mirror image too.", "--flip")]
+SEGMENTING = {
+    "resize": Annotated[
+        int | None,
+        _segmenting("Scale the short side to this; 0 keeps the resolution. Default: as trained.", metavar="N"),
+    ],
+    "tile": Annotated[int | None, _segmenting("Cut larger images into tiles of this side; 0 never cuts.", metavar="N")],
+    "scales": Annotated[
+        Any,
+        _segmenting("Average the scores at these scales.", parser=_numbers(float, "0.75,1,1.25"), metavar="X[,X...]"),
+    ],
+    "flip": Annotated[bool, _segmenting("Average the scores over the mirror image too.", "--flip")],
+}
 
-_OVERRIDES = {
+OVERRIDES = {  # of `swinkit.load`
     "num_classes": Annotated[int | None, _override("Classes in the head; 1000 cuts a 22K head to 1K.", min=0)],
     "in_channels": Annotated[int | None, _override("Adapt the first layer to this many channels.", min=1)],
     "window": Annotated[Any, _override("The window of every stage, or of each.", **PER_STAGE)],
@@ -113,7 +117,7 @@ _OVERRIDES = {
 }
 
 
-_RUNNING = {
+RUNNING = {
     "size": Size,
     "range": Range,
     "batch_size": BatchSize,
@@ -121,34 +125,28 @@ _RUNNING = {
     "precision": Precision,
     "workers": Workers,
 }
+RUNTIME = {"runtime": Runtime}
 
 Command = Callable[..., None]
 
 
-def with_load_overrides(command: Command) -> Command:
-    """Give a command a flag for each override of `swinkit.load`."""
-    return _with_flags(command, _OVERRIDES)
+def with_flags(*tables: Mapping[str, Any]) -> Callable[[Command], Command]:
+    """Give a command these flags too. Its `**` parameter receives those that were set."""
 
+    def decorate(command: Command) -> Command:
+        own = {name: p for name, p in inspect.signature(command).parameters.items() if p.kind is not p.VAR_KEYWORD}
+        parameters = own | {
+            name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+            for table in tables
+            for name, flag in table.items()
+        }
 
-def with_runner_options(command: Command) -> Command:
-    """Give a command those, and the flags that say how a model is run over images."""
-    return _with_flags(command, _RUNNING | _OVERRIDES)
+        @wraps(command)
+        def run(**flags: Any) -> None:
+            command(**{name: value for name, value in flags.items() if name in own or value is not None})
 
+        run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+        run.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+        return run
 
-def _with_flags(command: Command, shared: dict[str, Any]) -> Command:
-    """The command's `**` parameter receives those that were set."""
-    own = {name: p for name, p in inspect.signature(command).parameters.items() if p.kind is not p.VAR_KEYWORD}
-    added = {
-        name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
-        for name, flag in shared.items()
-        if name not in own
-    }
-
-    @wraps(command)
-    def run(**flags: Any) -> None:
-        command(**{name: value for name, value in flags.items() if name in own or value is not None})
-
-    parameters = own | added
-    run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
-    run.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
-    return run
+    return decorate

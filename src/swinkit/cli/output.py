@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,18 @@ def print_json(value: Any) -> None:
 
 def print_lines(*lines: object) -> None:
     print("".join(f"{printable(line)}\n" for line in lines), end="", flush=True)
+
+
+def print_results(results: Iterable[Any], lines: Callable[[Any], list[str]], as_json: bool) -> None:
+    """Print each image's result as it comes. A failure has been logged already, and sets the exit status."""
+    failed = 0
+    for result in results:
+        failed += result.error is not None
+        if as_json:
+            print_json(result.to_dict())
+        elif result.error is None:
+            print_lines(result.path, *(f"  {line}" for line in lines(result)))
+    exit_if_failed(failed)
 
 
 def count(number: int, noun: str) -> str:

@@ -3,10 +3,11 @@ from typing import Annotated, Any
 
 import typer
 
+import swinkit
 from swinkit.cli import options, output
 
 
-@options.with_runner_options
+@options.with_flags(options.SEGMENTING, options.RUNTIME, options.RUNNING, options.OVERRIDES)
 def predict(
     paths: options.Paths,
     model: options.Model = options.DEFAULT_MODEL,
@@ -14,33 +15,15 @@ def predict(
     min_score: Annotated[
         float | None, typer.Option(metavar="X", help="Leave out objects that score less. Default: 0.5.")
     ] = None,
-    resize: options.Resize = None,
-    tile: options.Tile = None,
-    scales: options.Scales = None,
-    flip: options.Flip = False,
     json: options.Json = False,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a table.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write pictures, and masks.")] = None,
     overwrite: options.Overwrite = False,
-    runtime: options.Runtime = None,
     **shared: Any,
 ) -> None:
     """Label, segment or find the objects in images, by the model's task."""
-    from swinkit.inference.runner import Runner
-    from swinkit.inference.streams import tracked
-    from swinkit.verbs.predict import check_destinations, predictions, predictor_for
+    from swinkit.inference.streams import start
 
-    csv, out = check_destinations(csv, out, overwrite)
-    runner = Runner(model, runtime=runtime, **shared)
-    predictor = predictor_for(
-        runner, top_k=top_k, min_score=min_score, resize=resize, tile=tile, scales=scales, flip=flip
-    )
-    results = predictions(predictor, paths, csv, out, overwrite)
-    failed = 0
-    for result in tracked(results, paths, "Predicting", out):
-        failed += result.error is not None
-        if json:
-            output.print_json(result.to_dict())
-        elif result.error is None:
-            output.print_lines(result.path, *(f"  {line}" for line in predictor.lines(result)))
-    output.exit_if_failed(failed)
+    files = {"csv": csv, "out": out, "overwrite": overwrite}
+    stream = start(swinkit.predict, model, paths, top_k=top_k, min_score=min_score, **files, **shared)
+    output.print_results(stream.with_progress(), stream.lines, json)

@@ -1,14 +1,14 @@
-"""`swinkit train`. Its flags are made from the fields of TrainOptions."""
+"""`swinkit train`. Its flags are made from the table of training options."""
 
-import inspect
-from dataclasses import Field, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
 
+import swinkit
 from swinkit.cli import options as shared
-from swinkit.tasks.options import TrainOptions, value_type
+from swinkit.tasks import TASKS, tasks_that_take
+from swinkit.tasks.options import OPTIONS, Option
 
 # The flags whose values are not one plain number or word: a type, and how typer reads it.
 _SPECIAL: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -24,6 +24,26 @@ _SPECIAL: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 
 
+def _flag(name: str, option: Option) -> Any:
+    kind, settings = _SPECIAL.get(name, (_plain_type(option.hint), {}))
+    help = option.help
+    if choices := TASKS if name == "task" else get_origin(kind) is Literal and get_args(kind):
+        kind, help = str, f"{', '.join(choices)}. {help}"
+    if tasks := tasks_that_take(name):
+        help += f" To {' or '.join(tasks)} only."
+    settings = {"metavar": {int: "N", float: "X", str: "NAME"}.get(kind), **settings}
+    name = name.replace("_", "-")
+    spelling = f"--{name}/--no-{name}" if kind is bool else f"--{name}"
+    flag = typer.Option(spelling, help=help, rich_help_panel=option.title, show_default=False, **settings)
+    return Annotated[kind if kind is Any else kind | None, flag]
+
+
+def _plain_type(hint: Any) -> Any:
+    """A type hint without its annotations and its `| None`."""
+    return _plain_type(get_args(hint)[0]) if get_origin(hint) in (Annotated, Union) else hint
+
+
+@shared.with_flags({name: _flag(name, option) for name, option in OPTIONS.items()})
 def train(
     data: shared.Data,
     out: Annotated[Path, typer.Option("--out", metavar="RUN", help="The folder that keeps the run.")],
@@ -35,25 +55,4 @@ def train(
     **options: Any,
 ) -> None:
     """Train a model on your images. Defaults follow from the model, the data and the device, and are printed."""
-    from swinkit.verbs.train import train
-
-    train(data, out, config=config, resume=resume, overwrite=overwrite, **options)
-
-
-def _flag(option: Field[Any]) -> inspect.Parameter:
-    name, help = option.name.replace("_", "-"), option.metadata["help"]
-    kind, settings = _SPECIAL.get(option.name, (value_type(option), {}))
-    if get_origin(kind) is Literal:
-        kind, help = str, f"{', '.join(get_args(kind))}. {help}"
-    if tasks := option.metadata["only"]:
-        help += f" To {' or '.join(tasks)} only."
-    settings = {"metavar": {int: "N", float: "X", str: "NAME"}.get(kind), **settings}
-    spelling = f"--{name}/--no-{name}" if kind is bool else f"--{name}"
-    flag = typer.Option(spelling, help=help, rich_help_panel=option.metadata["panel"], show_default=False, **settings)
-    annotation: Any = Annotated[kind if kind is Any else kind | None, flag]
-    return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-_parameters = [*list(inspect.signature(train).parameters.values())[:-1], *map(_flag, fields(TrainOptions))]
-train.__signature__ = inspect.Signature(_parameters)  # type: ignore[attr-defined]
-train.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}
+    swinkit.train(data, out, config=config, resume=resume, overwrite=overwrite, **options)

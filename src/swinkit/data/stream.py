@@ -41,6 +41,10 @@ class Outcome(Generic[T]):
     value: T | None = None
     error: UnreadableImage | None = None
 
+    @property
+    def reason(self) -> str | None:
+        return self.error.reason if self.error else None
+
 
 def _is_single_image(images: Any) -> bool:
     is_array = isinstance(images, np.ndarray | Tensor) and images.ndim not in (1, 4)

@@ -1,6 +1,5 @@
 """From images to explanations and their pictures."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
@@ -12,20 +11,18 @@ import torch
 from PIL import Image
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit._files import atomic_path
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.stream import Input
 from swinkit.explain import drawing
 from swinkit.explain.frame import Frame
 from swinkit.explain.probe import Probe, ProbeOutput
 from swinkit.explain.results import Attention, Explanation
-from swinkit.inference.runner import NOT_FINITE, Runner
+from swinkit.inference.runner import Runner
 from swinkit.models import Backbone, backbone_of
-from swinkit.tasks import NOUNS
+from swinkit.tasks import TASKS
 from swinkit.tasks.classify.results import scores_of
+from swinkit.tasks.drawing import save_picture
 from swinkit.tasks.matching import class_names, match_classes
-
-log = logging.getLogger("swinkit")
 
 NO_GRADIENTS = "An ONNX file gives no gradients, so it cannot be explained. Use the model that it was exported from."
 
@@ -42,8 +39,8 @@ class Explainer:
 
     def __init__(self, runner: Runner, label: str | int | None, pixel: Sequence[int] | None) -> None:
         model = runner.model
-        if model.task != "classify":
-            raise UsageError(f"explain takes a classifier, and this is a {NOUNS[model.task]} model. Try predict --out.")
+        if (task := TASKS[model.task]).is_dense:
+            raise UsageError(f"explain takes a classifier, and this is a {task.noun} model. Try predict --out.")
         if not any(isinstance(part, Backbone) for part in model.modules()):
             raise UsageError(NO_GRADIENTS)
         if pixel is not None and not backbone_of(model).config.windows:
@@ -55,20 +52,11 @@ class Explainer:
 
     def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[Explanation]:
         """One for each input, in order. Failures are logged."""
-        for batch in self.runner.read(lambda source: self._read(source, out is not None), inputs):
-            photos = [item.value for item in batch if item.value]
-            outputs = iter(self._probe(photos) if photos else ())
-            for item in batch:
-                error = item.error
-                if item.value:
-                    output = next(outputs)
-                    if output.logits.isfinite().all() and np.isfinite(output.heat.values).all():
-                        yield self._result(item.input, item.value, output, out, overwrite)
-                        continue
-                    error = UnreadableImage(name_of(item.input.source), NOT_FINITE)
-                assert error is not None
-                log.error(str(error))
-                yield Explanation(item.input.path, error=error.reason)
+        for item in self.runner.map(lambda source: self._read(source, out is not None), self._probe, inputs):
+            if item.value:
+                yield self._result(item.input, *item.value, out, overwrite)
+            else:
+                yield Explanation(item.input.path, error=item.reason)
 
     def _read(self, source: Source, to_draw: bool) -> _Photo:
         x, size, seen = self.runner.loader.prepare_with_box(source)
@@ -83,10 +71,11 @@ class Explainer:
             )
         return _Photo(x, frame, point, self.runner.loader.thumbnail(source, drawing.SIDE) if to_draw else None)
 
-    def _probe(self, photos: list[_Photo]) -> list[ProbeOutput]:
-        with self.runner.computing():
-            x = torch.stack([photo.input for photo in photos]).to(self.runner.device, self.runner.dtype)
-            return self.probe.read(x, self.index, [photo.point for photo in photos if photo.point])
+    def _probe(self, photos: list[_Photo]) -> Iterator[tuple[_Photo, ProbeOutput] | None]:
+        x = torch.stack([photo.input for photo in photos]).to(self.runner.device, self.runner.dtype)
+        outputs = self.probe.read(x, self.index, [photo.point for photo in photos if photo.point])
+        for photo, output in zip(photos, outputs, strict=True):
+            yield (photo, output) if output.logits.isfinite().all() and np.isfinite(output.heat.values).all() else None
 
     def _result(
         self, given: Input, photo: _Photo, output: ProbeOutput, out: Path | None, overwrite: bool
@@ -103,8 +92,7 @@ class Explainer:
             if self.pixel:
                 pictures[f"{stem}.attention.png"] = drawing.draw_attention(thumbnail, frame, blocks, self.pixel)
         for path, picture in pictures.items():
-            with atomic_path(Path(path), overwrite) as draft:
-                picture.save(draft, compress_level=1)
+            save_picture(picture, Path(path), overwrite)
         return Explanation(
             given.path,
             label,

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -18,24 +17,23 @@ from swinkit._progress import with_progress
 from swinkit.data.files import walk
 from swinkit.data.images import UnreadableImage
 from swinkit.data.preprocess import ImageLoader
-from swinkit.data.tensors import normalize, resize_to_float
 from swinkit.inference.exported import Exported
+from swinkit.tasks.exportable import ExportRules
 
 log = logging.getLogger("swinkit")
 
 MAX_IMAGES = 200
 _HELD_OUT = 4  # one image in this many is kept for the comparison
-_CONFIDENT_SCORE = 0.3  # the score from which a detection counts in the comparison
 _MAX_ERROR = 0.7  # relative to the outputs' RMS. A file with more is refused
 
 
 class Calibration:
     """An evenly spread sample of a folder's images, each read as `predict` would read it for this task."""
 
-    def __init__(self, folder: Path, task: str, loader: ImageLoader, fixed: bool) -> None:
+    def __init__(self, folder: Path, rules: ExportRules, loader: ImageLoader, fixed: bool) -> None:
         if not folder.is_dir():
             raise UsageError(f"calibrate takes a folder of images, and {folder} is not a folder.")
-        self.task, self.loader, self.fixed = task, loader, fixed
+        self.rules, self.loader, self.fixed = rules, loader, fixed
         found, paths = list(walk(str(folder))), []
         self.unreadable: list[dict[str, str]] = []
         for index in evenly_spaced(len(found), MAX_IMAGES):
@@ -56,21 +54,8 @@ class Calibration:
 
     def read(self, path: str) -> Tensor:
         """A batch of one."""
-        if self.task == "classify":
-            return self.loader.prepare(path)[None]
-        steps, image = self.loader.preprocessing, self.loader.load(path)
-        if self.task == "detect":
-            from swinkit.tasks.detect.inference import prepare
-
-            x = prepare(image, steps, steps.size if self.fixed else None).image
-        else:  # the middle tile, at the scale that the model works at
-            scale = steps.resize / min(image.shape[1:]) if steps.resize else 1
-            for axis, side in enumerate(steps.size, 1):
-                kept = min(max(int(side / scale), 1), image.shape[axis])
-                image = image.narrow(axis, (image.shape[axis] - kept) // 2, kept)
-            height, width = (max(round(side * scale), 1) for side in image.shape[1:])
-            x = normalize(resize_to_float(image, (height, width), steps.interpolation), steps)
-        return (F.pad(x, (0, steps.size[1] - x.shape[2], 0, steps.size[0] - x.shape[1])) if self.fixed else x)[None]
+        x, (height, width) = self.rules.unlabelled_input(self.loader, path, self.fixed), self.loader.preprocessing.size
+        return (F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) if self.fixed else x)[None]
 
     def compare(self, exact: Exported, quantised: Exported) -> dict[str, Any]:
         """Agreement on the held-out images, and each model's time for one. They alternate, so load affects both."""
@@ -84,9 +69,9 @@ class Calibration:
                 start = time.perf_counter()
                 outputs.append(model(x)[0])
                 times.append(time.perf_counter() - start)
-            agreed = _agreement(exact, *outputs)
+            agreed = self.rules.agreement(exact, *outputs)
             same, total = same + float(agreed.sum()), total + agreed.numel()
-            if self.task != "detect":
+            if isinstance(outputs[0], Tensor):  # only outputs of a fixed shape can be subtracted
                 error += float((outputs[0] - outputs[1]).square().sum())
                 spread += float(outputs[0].square().sum())
         if not error <= _MAX_ERROR**2 * spread:
@@ -99,19 +84,3 @@ class Calibration:
             "seconds": statistics.median(seconds[1]),
             "unreadable": self.unreadable,
         }
-
-
-def _agreement(model: Exported, exact: Any, quantised: Any) -> Tensor:
-    """For each of one image's answers (its label, a pixel's class or a box), whether both models give it."""
-    if model.task == "detect":
-        return torch.cat([_matched_boxes(*pair) for pair in ((exact, quantised), (quantised, exact))])
-    if not model.config.num_classes:
-        return F.cosine_similarity(exact, quantised, 0)
-    return ((exact > 0) == (quantised > 0)).all() if model.multi_label else exact.argmax(0) == quantised.argmax(0)
-
-
-def _matched_boxes(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> Tensor:
-    from torchvision.ops import box_iou
-
-    same = (box_iou(ours["boxes"], theirs["boxes"]) >= 0.5) & (ours["labels"][:, None] == theirs["labels"])
-    return same.any(1)[ours["scores"] >= _CONFIDENT_SCORE]

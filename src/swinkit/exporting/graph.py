@@ -18,10 +18,11 @@ from swinkit.exporting.blocks import Blocks
 from swinkit.exporting.nodes import Nodes, constant_of, replace
 from swinkit.models import Network, backbone_of
 from swinkit.ops.contract import Block
+from swinkit.tasks import TASKS
+from swinkit.tasks.exportable import ExportRules
 
 OPSET = 18
 INPUT = "image"
-MIN_SCORE_NAME = "min_score"  # a detector's constant, which a runtime can be told to replace
 _DOMAIN = "swinkit"  # of the nodes that stand for blocks until they are written
 _LARGEST_FOLDED = 2**15  # values. Larger constants are left for the runtime to compute, to keep the file small
 _TRACED_AT = (2, 2053, 3079)  # so large that no map has a side of 1, which torch would make a constant
@@ -34,18 +35,20 @@ def trace(
     stages = _take_blocks(model)
     fixed_axes = {0: batch, 2: size, 3: size}
     shape = (batch or _TRACED_AT[0], model.config.in_channels, *(size or _TRACED_AT[1:]))
-    inputs = {INPUT: torch.empty(shape)} | ({MIN_SCORE_NAME: torch.empty(())} if model.task == "detect" else {})
-    dynamic = [{axis: torch.export.Dim.DYNAMIC for axis, fixed in fixed_axes.items() if fixed is None}, {}][
-        : len(inputs)
-    ]
-    outputs = list(getattr(model, "flat_outputs", ["logits" if model.config.num_classes else "embedding"]))
+    rules = TASKS[model.task].export
+    inputs = torch.empty(shape), [torch.empty(()) for _ in rules.constants]
+    dynamic_axes = {axis: torch.export.Dim.DYNAMIC for axis, fixed in fixed_axes.items() if fixed is None}
+    dynamic = dynamic_axes, [None] * len(rules.constants)
     # ONNX has no assertions, and the bounds that torch asserts on a detector's counts overflow int64.
     with torch.no_grad(), _quietly(), torch._dynamo.config.patch(do_not_emit_runtime_asserts=True):
-        program = torch.export.export(
-            _TensorOutputs(model), tuple(inputs.values()), dynamic_shapes=dynamic, strict=False
-        )
+        program = torch.export.export(_TensorOutputs(model, rules), inputs, dynamic_shapes=dynamic, strict=False)
         exported = torch.onnx.export(
-            program, input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False, optimize=False
+            program,
+            input_names=[INPUT, *rules.constants],
+            output_names=rules.output_names(model),
+            opset_version=OPSET,
+            verbose=False,
+            optimize=False,
         )
         assert exported is not None
         graph = exported.model
@@ -60,12 +63,10 @@ def trace(
         graph.opset_imports.pop(_DOMAIN, None)
         optimizer.fold_constants(graph, onnx_shape_inference=True, output_size_limit=_LARGEST_FOLDED)
     _tidy(graph)
-    if model.task == "detect":  # only now, so that no other constant of the same value is merged with it
-        from swinkit.models.heads.detection.detector import MIN_SCORE
-
-        threshold = graph.graph.inputs.pop()
-        threshold.const_value = ir.tensor(MIN_SCORE, ir.DataType.FLOAT, MIN_SCORE_NAME)
-        graph.graph.register_initializer(threshold)
+    for name, value in reversed([*rules.constants.items()]):  # only now, so that no equal constant is merged with them
+        constant = graph.graph.inputs.pop()
+        constant.const_value = ir.tensor(value, ir.DataType.FLOAT, name)
+        graph.graph.register_initializer(constant)
     return graph
 
 
@@ -91,13 +92,13 @@ def _tidy(graph: ir.Model) -> None:
 class _TensorOutputs(nn.Module):
     """A model whose inputs and outputs are all tensors, as tracing needs."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, rules: ExportRules) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.rules = model, rules
         self.eval()
 
-    def forward(self, x: Tensor, min_score: Tensor | None = None) -> Any:
-        return self.model(x) if min_score is None else self.model.flat(x, min_score=min_score)
+    def forward(self, x: Tensor, constants: list[Tensor]) -> Any:
+        return self.rules.forward(self.model, x, *constants)
 
 
 class _Placeholder(nn.Module):

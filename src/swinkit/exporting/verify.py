@@ -11,38 +11,32 @@ import torch
 from torch import Tensor
 
 from swinkit._errors import SwinkitError
-from swinkit.exporting.graph import MIN_SCORE_NAME
 from swinkit.inference import runtimes
 from swinkit.inference.exported import Exported
+from swinkit.tasks import TASKS
 
 # The error that is allowed, as a share of the largest output. INT8 is judged on real images, so here it need only run.
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "int8": math.inf}
-_MATCHED = 0.9  # the share of a detector's boxes that must match; rounding decides near ties
-
-Found = dict[str, Tensor]
 
 
 def check(model: Any, path: Path, precision: str) -> list[dict[str, Any]]:
     """Run both on noise of several shapes, and give each one's error, or raise."""
-    # A detector finds nothing in noise, and two empty results would always agree.
-    constants = {MIN_SCORE_NAME: np.zeros((), np.float32)} if model.task == "detect" else {}
+    rules = TASKS[model.task].export
+    constants = {name: np.array(value, np.float32) for name, value in rules.verify_with.items()}
     exported = Exported(path, partial(runtimes.onnxruntime, device="cpu", constants=constants))
     generator, rows = torch.Generator().manual_seed(0), []
     for batch, height, width in _shapes(exported):
         x = torch.randn(batch, exported.config.in_channels, height, width, generator=generator)
         with torch.no_grad():
-            expected = model(x, min_score=0.0, paste=False) if model.task == "detect" else model(x)
+            expected = rules.reference(model, x)
         if not all(each.isfinite().all() for each in _tensors(expected)):
             raise SwinkitError("The model's own output is not finite, so nothing was written. Check its weights.")
         actual = exported(x)
         if not all(each.isfinite().all() for each in _tensors(actual)):
             error, limit = math.inf, 0.0
-        elif model.task == "detect":
-            measure = _box_error if precision == "fp32" else _score_error
-            error, limit = max(measure(*pair) for pair in zip(expected, actual, strict=True)), TOLERANCES[precision]
         else:
-            error = float((expected - actual).abs().max())
-            limit = TOLERANCES[precision] * max(float(expected.abs().max()), 1e-6)
+            error, scale = rules.error(expected, actual, precision)
+            limit = TOLERANCES[precision] * scale
         if error > limit or math.isinf(error):
             fault = f"its error is {error:.2g}, and {limit:.2g} is allowed" if error < math.inf else "it is not finite"
             raise SwinkitError(
@@ -62,24 +56,5 @@ def _shapes(exported: Exported) -> Iterator[tuple[int, int, int]]:
     yield from dict.fromkeys((exported.fixed_batch or batch, rows, columns) for batch, rows, columns in shapes)
 
 
-def _tensors(output: Tensor | list[Found]) -> list[Tensor]:
+def _tensors(output: Tensor | list[dict[str, Tensor]]) -> list[Tensor]:
     return [output] if isinstance(output, Tensor) else [values for found in output for values in found.values()]
-
-
-def _box_error(expected: Found, actual: Found) -> float:
-    """How far each detection is from its nearest of the same class, in each output's share of its largest value."""
-    if not len(expected["scores"]) or not len(actual["scores"]):
-        return float(len(expected["scores"]) != len(actual["scores"]))
-    distance = (expected["labels"][:, None] != actual["labels"]).float()
-    for name in expected.keys() - {"labels"}:
-        ours, theirs = (found[name].reshape(len(found[name]), -1) for found in (expected, actual))
-        distance = distance.maximum(torch.cdist(ours, theirs, p=math.inf) / ours.max().clamp(min=1e-6))
-    return max(float(distance.amin(axis).quantile(_MATCHED, interpolation="higher")) for axis in (0, 1))
-
-
-def _score_error(expected: Found, actual: Found) -> float:
-    """On noise, lower precision finds other boxes, but the sorted scores barely change."""
-    ours, theirs = expected["scores"], actual["scores"]
-    if not (count := min(len(ours), len(theirs))):
-        return float(len(ours) != len(theirs))
-    return float((ours[:count] - theirs[:count]).abs().median() / ours.max().clamp(min=1e-6))

@@ -15,7 +15,8 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import expand_home
 from swinkit.data.preprocess import override_preprocessing
 from swinkit.inference import runtimes
-from swinkit.models import Network
+from swinkit.inference.options import RunOptions
+from swinkit.models import Config, DenseConfig, Network
 from swinkit.weights import saved
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 
@@ -52,9 +53,10 @@ class Exported(Network):
         if self.fixed_size:  # a tile at an image's edge, or an image that a detector has fitted inside it
             x = F.pad(x, (0, max(self.fixed_size[1] - width, 0), 0, max(self.fixed_size[0] - height, 0)))
         parts = [self._run(part) for part in x.split(self.fixed_batch or len(x))]
-        if self.task == "detect":
+        if _row_outputs(self.config):
             return [found for part in parts for found in part]
-        return torch.cat(parts)[..., :height, :width] if self.task == "segment" else torch.cat(parts)
+        output = torch.cat(parts)
+        return output[..., :height, :width] if output.ndim == 4 else output
 
     def embed(self, x: Tensor) -> Tensor:
         if self.config.num_classes:
@@ -67,7 +69,7 @@ class Exported(Network):
             x = torch.cat((x, x[-1:].expand(self.fixed_batch - count, -1, -1, -1)))
         with _wrap_errors(f"Cannot run {self.source} on {tuple(x.shape)}"):
             arrays = self._session(x.contiguous().numpy())
-        if self.task != "detect":
+        if not _row_outputs(self.config):
             return torch.from_numpy(arrays[0])[:count]
         found = dict(zip(self._outputs, map(torch.from_numpy, arrays), strict=True))
         images = found.pop("images")
@@ -75,25 +77,22 @@ class Exported(Network):
 
 
 def open_file(
-    model: Any,
-    *,
-    runtime: str | None = None,
-    device: str | torch.device | None = None,
-    size: int | Sequence[int] | None = None,
-    precision: str | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    model: Any, options: RunOptions, size: int | Sequence[int] | None, overrides: Mapping[str, Any]
 ) -> Exported:
     """Refuses the options that only a model in PyTorch can follow."""
     if overrides:
         raise UsageError(f"{', '.join(overrides)}: an exported model cannot be changed. Give that to export instead.")
-    if precision and precision.lower() != "fp32":
+    if options.precision not in (None, "fp32"):
         raise UsageError("An exported model keeps the precision it was written in. Export it with --fp16 or --int8.")
-    opened = Exported(
-        Path(expand_home(model)), runtimes.session_factory(runtime, None if device is None else str(device))
-    )
+    device = None if options.device is None else str(options.device)
+    opened = Exported(Path(expand_home(model)), runtimes.session_factory(options.runtime, device))
     if opened.fixed_size and override_preprocessing(opened.preprocessing, size=size).size != opened.fixed_size:
         raise UsageError("{} takes only {}x{}. For any size, export without --size.".format(model, *opened.fixed_size))
     return opened
+
+
+def _row_outputs(config: Config) -> tuple[str, ...]:
+    return config.row_outputs if isinstance(config, DenseConfig) else ()
 
 
 def _read(path: Path) -> tuple[Checkpoint, list[int], list[str]]:
@@ -122,8 +121,11 @@ def _read(path: Path) -> tuple[Checkpoint, list[int], list[str]]:
         refuse(str(error).replace("config.json", "its metadata"))
     shapes = [[dim.dim_value for dim in each.type.tensor_type.shape.dim] for each in file.graph.input]
     outputs = [each.name for each in file.graph.output]
-    needed = {"boxes", "scores", "labels", "images"} if described.config.task == "detect" else set()
-    if [len(shape) for shape in shapes] != [4] or not outputs or not needed <= set(outputs):
+    if (
+        [len(shape) for shape in shapes] != [4]
+        or not outputs
+        or not set(_row_outputs(described.config)) <= set(outputs)
+    ):
         refuse("its inputs or outputs were changed after it was exported.")
     return described, shapes[0], outputs
 

@@ -3,10 +3,9 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, fields
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from PIL import Image
@@ -14,38 +13,30 @@ from torch import Tensor, nn
 
 from swinkit import weights
 from swinkit._device import PRECISIONS, is_out_of_memory, pick_device
-from swinkit._errors import SwinkitError, UsageError, suggest
+from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.preprocess import ImageLoader, override_preprocessing
 from swinkit.data.stream import Input, Outcome, pick_workers, read_batches
 from swinkit.inference import exported
+from swinkit.inference.options import RunOptions
 from swinkit.models import Network
 from swinkit.optimizing import Frozen, Plan, freeze, plan_for
 from swinkit.weights.checkpoint import unwrap
-from swinkit.weights.overrides import Overrides
 
 log = logging.getLogger("swinkit")
 
 T = TypeVar("T")
+R = TypeVar("R")
 Model: TypeAlias = Network | Frozen | str | os.PathLike[str]
 Size: TypeAlias = int | Sequence[int] | None
 Device: TypeAlias = str | torch.device | None
 
 NOT_FINITE = "the model's output is not finite; try --precision fp32, or check the weights"
 
-_OPTIONS = {"top_k", "split", "out", "overwrite", "range", "batch_size", "device", "precision", "workers"}
-_OPTIONS |= {"min_score", "resize", "tile", "scales", "flip", "ignore_index", "runtime"}
-_OVERRIDES = {field.name for field in fields(Overrides)}
 
-
-@dataclass(frozen=True)
-class Output:
-    """What the model made of one image, or else why it made nothing."""
-
-    input: Input
-    values: Tensor | None = None  # float32, on the CPU
-    thumbnail: Image.Image | None = None
-    error: str | None = None
+class Output(NamedTuple):
+    values: Tensor  # float32, on the CPU
+    thumbnail: Image.Image | None
 
 
 class Runner:
@@ -53,6 +44,7 @@ class Runner:
 
     A model that the caller owns is never changed. If it is in training mode or on another device, a copy runs.
     In int8, and in bf16 on a CPU, a frozen copy runs, unless the caller needs `gradients`.
+    `size`, `range` and `overrides` change the model as they do in `load`.
     """
 
     model: Any
@@ -60,31 +52,21 @@ class Runner:
     def __init__(
         self,
         model: Model,
-        gradients: bool = False,
-        /,
+        options: RunOptions | None = None,
         *,
         size: Size = None,
         range: Sequence[float] | None = None,
-        batch_size: int | None = None,
-        device: Device = None,
-        precision: str | None = None,
-        runtime: str | None = None,
-        workers: int | None = None,
-        **overrides: Any,
+        overrides: Mapping[str, Any] | None = None,
+        gradients: bool = False,
     ) -> None:
-        if batch_size is not None and batch_size < 1:
-            raise UsageError(f"batch_size must be 1 or more, not {batch_size}.")
-        self.workers, precision = pick_workers(workers), _checked_precision(precision)
-        for name in overrides.keys() - _OVERRIDES:
-            raise UsageError(f"There is no option {name!r} here.{suggest(name, (_OPTIONS | _OVERRIDES) - {name})}")
-        if exported.is_onnx(model):  # `device` is the runtime's, which takes its inputs from the CPU
-            self.model = exported.open_file(
-                model, runtime=runtime, device=device, size=size, precision=precision, overrides=overrides
-            )
-        elif runtime is not None:
+        options, overrides = options or RunOptions(), overrides or {}
+        self.workers, precision = pick_workers(options.workers), options.precision
+        if exported.is_onnx(model):  # the device is the runtime's, which takes its inputs from the CPU
+            self.model = exported.open_file(model, options, size, overrides)
+        elif options.runtime is not None:
             raise UsageError("runtime is for an .onnx file, and this model runs in PyTorch.")
         else:
-            self.model = _in_torch(model, size, device, precision, gradients, overrides)
+            self.model = _torch_model(model, size, options.device, precision, gradients, overrides)
         self._autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         if isinstance(self.model, Frozen):
             self.model, self._autocast = self.model.model, self.model.autocast
@@ -94,8 +76,8 @@ class Runner:
         self.device, self.dtype = first.device, first.dtype
         self.loader = ImageLoader(override_preprocessing(self.model.preprocessing, size=size, range=range))
         height, width = self.loader.preprocessing.size
-        at_224 = 8 if self.device.type == "cpu" else 64
-        self.batch_size = batch_size or min(max(at_224 * 224**2 // (height * width), 1), 256)
+        batch_at_224 = 8 if self.device.type == "cpu" else 64
+        self.batch_size = options.batch_size or min(max(batch_at_224 * 224**2 // (height * width), 1), 256)
 
     def read(
         self, read: Callable[[Source], T], inputs: Iterable[Input], batch_size: int | None = None
@@ -116,43 +98,47 @@ class Runner:
                 raise SwinkitError(f"Out of memory on {self.device}. Lower --batch-size or --size.") from error
             raise
 
+    def map(
+        self,
+        read: Callable[[Source], T],
+        compute: Callable[[list[T]], Iterable[R | None]],
+        inputs: Iterable[Input],
+    ) -> Iterator[Outcome[R]]:
+        """Read the inputs, `compute` each batch of the readable ones, and give an outcome for each, in order.
+
+        `compute` gives None for an image whose output is not finite. Failures are logged.
+        """
+        for batch in self.read(read, inputs):
+            values = [item.value for item in batch if item.value is not None]
+            with self.computing():
+                results = iter(list(compute(values)) if values else ())
+            for item in batch:
+                if item.error is None and (result := next(results)) is not None:
+                    yield Outcome(item.input, result)
+                    continue
+                error = item.error or UnreadableImage(name_of(item.input.source), NOT_FINITE)
+                log.error(str(error))
+                yield Outcome(item.input, error=error)
+
     def run(
         self, step: Callable[[Tensor], Tensor], inputs: Iterable[Input], thumbnail: int | None = None
-    ) -> Iterator[Output]:
-        """Pass the inputs through `step` in batches, and give one Output for each, in order. Failures are logged."""
+    ) -> Iterator[Outcome[Output]]:
+        """Pass images through `step` at the model's own size. `thumbnail` is the side of a picture to keep of each."""
 
         def read(source: Source) -> tuple[Tensor, Image.Image | None]:
             return self.loader.prepare(source), self.loader.thumbnail(source, thumbnail) if thumbnail else None
 
-        for batch in self.read(read, inputs):
-            images = [item.value[0] for item in batch if item.value]
-            rows = iter(self._forward(step, images) if images else ())
-            for item in batch:
-                error = item.error
-                if item.value:
-                    values = next(rows)
-                    if values.isfinite().all():
-                        yield Output(item.input, values, item.value[1])
-                        continue
-                    error = UnreadableImage(name_of(item.input.source), NOT_FINITE)
-                assert error is not None
-                log.error(str(error))
-                yield Output(item.input, error=error.reason)
+        def compute(batch: list[tuple[Tensor, Image.Image | None]]) -> Iterator[Output | None]:
+            images, pictures = zip(*batch, strict=True)
+            rows = step(torch.stack(images).to(self.device, self.dtype)).float().cpu()
+            for values, picture in zip(rows, pictures, strict=True):
+                yield Output(values, picture) if values.isfinite().all() else None
 
-    def _forward(self, step: Callable[[Tensor], Tensor], images: list[Tensor]) -> Tensor:
-        with self.computing():
-            return step(torch.stack(images).to(self.device, self.dtype)).float().cpu()
+        return self.map(read, compute, inputs)
 
 
-def _checked_precision(precision: str | None) -> str | None:
-    known = (*PRECISIONS, "int8")
-    if precision and precision.lower() not in known:
-        raise UsageError(f"precision must be one of {', '.join(known)}, not {precision!r}.")
-    return precision.lower() if precision else None
-
-
-def _in_torch(
-    model: Any, size: Size, device: Device, precision: str | None, gradients: bool, overrides: dict[str, Any]
+def _torch_model(
+    model: Any, size: Size, device: Device, precision: str | None, gradients: bool, overrides: Mapping[str, Any]
 ) -> nn.Module:
     """The caller's model if it can run as it is, or else a copy that can."""
     if isinstance(model, str | os.PathLike):

@@ -1,7 +1,7 @@
 """What every model has besides its layers."""
 
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -9,13 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 from swinkit.models.preprocessing import Preprocessing
 
-Task = Literal["classify", "segment", "detect"]
-
 
 class Network(nn.Module):
     """Its input is normalised float NCHW of any height and width."""
 
-    task: ClassVar[Task]
+    task: ClassVar[str]
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -1,44 +1,145 @@
-"""What differs between tasks: the data, the result, its drawing, the loss and the metrics.
+"""What differs between tasks: the data, the result, its drawing, the loss, the metrics and the export.
 
-Each task is a package with the same four modules, which a verb imports only when that task runs:
-`training.Training`, `prediction.Prediction`, `evaluation.evaluate`, and `checking.read`, `describe` and `draw`.
+To add a task, write a package with the five modules that `Task` imports, and list it in TASKS. This file imports no
+torch, and a module of a task is imported only when it is used.
 """
 
 import inspect
-import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Protocol
 
 from swinkit._errors import UsageError, suggest
-from swinkit._files import expand_home
 
-NOUNS = {"classify": "classification", "segment": "segmentation", "detect": "detection"}
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
-
-def part(task: str, name: Literal["training", "prediction", "evaluation", "checking"]) -> ModuleType:
-    if task not in NOUNS:
-        raise UsageError(f"task must be one of {', '.join(NOUNS)}, not {task!r}.{suggest(task, NOUNS)}")
-    return import_module(f"swinkit.tasks.{task}.{name.replace('checking', 'data')}")
-
-
-def own_options(function: Callable[..., Any], task: str, **options: Any) -> dict[str, Any]:
-    """The options that were given, if the task's function takes them all."""
-    given = {name: value for name, value in options.items() if value is not None and value is not False}
-    for name in given.keys() - inspect.signature(function).parameters.keys():
-        raise UsageError(f"{name} does nothing in {NOUNS[task]}.")
-    return given
+    from swinkit.data.preprocess import ImageLoader
+    from swinkit.data.samples import LabelledData, Samples
+    from swinkit.tasks.exportable import ExportRules
+    from swinkit.tasks.predictor import Predictor
+    from swinkit.tasks.trainable import TrainingTask
 
 
-def task_of_data(data: str | os.PathLike[str]) -> str:
-    """Told from the names of its files and folders."""
-    from swinkit.data.layouts import holds_objects
-    from swinkit.data.layouts.masks import holds_masks
+class DataModule(Protocol):
+    """A task's `data.py`."""
 
-    path = expand_home(data)
-    masks, objects = (holds_masks(path), holds_objects(path)) if Path(path).exists() else (False, False)
-    if masks and objects:
-        raise UsageError(f"{path} holds both masks and boxes. Choose with --task segment or --task detect.")
-    return "segment" if masks else "detect" if objects else "classify"
+    read: Callable[..., "LabelledData"]  # takes a path, and the task's own options as keywords
+
+    def recognises(self, path: str) -> bool:
+        """Whether the names of the files and folders show that the data is for this task."""
+
+    def describe(self, dataset: Any) -> dict[str, Any]:
+        """What the task adds to `check`'s report. "notes" are sentences for a terminal; the rest is for JSON."""
+
+    def draw(self, dataset: Any, samples: "Samples", index: int, loader: "ImageLoader") -> "Image":
+        """One sample with its labels, for `check --out`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    name: str  # of its package, and in `--task` and config.json
+    noun: str
+    labels: str  # what its data holds, in a word or two
+    is_dense: bool  # its model is a head on feature maps, and so has no single vector for `embed` or `explain`
+    train_options: tuple[str, ...]  # those that it takes and some other task does not
+    sizing: str  # how an image becomes the model's input, in `info`'s words
+    sizing_with_resize: str
+
+    @property
+    def data(self) -> DataModule:
+        return self._module("data")
+
+    @property
+    def training(self) -> Callable[..., "TrainingTask[Any, Any]"]:
+        """Takes what `data.read` gave, and the options."""
+        return self._module("training").Training
+
+    @property
+    def prediction(self) -> Callable[..., "Predictor[Any]"]:
+        """Takes a Runner, and the task's own options as keywords."""
+        return self._module("prediction").Prediction
+
+    @property
+    def evaluate(self) -> Callable[..., dict[str, Any]]:
+        """Takes a Runner, the data's path, a split and the task's own options. Gives what `eval --json` prints."""
+        return self._module("evaluation").evaluate
+
+    @property
+    def export(self) -> "ExportRules":
+        return self._module("export").Export()
+
+    def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Call one of the task's functions with the options that were given. It must take them all."""
+        given = {name: value for name, value in options.items() if value is not None and value is not False}
+        for name in given.keys() - inspect.signature(function).parameters.keys():
+            raise UsageError(f"{name} does nothing in {self.noun}.")
+        return function(*args, **given)
+
+    def takes(self, train_option: str) -> bool:
+        return train_option in self.train_options or not tasks_that_take(train_option)
+
+    def _module(self, name: str) -> Any:
+        return import_module(f"{__name__}.{self.name}.{name}")
+
+
+_TASKS = (
+    Task(
+        name="classify",
+        noun="classification",
+        labels="classes",
+        is_dense=False,
+        train_options=(
+            "crop_scale",
+            "crop_padding",
+            "mixup",
+            "cutmix",
+            "erasing",
+            "label_smoothing",
+            "class_weights",
+            "teacher",
+        ),
+        sizing="squashed",
+        sizing_with_resize="short side to {}, centre crop",
+    ),
+    Task(
+        name="segment",
+        noun="segmentation",
+        labels="masks",
+        is_dense=True,
+        train_options=("head_width", "resize", "scales", "label_smoothing", "class_weights", "dice", "ignore_index"),
+        sizing="the training crop; images keep their resolution",
+        sizing_with_resize="the training crop; short side to {}",
+    ),
+    Task(
+        name="detect",
+        noun="detection",
+        labels="boxes",
+        is_dense=True,
+        train_options=("head", "head_width", "crop_scale", "scales"),
+        sizing="images are scaled to fit, in either orientation",
+        sizing_with_resize="images are scaled to fit, in either orientation",
+    ),
+)
+TASKS = {task.name: task for task in _TASKS}
+DEFAULT_TASK = TASKS["classify"]  # of data that no task recognises
+
+
+def tasks_that_take(train_option: str) -> list[str]:
+    """The only tasks that take this option. Empty if all do."""
+    return [task.name for task in _TASKS if train_option in task.train_options]
+
+
+def choose_task(name: str | None, path: str) -> Task:
+    """The task of this name, or else the one that recognises the data."""
+    if name:
+        if name.lower() not in TASKS:
+            raise UsageError(f"task must be one of {', '.join(TASKS)}, not {name!r}.{suggest(name.lower(), TASKS)}")
+        return TASKS[name.lower()]
+    found = [task for task in _TASKS if Path(path).exists() and task.data.recognises(path)]
+    if len(found) > 1:
+        labels, flags = " and ".join(task.labels for task in found), [f"--task {task.name}" for task in found]
+        raise UsageError(f"{path} holds both {labels}. Choose with {' or '.join(flags)}.")
+    return found[0] if found else DEFAULT_TASK

@@ -4,7 +4,9 @@ import colorsys
 from functools import cache
 from pathlib import Path
 
-from PIL import ImageFont
+from PIL import Image, ImageFont
+
+from swinkit._files import atomic_path
 
 Colour = tuple[int, int, int]
 
@@ -40,3 +42,9 @@ def colour_of(index: int) -> Colour:
 def text_colour_on(colour: Colour) -> str:
     """The colour of text that can be read on this one."""
     return "black" if 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 140 else "white"
+
+
+def save_picture(picture: Image.Image, path: Path, overwrite: bool) -> None:
+    """As a PNG, compressed lightly for speed."""
+    with atomic_path(path, overwrite) as draft:
+        picture.save(draft, compress_level=1)

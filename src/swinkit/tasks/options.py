@@ -1,89 +1,43 @@
-"""Every option of a training run, once: as a Python keyword, a flag and a key of a config file. Imports no torch."""
-# ruff: noqa: RUF009  (the calls below return fields)
+"""Every option of a training run, declared once for Python, the flags and the config file. Imports no torch.
 
-import json
+Users give flat keywords, which are a `FlatOptions`. Once the defaults are filled in, those become a `TrainOptions`,
+whose typed groups the loop and the tasks read. A field with no default here gets one that depends on the run.
+"""
+
 import math
-import numbers
 import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, fields
+from itertools import groupby, starmap
 from pathlib import Path
-from types import NoneType
-from typing import Any, Literal, Self, get_args, get_origin
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import tomli_w
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from swinkit._errors import UsageError, suggest
-
-Limit = tuple[str, Callable[[float], bool]]
-_POSITIVE: Limit = ("above 0", lambda x: x > 0)
-_NOT_NEGATIVE: Limit = ("0 or more", lambda x: x >= 0)
-_BELOW_ONE: Limit = ("at least 0 and below 1", lambda x: 0 <= x < 1)
-_UP_TO_ONE: Limit = ("above 0 and at most 1", lambda x: 0 < x <= 1)
-_PART: Limit = ("above 0 and below 1", lambda x: 0 < x < 1)
-_CHANCE: Limit = ("from 0 to 1", lambda x: 0 <= x <= 1)
-_MAGNITUDE: Limit = ("from 0 to 10", lambda x: 0 <= x <= 10)
-_SEED: Limit = ("from 0 to 2**63 - 1", lambda x: 0 <= x < 2**63)
-
-_CLASSIFY, _SEGMENT, _DETECT = ("classify",), ("segment",), ("detect",)
-_DENSE = _SEGMENT + _DETECT
+from swinkit._validation import Rate, validate
 
 _OTHER_NAMES = {"learning_rate": "lr", "img_size": "size", "image_size": "size", "imgsz": "size", "amp": "precision"}
 
 
-def _sizes(value: Any) -> tuple[int, ...]:
-    sizes = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not sizes or not all(type(size) is int and size > 0 for size in sizes):
-        raise ValueError("a whole number above 0, or a list of them")
-    return sizes
+def _must_be(expected: str, test: Callable[[Any], bool]) -> AfterValidator:
+    def check(value: Any) -> Any:
+        if not test(value):
+            raise ValueError(expected)
+        return value
 
-
-def _size(value: Any) -> tuple[int, int]:
-    sizes = _sizes(value)
-    if len(sizes) > 2:
-        raise ValueError("one side, or height and width")
-    return sizes[0], sizes[-1]
-
-
-def _window(value: Any) -> int | tuple[int, ...]:
-    sizes = _sizes(value)
-    return sizes if len(sizes) > 1 else sizes[0]
-
-
-def _range(value: Any) -> tuple[float, float]:
-    if not (
-        isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_number, value)) and value[0] < value[1]
-    ):
-        raise ValueError("two numbers, the lower first")
-    return float(value[0]), float(value[1])
-
-
-def _scales(value: Any) -> tuple[float, float]:
-    is_pair = isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_number, value))
-    if not (is_pair and 0.1 <= value[0] <= value[1] <= 10):
-        raise ValueError("two factors from 0.1 to 10, the lower first")
-    return float(value[0]), float(value[1])
+    return AfterValidator(check)
 
 
 def _mask_value(value: Any) -> int | str:
-    """A whole number, or a colour in lower case."""
     text = str(value).strip().lower()
     if not re.fullmatch(r"-?[0-9]{1,10}|#[0-9a-f]{6}", text):
         raise ValueError("a whole number, or a colour as #rrggbb")
     return text if text.startswith("#") else int(text)
-
-
-def checked(name: str, value: Any) -> Any:
-    """An option of training, where another verb takes it too."""
-    return getattr(TrainOptions.parse({name: value}), name)
-
-
-def _source(value: Any) -> Any:
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    if not hasattr(value, "state_dict"):
-        raise ValueError("a preset, a Hub id, a path or a model")
-    return value
 
 
 def _class_weights(value: Any) -> str | dict[str, float]:
@@ -99,162 +53,233 @@ def _class_weights(value: Any) -> str | dict[str, float]:
     return weights
 
 
-def _panel(title: str) -> Callable[..., Any]:
-    def option(
-        help: str, limit: Limit | None = None, parse: Callable[[Any], Any] | None = None, only: tuple[str, ...] = ()
-    ) -> Any:
-        metadata = {"panel": title, "help": help, "limit": limit, "parse": parse, "only": only}
-        return field(default=None, metadata=metadata)
+_LOWER_CASE = BeforeValidator(lambda value: str(value).lower())
+_WHOLE_FLOAT = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
+_ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, tuple) else (value,))
 
-    return option
+Name = Annotated[str, _LOWER_CASE]
+Count = Annotated[int, Field(ge=1), _WHOLE_FLOAT]
+CountOrZero = Annotated[int, Field(ge=0), _WHOLE_FLOAT]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Counts = Annotated[tuple[Count, ...], Field(min_length=1), _ONE_OR_MORE]
+Size = Annotated[
+    tuple[Count, Count],
+    BeforeValidator(lambda sides: sides * 2 if len(sides) == 1 else sides),
+    _ONE_OR_MORE,
+]
+Windows = Annotated[Counts, AfterValidator(lambda sides: sides if len(sides) > 1 else sides[0])]
+Range = Annotated[tuple[float, float], _must_be("two numbers, the lower first", lambda pair: pair[0] < pair[1])]
+Scales = Annotated[
+    tuple[float, float],
+    _must_be("two factors from 0.1 to 10, the lower first", lambda pair: 0.1 <= pair[0] <= pair[1] <= 10),
+]
+ModelSource = Annotated[
+    Any,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    _must_be(
+        "a preset, a Hub id, a path or a model", lambda value: isinstance(value, str) or hasattr(value, "state_dict")
+    ),
+]
+MaskValue = Annotated[int | str, BeforeValidator(_mask_value)]
+ClassWeights = Annotated[str | dict[str, float], BeforeValidator(_class_weights)]
 
 
-_model, _tuning, _optimising = _panel("Model"), _panel("Fine-tuning"), _panel("Optimiser and schedule")
-_regularising, _selecting = _panel("Augmentation and regularisation"), _panel("Validation")
-_distilling, _running = _panel("Distillation"), _panel("Machine and logs")
+# In each group, `title` heads its part of `--help` and config.toml, and each type hint ends with its help text.
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions:
-    """None leaves an option to its default, which depends on the model, the data and the device.
+class ModelOptions:
+    title = "Model"
 
-    The types are those of a resolved run. Those that admit None may stay unset.
-    """
+    task: Annotated[Name, "What to learn. Default: read from the data's layout."]
+    model: Annotated[ModelSource, "A preset, a Hub id, a saved model, a run folder or a checkpoint."] = "swin_t"
+    scratch: Annotated[bool, "Take the architecture only, and start from fresh weights."] = False
+    head: Annotated[Name | None, "The kind of detector, such as rcnn, cascade or atss."] = None
+    head_width: Annotated[Count | None, "Channels in the head's feature maps."] = None
+    size: Annotated[
+        Size, "A classifier's input, a segmenter's crop, or the sides that a detector's images are fitted to."
+    ]
+    resize: Annotated[CountOrZero | None, "The short side that images are scaled to; 0 keeps their own resolution."] = (
+        None
+    )
+    window: Annotated[Windows | None, "A new window for every stage, or for each."] = None
+    range: Annotated[Range | None, "The stored values that become black and white."] = None
 
-    task: Literal["classify", "segment", "detect"] = _model("What to learn. Default: read from the data's layout.")
-    model: Any = _model("A preset, a Hub id, a saved model, a run folder or a checkpoint.", parse=_source)
-    scratch: bool = _model("Take the architecture only, and start from fresh weights.")
-    head: Literal["rcnn", "cascade", "atss"] | None = _model("The kind of detector.", only=_DETECT)
-    head_width: int | None = _model("Channels in the head's feature maps.", _POSITIVE, only=_DENSE)
-    size: tuple[int, int] = _model(
-        "A classifier's input, a segmenter's crop, or the sides that a detector's images are fitted to.", parse=_size
-    )
-    resize: int | None = _model(
-        "The short side that images are scaled to; 0 keeps their own resolution.", _NOT_NEGATIVE, only=_SEGMENT
-    )
-    window: int | tuple[int, ...] | None = _model("A new window for every stage, or for each.", parse=_window)
-    range: tuple[float, float] | None = _model("The stored values that become black and white.", parse=_range)
 
-    tune: Literal["all", "head", "biases"] = _tuning("What learns. The head always does.")
-    freeze: int = _tuning("Early stages that do not learn. A ViT's stage is a quarter of its blocks.", _NOT_NEGATIVE)
-    head_lr: float = _tuning("The head's peak rate.", _POSITIVE)
-    head_weight_decay: float = _tuning("The head's weight decay.", _NOT_NEGATIVE)
-    layer_decay: float = _tuning("Each block's rate over that of the next.", _UP_TO_ONE)
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    title = "Fine-tuning"
 
-    epochs: int = _optimising("Passes over the training images.", _POSITIVE)
-    batch_size: int = _optimising("Images at a time, in each process.", _POSITIVE)
-    accumulate: int = _optimising("Batches whose gradients add up to one step.", _POSITIVE)
-    optimizer: Literal["adamw", "muon"] = _optimising(
-        "Muon takes the backbone's matrices, and leaves the rest to AdamW."
-    )
-    lr: float = _optimising("The backbone's peak rate.", _POSITIVE)
-    bias_table_lr: float | None = _optimising("The peak rate of a Swin V1's position bias tables.", _POSITIVE)
-    lr_batch: int | None = _optimising("The total batch that the rates are meant for: scale them linearly.", _POSITIVE)
-    weight_decay: float = _optimising("The backbone's weight decay.", _NOT_NEGATIVE)
-    schedule: Literal["cosine", "linear", "steps", "restarts", "plateau"] = _optimising(
-        "How the rate falls after the warm-up."
-    )
-    warmup_epochs: float = _optimising("Epochs over which the rate rises to its peak.", _NOT_NEGATIVE)
-    step_epochs: tuple[int, ...] | None = _optimising(
-        "The epochs after which steps cuts the rate tenfold.", parse=_sizes
-    )
-    restart_epochs: int | None = _optimising("Epochs between restarts.", _POSITIVE)
-    plateau_epochs: int | None = _optimising("Epochs with no gain after which plateau halves the rate.", _POSITIVE)
-    clip: float = _optimising("The largest gradient norm; 0 for no clipping.", _NOT_NEGATIVE)
+    tune: Annotated[Literal["all", "head", "biases"], _LOWER_CASE, "What learns. The head always does."] = "all"
+    freeze: Annotated[CountOrZero, "Early stages that do not learn. A ViT's stage is a quarter of its blocks."] = 0
+    head_lr: Annotated[Positive, "The head's peak learning rate."]
+    head_weight_decay: Annotated[NonNegative, "The head's weight decay."]
+    layer_decay: Annotated[Share, "Each block's learning rate over that of the next."] = 1.0
 
-    augment: Literal["photo", "medical", "aerial", "none"] = _regularising("The kind of images.")
-    crop_scale: float | None = _regularising(
-        "The least part of an image's area that a random crop keeps.", _UP_TO_ONE, only=_CLASSIFY + _DETECT
-    )
-    crop_padding: int | None = _regularising(
-        "Pad by this many pixels and crop back at random, as is usual for small images.", _NOT_NEGATIVE, only=_CLASSIFY
-    )
-    scales: tuple[float, float] | None = _regularising(
-        "The least and the most that an image is enlarged by, at random.", parse=_scales, only=_DENSE
-    )
-    rand_augment: float = _regularising("RandAugment's magnitude, up to 10; 0 for none.", _MAGNITUDE)
-    mixup: float = _regularising("MixUp's alpha; 0 for none.", _NOT_NEGATIVE, only=_CLASSIFY)
-    cutmix: float = _regularising("CutMix's alpha; 0 for none.", _NOT_NEGATIVE, only=_CLASSIFY)
-    erasing: float = _regularising("The chance that noise replaces a part of an image.", _CHANCE, only=_CLASSIFY)
-    label_smoothing: float = _regularising(
-        "The part of each target that is spread over all classes.", _BELOW_ONE, only=_CLASSIFY + _SEGMENT
-    )
-    drop_path: float = _regularising("The chance of skipping the last block's branches.", _BELOW_ONE)
-    ema: float = _regularising("Evaluate and save an average of the weights with this decay; 0 for none.", _BELOW_ONE)
-    class_weights: str | dict[str, float] = _regularising(
-        "none, balanced, or as cat=2,dog=0.5.", parse=_class_weights, only=_CLASSIFY + _SEGMENT
-    )
-    dice: float | None = _regularising(
-        "The weight of the Dice loss beside cross-entropy; 0 for none.", _NOT_NEGATIVE, only=_SEGMENT
-    )
-    ignore_index: int | str | None = _regularising(
-        "The mask value, or colour as #rrggbb, of unlabelled pixels.", parse=_mask_value, only=_SEGMENT
-    )
 
-    val_fraction: float = _selecting("The part held out where the data has no validation split.", _PART)
-    metric: str = _selecting("The validation figure that picks the best epoch, such as top1 or loss.")
-    patience: int = _selecting("Stop after this many epochs with no gain in the metric; 0 for never.", _NOT_NEGATIVE)
+OptimizerName = Annotated[Literal["adamw", "muon"], _LOWER_CASE]
+ScheduleName = Annotated[Literal["cosine", "linear", "steps", "restarts", "plateau"], _LOWER_CASE]
 
-    teacher: Any | None = _distilling(
-        "A model with the data's classes, for this one to imitate.", parse=_source, only=_CLASSIFY
-    )
-    distill: Literal["soft", "hard"] | None = _distilling(
-        "Imitate the teacher's scores, or its decisions as DeiT does."
-    )
-    distill_weight: float | None = _distilling("The teacher's share of the loss.", _UP_TO_ONE)
-    temperature: float | None = _distilling("Softens both models' scores in soft distillation.", _POSITIVE)
 
-    seed: int = _running("Decides the split, the fresh weights, the order and the augmentation.", _SEED)
-    device: str = _running("cpu, cuda, cuda:1, mps... Default: the best at hand.")
-    precision: Literal["fp32", "bf16", "fp16"] = _running("The arithmetic. Weights stay fp32.")
-    workers: int = _running("Processes that read images; 0 reads them in the main one.", _NOT_NEGATIVE)
-    checkpointing: bool = _running("Recompute activations in the backward pass: slower, in far less memory.")
-    save_minutes: float = _running("Minutes between saves of the state within an epoch.", _NOT_NEGATIVE)
-    tensorboard: bool = _running("Also log to RUN/tensorboard.")
+@dataclass(frozen=True, kw_only=True)
+class Optimization:
+    title = "Optimiser and schedule"
 
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Options from what a user wrote, each checked and brought to one form."""
-        known = {option.name: option for option in fields(cls)}
-        for name in values:
-            if name not in known:
-                hint = suggest(_OTHER_NAMES.get(name, name), known)
-                raise UsageError(f"There is no training option {name!r}.{hint}")
-        return cls(**{name: _checked(known[name], value) for name, value in values.items() if value is not None})
-
-    def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
-
-    def with_defaults(self, **defaults: Any) -> Self:
-        """These options, with `defaults` for those that are unset."""
-        return replace(self, **(defaults | self.given()))
-
-    def check_task(self) -> None:
-        for option in fields(self):
-            tasks = option.metadata["only"]
-            if tasks and self.task not in tasks and getattr(self, option.name) is not None:
-                raise UsageError(f"{option.name} is for --task {' or '.join(tasks)}, and this run is to {self.task}.")
+    epochs: Annotated[Count, "Passes over the training images."]
+    batch_size: Annotated[Count, "Images at a time, in each process."]
+    accumulate: Annotated[Count, "Batches whose gradients add up to one step."] = 1
+    optimizer: Annotated[OptimizerName, "Muon takes the backbone's matrices, and leaves the rest to AdamW."] = "adamw"
+    lr: Annotated[Positive, "The backbone's peak learning rate."]
+    bias_table_lr: Annotated[Positive | None, "The peak learning rate of a Swin V1's position bias tables."] = None
+    lr_batch: Annotated[Count | None, "The total batch that the rates are meant for: scale them linearly."] = None
+    weight_decay: Annotated[NonNegative, "The backbone's weight decay."] = 0.05
+    schedule: Annotated[ScheduleName, "How the rate falls after the warm-up."] = "cosine"
+    warmup_epochs: Annotated[NonNegative, "Epochs over which the rate rises to its peak."]
+    step_epochs: Annotated[Counts | None, "The epochs after which steps cuts the rate tenfold."] = None
+    restart_epochs: Annotated[Count | None, "Epochs between restarts."] = None
+    plateau_epochs: Annotated[Count | None, "Epochs with no gain after which plateau halves the rate."] = None
+    clip: Annotated[NonNegative, "The largest gradient norm; 0 for no clipping."] = 5.0
 
     def total_batch(self, processes: int) -> int:
         return self.batch_size * self.accumulate * processes
 
+
+@dataclass(frozen=True, kw_only=True)
+class Regularization:
+    title = "Augmentation and regularisation"
+
+    augment: Annotated[Literal["photo", "medical", "aerial", "none"], _LOWER_CASE, "The kind of images."] = "photo"
+    crop_scale: Annotated[Share | None, "The least part of an image's area that a random crop keeps."] = None
+    crop_padding: Annotated[
+        CountOrZero | None, "Pad by this many pixels and crop back at random, as is usual for small images."
+    ] = None
+    scales: Annotated[Scales, "The least and the most that an image is enlarged by, at random."] = (1.0, 1.0)
+    rand_augment: Annotated[NonNegative, Field(le=10), "RandAugment's magnitude, up to 10; 0 for none."] = 0.0
+    mixup: Annotated[NonNegative, "MixUp's alpha; 0 for none."] = 0.0
+    cutmix: Annotated[NonNegative, "CutMix's alpha; 0 for none."] = 0.0
+    erasing: Annotated[NonNegative, Field(le=1), "The chance that noise replaces a part of an image."] = 0.0
+    label_smoothing: Annotated[Rate, "The part of each target that is spread over all classes."] = 0.0
+    drop_path: Annotated[Rate, "The chance of skipping the last block's branches."]
+    ema: Annotated[Rate, "Evaluate and save an average of the weights with this decay; 0 for none."] = 0.0
+    class_weights: Annotated[ClassWeights, "none, balanced, or as cat=2,dog=0.5."] = "none"
+    dice: Annotated[NonNegative, "The weight of the Dice loss beside cross-entropy; 0 for none."] = 1.0
+    ignore_index: Annotated[MaskValue | None, "The mask value, or colour as #rrggbb, of unlabelled pixels."] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    title = "Validation"
+
+    val_fraction: Annotated[Positive, Field(lt=1), "The part held out where the data has no validation split."]
+    metric: Annotated[Name, "The validation figure that picks the best epoch, such as top1 or loss."]
+    patience: Annotated[CountOrZero, "Stop after this many epochs with no gain in the metric; 0 for never."] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distillation:
+    title = "Distillation"
+
+    teacher: Annotated[ModelSource, "A model with the data's classes, for this one to imitate."] = None
+    distill: Annotated[
+        Literal["soft", "hard"] | None, _LOWER_CASE, "Imitate the teacher's scores, or its decisions as DeiT does."
+    ] = None
+    distill_weight: Annotated[Share | None, "The teacher's share of the loss."] = None
+    temperature: Annotated[Positive | None, "Softens both models' scores in soft distillation."] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    title = "Machine and logs"
+
+    seed: Annotated[
+        CountOrZero, Field(lt=2**63), "Decides the split, the fresh weights, the order and the augmentation."
+    ] = 0
+    device: Annotated[Name, "cpu, cuda, cuda:1, mps... Default: the best at hand."]
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], _LOWER_CASE, "The arithmetic. Weights stay fp32."]
+    workers: Annotated[CountOrZero, "Processes that read images; 0 reads them in the main one."]
+    checkpointing: Annotated[bool, "Recompute activations in the backward pass: slower, in far less memory."] = False
+    save_minutes: Annotated[NonNegative, "Minutes between saves of the state within an epoch."] = 5.0
+    tensorboard: Annotated[bool, "Also log to RUN/tensorboard."] = False
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    """A run's options, with every default resolved. Those that are None do not apply to the run."""
+
+    network: ModelOptions
+    tuning: Tuning
+    optimization: Optimization
+    regularization: Regularization
+    validation: Validation
+    distillation: Distillation
+    machine: Machine
+
+
+class Option(NamedTuple):
+    title: str  # of its group
+    hint: Any
+    help: str
+
+
+_GROUPS: list[Any] = [group.type for group in fields(TrainOptions)]
+_FIELDS: list[Any] = [(group, field) for group in _GROUPS for field in fields(group)]
+OPTIONS = {field.name: Option(group.title, field.type, field.type.__metadata__[-1]) for group, field in _FIELDS}
+FIXED_DEFAULTS = {field.name: field.default for _, field in _FIELDS if field.default is not MISSING}
+
+
+class FlatOptions(SimpleNamespace):
+    """The options by their public names, while defaults are being filled in. One that is still unset is None."""
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**dict.fromkeys(OPTIONS) | values)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate what a user wrote."""
+        return cls(**{name: parse_option(name, value) for name, value in values.items()})
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def replace(self, **values: Any) -> Self:
+        return type(self)(**vars(self) | values)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """These options, with `defaults` for those that are unset."""
+        return type(self)(**defaults | self.given())
+
+    def grouped(self) -> TrainOptions:
+        """Every option that has no fixed default must be set by now."""
+        values = FIXED_DEFAULTS | self.given()
+        return TrainOptions(
+            *(group(**{field.name: values[field.name] for field in fields(group)}) for group in _GROUPS)
+        )
+
     def to_toml(self) -> str:
-        """A config file that repeats these options."""
-        panels: dict[str, str] = {}
-        for option in fields(self):
-            value, panel = getattr(self, option.name), option.metadata["panel"]
-            if value is not None:
-                panels[panel] = panels.get(panel, f"# {panel}\n") + f"{option.name} = {_toml(value)}\n"
-        return "\n".join(panels.values())
+        """A config file that repeats these options, with a paragraph for each group."""
+        paragraphs = [
+            "\n".join([f"# {title}", *starmap(_toml_line, options), ""])
+            for title, options in groupby(self.given().items(), lambda option: OPTIONS[option[0]].title)
+        ]
+        return "\n".join(paragraphs)
 
 
-def read_config(path: str | os.PathLike[str]) -> TrainOptions:
+def parse_option(name: str, value: Any) -> Any:
+    """One option's value, validated and in its canonical form. None stays None."""
+    if name not in OPTIONS:
+        raise UsageError(f"There is no training option {name!r}.{suggest(_OTHER_NAMES.get(name, name), OPTIONS)}")
+    return None if value is None else validate(name, value, OPTIONS[name].hint)
+
+
+def read_config(path: str | os.PathLike[str]) -> FlatOptions:
     try:
         values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
         named = {key.lower().replace("-", "_"): value for key, value in values.items()}
         if len(named) < len(values):
             raise UsageError("An option is set twice, in two spellings.")
-        return TrainOptions.parse(named)
+        return FlatOptions.parse(named)
     except OSError as error:
         raise UsageError(f"Could not read {path}: {error.strerror}.") from error
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -263,39 +288,10 @@ def read_config(path: str | os.PathLike[str]) -> TrainOptions:
         raise UsageError(f"{path}: {error}") from error
 
 
-def value_type(option: Field[Any]) -> Any:
-    """An option's type without its `| None`."""
-    return get_args(option.type)[0] if NoneType in get_args(option.type) else option.type
-
-
-def _checked(option: Field[Any], value: Any) -> Any:
-    kind, limit, parse = value_type(option), option.metadata["limit"], option.metadata["parse"]
-    try:
-        if parse:
-            return parse(value)
-        if get_origin(kind) is Literal:
-            if str(value).lower() not in get_args(kind):
-                raise ValueError(f"one of {', '.join(get_args(kind))}")
-            return value.lower()
-        if kind is str:
-            return str(value).lower()
-        if kind is bool and not isinstance(value, bool):
-            raise ValueError("true or false")
-        if limit and not (_is_number(value) and kind(value) == value and limit[1](value)):
-            raise ValueError(f"a {'whole ' if kind is int else ''}number, {limit[0]}")
-        return kind(value)
-    except ValueError as expected:
-        raise UsageError(f"{option.name} must be {expected}, not {value!r}.") from None
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _toml(value: Any) -> str:
+def _toml_line(name: str, value: Any) -> str:
+    """tomli-w gives a list a line for each item, and a dict a table that would swallow the options after it."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + " }"
-    if not isinstance(value, str | int | float | tuple):
+        return f"{name} = {{ {', '.join(starmap(_toml_line, value.items()))} }}"
+    if hasattr(value, "state_dict"):
         value = "(a model passed in Python)"
-    # TOML writes strings, numbers, booleans and lists as JSON does, but for one control character.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return tomli_w.dumps({name: value}, indent=0).replace(",\n]", "]").replace(",\n", ", ").replace("\n", "")

@@ -8,19 +8,19 @@ from typing import Any
 from swinkit import weights
 from swinkit.data.preprocess import fit_bands, override_preprocessing
 from swinkit.data.samples import Samples
-from swinkit.models import Network, backbone_of
-from swinkit.tasks.options import TrainOptions
+from swinkit.models import DenseNetwork, Network, backbone_of
+from swinkit.tasks.options import FlatOptions
 
 log = logging.getLogger("swinkit")
 
 
-def starting_model(options: TrainOptions, train: Samples, task: str) -> Network:
+def starting_model(options: FlatOptions, train: Samples) -> Network:
     """`options.model`, of whatever task it is, fitted to the images' bands and values and to the size and window.
 
     With `options.scratch`, only its config and preprocessing are to be used.
     """
     channels, ranges = fit_bands(train)
-    shape: dict[str, Any] = TrainOptions(size=options.size, window=options.window).given() | {"in_channels": channels}
+    shape: dict[str, Any] = FlatOptions(size=options.size, window=options.window).given() | {"in_channels": channels}
     if options.scratch and weights.is_preset(options.model):
         model = weights.create(options.model, **shape)
     elif weights.is_preset(options.model) and (backbone := weights.pretrained_backbone(options.model)):
@@ -34,7 +34,7 @@ def starting_model(options: TrainOptions, train: Samples, task: str) -> Network:
             f"The model was trained on values from {own[0][0]:g} to {own[0][1]:g} (in the first band), "
             "but this run scales them to suit its own data. To choose the scaling, give --range LO HI."
         )
-    if model.task not in (task, "classify") and not options.scratch:
+    if isinstance(model, DenseNetwork) and model.task != options.task and not options.scratch:
         log.warning(f"The model was made to {model.task}, so only its backbone is used.")
     model.preprocessing = override_preprocessing(replace(model.preprocessing, ranges=ranges), range=options.range)
     return model

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from swinkit.data.datasets import default_val_fraction, save_held_out, training_splits
 from swinkit.data.samples import LabelledData
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import FlatOptions, TrainOptions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Split = Literal["train", "val", "test"]
 D = TypeVar("D", bound=LabelledData)
+M = TypeVar("M", bound=nn.Module)
 
 
 class Examples(ABC):
@@ -70,18 +71,17 @@ class Evaluation(NamedTuple):
     sections: Callable[[], list[Section]]  # drawn for the best epoch only
 
 
-class TrainingTask(ABC, Generic[D]):
+class TrainingTask(ABC, Generic[D, M]):
     """A task's data, model, loss and evaluation. The loop calls `defaults`, `prepare` and then the rest.
 
-    A task is made from the data's path and the options that `defaults.before_data` gives, and hands on what it read.
+    It is made from the task's data and the options that `defaults.before_data` gives.
     """
 
-    name: str
     metrics: Sequence[str]  # the keys of an Evaluation, the default first. Higher is better, except for "loss".
     summary: str  # a few words on the data
 
-    def __init__(self, data: D, options: TrainOptions, annotations: bytes = b"") -> None:
-        """`annotations` stand for whatever labels the data has beyond its images' classes."""
+    def __init__(self, data: D, options: FlatOptions, annotations: bytes = b"") -> None:
+        """`annotations` are a digest of any labels that `Samples` does not hold, for the fingerprint."""
         self._holds_out = "val" not in data.splits
         self.val_fraction = options.val_fraction or default_val_fraction(data)
         self.data = data = training_splits(data, val_fraction=self.val_fraction, seed=options.seed)
@@ -102,26 +102,26 @@ class TrainingTask(ABC, Generic[D]):
             save_held_out(self.data.splits["val"], run)
 
     @abstractmethod
-    def new_model(self, options: TrainOptions) -> nn.Module:
+    def new_model(self, options: FlatOptions) -> M:
         """The model to start from: `options.model`, fitted to this data. It is or holds a Swin or a ViT."""
 
     @abstractmethod
-    def defaults(self, options: TrainOptions, model: nn.Module, device: torch.device) -> TrainOptions:
+    def defaults(self, options: FlatOptions, model: M, device: torch.device) -> FlatOptions:
         """`options` with the batch size, the epochs and this task's own options decided.
 
         What stays unset gets the default that all tasks share.
         """
 
     @abstractmethod
-    def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
+    def prepare(self, options: TrainOptions, model: M, device: torch.device) -> Mapping[Split, Examples]:
         """Set the loss up for the resolved options, and give the splits."""
 
     @abstractmethod
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def loss(self, model: M, batch: Any) -> Tensor:
         """The mean over a training batch's images."""
 
     @abstractmethod
-    def predict(self, model: nn.Module, batch: Any) -> Any:
+    def predict(self, model: M, batch: Any) -> Any:
         """What `score` needs of one batch, on the CPU."""
 
     @abstractmethod

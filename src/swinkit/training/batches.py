@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from swinkit._errors import SwinkitError
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import Machine, Optimization
 from swinkit.tasks.trainable import Examples, Split
 from swinkit.training.processes import Processes
 
@@ -64,33 +64,37 @@ class _Requests:
 
 
 class Batches:
-    def __init__(self, splits: Mapping[Split, Examples], options: TrainOptions, processes: Processes) -> None:
-        self.splits, self.options, self.processes = splits, options, processes
-        self.total_batch = options.total_batch(processes.count)
+    def __init__(
+        self, splits: Mapping[Split, Examples], optimization: Optimization, machine: Machine, processes: Processes
+    ) -> None:
+        self.splits, self.optimization, self.seed, self.processes = splits, optimization, machine.seed, processes
+        self.total_batch = optimization.total_batch(processes.count)
         self.steps_per_epoch = -(-len(splits["train"]) // self.total_batch)
         self._requests = _Requests()
         self._loader = DataLoader(
-            _Reader(splits, options.seed),
+            _Reader(splits, machine.seed),
             batch_size=None,
             sampler=self._requests,
             collate_fn=_identity,
-            num_workers=options.workers,
-            persistent_workers=options.workers > 0,
+            num_workers=machine.workers,
+            persistent_workers=machine.workers > 0,
             worker_init_fn=_ignore_signals,
             pin_memory=processes.device.type == "cuda",
         )
 
     def training(self, epoch: int, first_step: int) -> Iterator[Batch]:
         """This process's batches, `accumulate` for each step. Some may be empty."""
-        reseed(self.options.seed, "order", epoch)
+        reseed(self.seed, "order", epoch)
         steps = self.splits["train"].steps(self.steps_per_epoch)[first_step:]
         rank, count = self.processes.rank, self.processes.count
-        parts = (part for step in steps for part in step.tensor_split(count * self.options.accumulate)[rank::count])
+        parts = (
+            part for step in steps for part in step.tensor_split(count * self.optimization.accumulate)[rank::count]
+        )
         return self._read(Request("train", epoch, part.tolist()) for part in parts)
 
     def evaluation(self, split: Split) -> Iterator[Batch]:
         """This process's share of a split. No image is repeated to fill a batch."""
-        parts = torch.arange(len(self.splits[split])).split(self.options.batch_size)
+        parts = torch.arange(len(self.splits[split])).split(self.optimization.batch_size)
         return self._read(
             Request(split, 0, part.tolist()) for part in parts[self.processes.rank :: self.processes.count]
         )

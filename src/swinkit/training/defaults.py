@@ -3,9 +3,7 @@
 import logging
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +14,9 @@ from swinkit._errors import UsageError, suggest
 from swinkit._files import expand_home
 from swinkit._numbers import round_to_two_digits
 from swinkit.models import backbone_of
-from swinkit.tasks.options import TrainOptions
+from swinkit.models.heads import config_class
+from swinkit.tasks import TASKS, Task, tasks_that_take
+from swinkit.tasks.options import FIXED_DEFAULTS, FlatOptions
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.processes import Processes
 
@@ -26,22 +26,31 @@ _MACHINE_OPTIONS = ("device", "precision", "workers", "checkpointing", "save_min
 _MAY_CHANGE = (*_MACHINE_OPTIONS, "batch_size", "accumulate", "epochs", "patience")
 
 
-def before_data(options: TrainOptions) -> TrainOptions:
+def before_data(options: FlatOptions) -> FlatOptions:
     """What must be decided to read the data and build the model."""
-    options = options.with_defaults(model="swin_t", seed=0, augment="photo", tune="all")
-    if weights.is_untrained(options.model):
-        return replace(options, scratch=True)
-    return options.with_defaults(scratch=False)
+    needed = ("model", "scratch", "seed", "augment", "tune")
+    options = options.with_defaults(**{name: FIXED_DEFAULTS[name] for name in needed})
+    return options.replace(scratch=True) if weights.is_untrained(options.model) else options
 
 
-def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, processes: Processes) -> TrainOptions:
+def check_task(options: FlatOptions, task: Task) -> None:
+    """Refuse the options and the heads of other tasks."""
+    for name in options.given():
+        if not task.takes(name):
+            others = " or ".join(tasks_that_take(name))
+            raise UsageError(f"{name} is for --task {others}, and this run is to {task.name}.")
+    if options.head:
+        config_class(task.name, options.head)
+
+
+def resolve(options: FlatOptions, task: TrainingTask, model: nn.Module, processes: Processes) -> FlatOptions:
     """Every option decided. Each default may depend on those decided before it."""
     device = processes.device
-    options = task.defaults(options, model, device).with_defaults(
-        task=task.name, metric=task.metrics[0], accumulate=1, optimizer="adamw", schedule="cosine", freeze=0
-    )
+    fixed = {name: value for name, value in FIXED_DEFAULTS.items() if TASKS[options.task].takes(name)}
+    options = task.defaults(options, model, device).with_defaults(metric=task.metrics[0], **fixed)
     # Adam's best rate grows with about the square root of the batch.
-    growth = math.sqrt(min(options.lr_batch or options.total_batch(processes.count), 1024) / 16)
+    batch = options.lr_batch or options.batch_size * options.accumulate * processes.count
+    growth = math.sqrt(min(batch, 1024) / 16)
     if options.tune == "head":  # nothing else learns, so a rate that was given is meant for the head
         options = options.with_defaults(head_lr=options.lr)
     is_partly_frozen = options.freeze and options.tune == "all" and not options.scratch
@@ -51,7 +60,7 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
             lr=round_to_two_digits(1.5e-5 * growth), head_lr=round_to_two_digits(1.4e-3 * growth)
         )
     lr = (2.5e-4 if options.scratch else 5e-4 if options.tune == "biases" else 5e-5) * growth
-    options = options.with_defaults(lr=round_to_two_digits(lr), weight_decay=0.05)
+    options = options.with_defaults(lr=round_to_two_digits(lr))
     # A new head needs a higher rate than the backbone, but someone who raises the backbone's has not asked for more.
     head_lr = {"all": 20, "biases": 2, "head": 60}[options.tune] * min(options.lr, round_to_two_digits(lr))
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -59,30 +68,23 @@ def resolve(options: TrainOptions, task: TrainingTask, model: nn.Module, process
     options = options.with_defaults(
         head_lr=options.lr if options.scratch else max(round_to_two_digits(head_lr), options.lr),
         head_weight_decay=options.weight_decay,
-        layer_decay=1.0,
         warmup_epochs=min(options.epochs / 10, 5.0),
         step_epochs=_default_step_epochs(options.epochs) if options.schedule == "steps" else None,
         restart_epochs=math.ceil(options.epochs / 3) if options.schedule == "restarts" else None,
         plateau_epochs=2 if options.schedule == "plateau" else None,
-        clip=5.0,
         drop_path=0.0 if options.tune == "head" or (options.scratch and options.epochs < 20) else 0.1,
-        ema=0.0,
         val_fraction=task.val_fraction,
-        patience=0,
         device=device.type,
         precision="bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32",
         workers=min(cores // 8 if device.type == "cpu" else max(cores - 1, 0), 8),
-        checkpointing=False,
-        save_minutes=5.0,
-        tensorboard=False,
     )
     _check(options, task)
     if options.bias_table_lr and not backbone_of(model).bias_tables():
         raise UsageError("bias_table_lr does nothing without a Swin V1 that has relative positions.")
-    return replace(options, model=_absolute_source(options.model), teacher=_absolute_source(options.teacher))
+    return _with_absolute_paths(options)
 
 
-def _check(options: TrainOptions, task: TrainingTask) -> None:
+def _check(options: FlatOptions, task: TrainingTask) -> None:
     if options.metric not in task.metrics:
         known = ", ".join(task.metrics)
         raise UsageError(
@@ -109,9 +111,9 @@ def _check(options: TrainOptions, task: TrainingTask) -> None:
         log.warning("The warm-up lasts the whole run, so the rate never reaches its peak. Lower --warmup-epochs.")
 
 
-def resumed(saved: TrainOptions, asked: TrainOptions, run: Path) -> TrainOptions:
+def resumed(saved: FlatOptions, asked: FlatOptions, run: Path) -> FlatOptions:
     """The saved options, with those changes that leave it the same run."""
-    asked = replace(asked, model=_absolute_source(asked.model), teacher=_absolute_source(asked.teacher))
+    asked = _with_absolute_paths(asked)
     for name, value in asked.given().items():
         before = getattr(saved, name)
         was_an_object = name in ("model", "teacher") and not isinstance(value, str)
@@ -125,12 +127,13 @@ def resumed(saved: TrainOptions, asked: TrainOptions, run: Path) -> TrainOptions
     return asked.with_defaults(**saved.given())
 
 
-def _absolute_source(source: Any) -> Any:
-    """A local model by its full path, so that the run can resume from any working folder."""
-    if not isinstance(source, str) or weights.is_preset(source):
-        return source
-    path = Path(expand_home(source))
-    return str(path.resolve()) if path.exists() else source
+def _with_absolute_paths(options: FlatOptions) -> FlatOptions:
+    """Name local models by their full paths, so that the run can resume from any working folder."""
+    for name in ("model", "teacher"):
+        source = getattr(options, name)
+        if isinstance(source, str) and not weights.is_preset(source) and (path := Path(expand_home(source))).exists():
+            options = options.replace(**{name: str(path.resolve())})
+    return options
 
 
 def _default_step_epochs(epochs: int) -> tuple[int, int]:

@@ -48,16 +48,17 @@ class _Objective(nn.Module):
 
 class Learner:
     def __init__(self, model: nn.Module, task: TrainingTask, options: TrainOptions, processes: Processes) -> None:
-        self.options, self.processes = options, processes
-        self.total_batch = options.total_batch(processes.count)
+        self.optimization, self.machine, self.processes = options.optimization, options.machine, processes
+        self.ema_decay = options.regularization.ema
+        self.total_batch = options.optimization.total_batch(processes.count)
         self.model = model.to(processes.device)
-        freeze(model, options)
-        backbone_of(model).checkpointing = options.checkpointing
-        backbone_of(model).set_drop_path(options.drop_path)
+        freeze(model, options.tuning)
+        backbone_of(model).checkpointing = options.machine.checkpointing
+        backbone_of(model).set_drop_path(options.regularization.drop_path)
         self.objective = processes.wrap(_Objective(model, task))
-        self.optimizer = Optimizer(model, options, self.total_batch)
-        self.scaler = torch.GradScaler(processes.device.type, enabled=options.precision == "fp16")
-        self.average = copy.deepcopy(model).requires_grad_(False) if options.ema else None
+        self.optimizer = Optimizer(model, options.tuning, options.optimization, self.total_batch)
+        self.scaler = torch.GradScaler(processes.device.type, enabled=options.machine.precision == "fp16")
+        self.average = copy.deepcopy(model).requires_grad_(False) if self.ema_decay else None
 
     @property
     def result(self) -> nn.Module:
@@ -65,7 +66,7 @@ class Learner:
         return self.model if self.average is None else self.average
 
     def autocast(self) -> AbstractContextManager[Any]:
-        dtype = pick_dtype(self.options.precision)
+        dtype = pick_dtype(self.machine.precision)
         return nullcontext() if dtype == torch.float32 else torch.autocast(self.processes.device.type, dtype)
 
     def step(self, batches: Iterable[Batch], number: int, rate_factor: float) -> Step:
@@ -82,8 +83,8 @@ class Learner:
         norm = nn.utils.get_total_norm(gradients)
         step = Step(int(images), loss_sum / max(images, 1), norm.item(), unreadable)
         if images and step.is_finite:
-            if 0 < self.options.clip < step.gradient_norm:
-                nn.utils.clip_grads_with_norm_(parameters, self.options.clip, norm)
+            if 0 < self.optimization.clip < step.gradient_norm:
+                nn.utils.clip_grads_with_norm_(parameters, self.optimization.clip, norm)
             self.optimizer.step(rate_factor)
             self._update_average(number)
         self.model.zero_grad()
@@ -104,8 +105,8 @@ class Learner:
         images, losses, unreadable = 0, [], []
         for index, batch in enumerate(batches):
             part = index * self.processes.count + self.processes.rank
-            reseed(self.options.seed, "model", number, part, device=self.processes.device)
-            objective, is_last = self.objective, index == self.options.accumulate - 1
+            reseed(self.machine.seed, "model", number, part, device=self.processes.device)
+            objective, is_last = self.objective, index == self.optimization.accumulate - 1
             with (
                 objective.no_sync() if isinstance(objective, DistributedDataParallel) and not is_last else nullcontext()
             ):
@@ -121,7 +122,7 @@ class Learner:
     def _update_average(self, number: int) -> None:
         if self.average is None:
             return
-        decay = min(self.options.ema, (1 + number) / (10 + number))  # or a short run would average its first weights
+        decay = min(self.ema_decay, (1 + number) / (10 + number))  # or a short run would average its first weights
         torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)
         for averaged, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
             averaged.copy_(buffer)

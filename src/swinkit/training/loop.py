@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from swinkit._errors import SwinkitError, UsageError
+from swinkit.tasks.options import Validation
 from swinkit.tasks.trainable import Evaluation, Split, TrainingTask
 from swinkit.training import schedule
 from swinkit.training.batches import Batches
@@ -25,10 +26,17 @@ _MAX_UNREADABLE = 10_000  # files that a run remembers and lists
 
 class Loop:
     def __init__(
-        self, task: TrainingTask, learner: Learner, batches: Batches, run: RunFolder, display: Display
+        self,
+        task: TrainingTask,
+        validation: Validation,
+        learner: Learner,
+        batches: Batches,
+        run: RunFolder,
+        display: Display,
     ) -> None:
         self.task, self.learner, self.batches, self.run, self.display = task, learner, batches, run, display
-        self.options, self.processes = learner.options, learner.processes
+        self.optimization, self.machine, self.processes = learner.optimization, learner.machine, learner.processes
+        self.validation = validation
         self.progress = RunProgress()
         self.best_evaluation: Evaluation | None = None  # if this process saw it
         self._signal: int | None = None
@@ -41,26 +49,28 @@ class Loop:
         if self.progress.loss_scale:
             self.learner.scaler.load_state_dict(self.progress.loss_scale)
         history, totals = self.progress.history, self.progress.totals
-        if self.options.epochs < len(history) + bool(totals.steps):
-            raise UsageError(f"{self.run.path} is already past epoch {self.options.epochs}.")
+        if self.optimization.epochs < len(history) + bool(totals.steps):
+            raise UsageError(f"{self.run.path} is already past epoch {self.optimization.epochs}.")
         self.display.info(f"Resuming after step {self._step_number():,}.")
 
     def train(self) -> None:
-        options, done = self.options, self._step_number()
-        board = self.run.path / "tensorboard" if options.tensorboard else None
-        self.display.start(options.epochs * self.batches.steps_per_epoch - done, board, done)
+        done = self._step_number()
+        board = self.run.path / "tensorboard" if self.machine.tensorboard else None
+        self.display.start(self.optimization.epochs * self.batches.steps_per_epoch - done, board, done)
         with self._defer_signals():
             if self.progress.history and not self.progress.totals.steps:
                 self._publish()  # a kill may have cut it short
-            while len(self.progress.history) < options.epochs and not self._is_out_of_patience():
+            while len(self.progress.history) < self.optimization.epochs and not self._is_out_of_patience():
                 self._epoch(len(self.progress.history) + 1)
-        if len(self.progress.history) < options.epochs:
-            self.display.info(f"Stopped early: {options.metric} has not improved for {options.patience} epochs.")
+        if len(self.progress.history) < self.optimization.epochs:
+            self.display.info(
+                f"Stopped early: {self.validation.metric} has not improved for {self.validation.patience} epochs."
+            )
 
     def evaluate(self, model: nn.Module, split: Split) -> Evaluation:
         model.eval()
         predictions, unreadable = [], []
-        total = math.ceil(self.task.counts[split] / self.options.batch_size / self.processes.count)
+        total = math.ceil(self.task.counts[split] / self.optimization.batch_size / self.processes.count)
         for batch in self.display.tracked(self.batches.evaluation(split), total, split):
             if self._signal:
                 break
@@ -79,10 +89,10 @@ class Loop:
     def _epoch(self, epoch: int) -> None:
         totals, steps = self.progress.totals, self.batches.steps_per_epoch
         self.learner.model.train()
-        with self.display.epoch(f"epoch {epoch}/{self.options.epochs}", steps):
+        with self.display.epoch(f"epoch {epoch}/{self.optimization.epochs}", steps):
             batches = self.batches.training(epoch, totals.steps)
             while totals.steps < steps:
-                self._step(itertools.islice(batches, self.options.accumulate))
+                self._step(itertools.islice(batches, self.optimization.accumulate))
                 self._save_or_stop(save_when_due=totals.steps < steps)
         self._list_unreadable()
         if not totals.images and not totals.skipped_steps:
@@ -97,9 +107,9 @@ class Loop:
         figures = evaluation.metrics
         if not math.isfinite(figures.get("loss") or 0):
             self._diverged("The validation loss is not finite")
-        if epoch == 1 and figures[self.options.metric] is None:
+        if epoch == 1 and figures[self.validation.metric] is None:
             instead = "the loss stands in" if "loss" in figures else "the last epoch counts as the best"
-            self.display.warn(f"The validation split does not define {self.options.metric}, so {instead}.")
+            self.display.warn(f"The validation split does not define {self.validation.metric}, so {instead}.")
         line = {
             "epoch": epoch,
             "step": self._step_number(),
@@ -118,7 +128,7 @@ class Loop:
         if self._is_best():
             self.best_evaluation = evaluation
         self.display.record(self._step_number(), "val", figures)
-        self.display.end_epoch(line, self.options.metric, self._is_best())
+        self.display.end_epoch(line, self.validation.metric, self._is_best())
         self._save_or_stop(save_when_due=False)
 
     def _step(self, batches: Iterator[Any]) -> None:
@@ -147,13 +157,15 @@ class Loop:
         totals.skipped_steps += 1
         progress.skipped_in_a_row += 1
         # fp16 finds its loss scale by overflowing, which takes some steps.
-        limit = 25 if self.options.precision == "fp16" else 10
-        if progress.skipped_in_a_row >= min(limit, self.options.epochs * self.batches.steps_per_epoch):
+        limit = 25 if self.machine.precision == "fp16" else 10
+        if progress.skipped_in_a_row >= min(limit, self.optimization.epochs * self.batches.steps_per_epoch):
             self._diverged(f"The loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row")
 
     def _diverged(self, what: str) -> NoReturn:
-        causes = [f"a rate that is too high (lower --lr {self.options.lr:g} and --head-lr, or raise --warmup-epochs)"]
-        if self.options.precision == "fp16":
+        causes = [
+            f"a rate that is too high (lower --lr {self.optimization.lr:g} and --head-lr, or raise --warmup-epochs)"
+        ]
+        if self.machine.precision == "fp16":
             causes.append("fp16's narrow range (use --precision bf16 or fp32)")
         causes.append("values that are not finite in the starting weights, the teacher or the images")
         raise SwinkitError(f"{what}, so the run stopped. Likely causes: {'; '.join(causes)}.")
@@ -162,14 +174,16 @@ class Loop:
         return len(self.progress.history) * self.batches.steps_per_epoch + self.progress.totals.steps
 
     def _rate_factor(self, number: int) -> float:
-        return schedule.rate_factor(self.options, number, self.batches.steps_per_epoch, self.progress.history)
+        return schedule.rate_factor(
+            self.optimization, number, self.batches.steps_per_epoch, self.progress.history, self.validation.metric
+        )
 
     def _is_best(self) -> bool:
-        return schedule.best_epoch(self.progress.history, self.options.metric) == len(self.progress.history)
+        return schedule.best_epoch(self.progress.history, self.validation.metric) == len(self.progress.history)
 
     def _is_out_of_patience(self) -> bool:
-        stale = schedule.epochs_without_gain(self.progress.history, self.options.metric)
-        return bool(stale) and not self.progress.totals.steps and 0 < self.options.patience <= stale[-1]
+        stale = schedule.epochs_without_gain(self.progress.history, self.validation.metric)
+        return bool(stale) and not self.progress.totals.steps and 0 < self.validation.patience <= stale[-1]
 
     def _record_unreadable(self, messages: list[str]) -> None:
         if messages:
@@ -193,7 +207,7 @@ class Loop:
 
     def _save_or_stop(self, save_when_due: bool) -> None:
         """The processes decide together, since a signal or the clock may reach one of them first."""
-        is_due = save_when_due and time.monotonic() - self._saved_at >= 60 * self.options.save_minutes
+        is_due = save_when_due and time.monotonic() - self._saved_at >= 60 * self.machine.save_minutes
         stop, save = self.processes.all_sum(self._signal is not None, is_due)
         if (stop or save) and self.progress.totals.steps:
             self._commit()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from swinkit._errors import UsageError
 from swinkit.models import Backbone, backbone_of
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import Optimization, Tuning
 
 
 def _depths(backbone: Backbone) -> dict[Tensor, int]:
@@ -30,14 +30,14 @@ def _depths(backbone: Backbone) -> dict[Tensor, int]:
     return depths
 
 
-def freeze(model: nn.Module, options: TrainOptions) -> None:
+def freeze(model: nn.Module, tuning: Tuning) -> None:
     backbone = backbone_of(model)
     depths, ends = _depths(backbone), list(accumulate(map(len, backbone.stage_blocks())))
-    if options.freeze > len(ends):
-        raise UsageError(f"freeze is {options.freeze}, but this model has {len(ends)} stages.")
-    deepest = ends[options.freeze - 1] if options.freeze else -1
+    if tuning.freeze > len(ends):
+        raise UsageError(f"freeze is {tuning.freeze}, but this model has {len(ends)} stages.")
+    deepest = ends[tuning.freeze - 1] if tuning.freeze else -1
     for name, parameter in backbone.named_parameters():
-        tuned = options.tune == "all" or (options.tune == "biases" and name.endswith("bias"))
+        tuned = tuning.tune == "all" or (tuning.tune == "biases" and name.endswith("bias"))
         if parameter in depths and (depths[parameter] <= deepest or not tuned):
             parameter.requires_grad_(False)
 
@@ -45,7 +45,7 @@ def freeze(model: nn.Module, options: TrainOptions) -> None:
 class Optimizer:
     """AdamW, or Muon for the backbone's matrices beside AdamW for the rest."""
 
-    def __init__(self, model: nn.Module, options: TrainOptions, total_batch: int) -> None:
+    def __init__(self, model: nn.Module, tuning: Tuning, options: Optimization, total_batch: int) -> None:
         self.named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         backbone = backbone_of(model)
         depths, bias_tables = _depths(backbone), set(backbone.bias_tables())
@@ -53,9 +53,9 @@ class Optimizer:
         scale = total_batch / (options.lr_batch or total_batch)
         groups: dict[tuple[bool, float, float], list[Tensor]] = {}
         for name, parameter in self.named.items():
-            lr, decay = options.head_lr, options.head_weight_decay
+            lr, decay = tuning.head_lr, tuning.head_weight_decay
             if parameter in depths:
-                lr, decay = options.lr * options.layer_decay ** (top - depths[parameter]), options.weight_decay
+                lr, decay = options.lr * tuning.layer_decay ** (top - depths[parameter]), options.weight_decay
             if options.bias_table_lr and parameter in bias_tables:
                 lr = options.bias_table_lr
             decays = parameter.ndim > 1 and not any(word in name for word in backbone.no_weight_decay)

@@ -11,7 +11,7 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from PIL.Image import Image
 
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.trainable import Evaluation, Section, Split
 from swinkit.training import curves
 from swinkit.training.run_folder import RunProgress
@@ -19,7 +19,7 @@ from swinkit.training.schedule import best_epoch
 
 
 def render(
-    title: str, data: str, options: TrainOptions, progress: RunProgress, evaluations: Mapping[Split, Evaluation]
+    title: str, data: str, options: FlatOptions, progress: RunProgress, evaluations: Mapping[Split, Evaluation]
 ) -> str:
     """`evaluations` are of the best weights."""
     history = progress.history

@@ -15,7 +15,7 @@ from swinkit import weights
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
 from swinkit.data.datasets import HELD_OUT
-from swinkit.tasks.options import TrainOptions, read_config
+from swinkit.tasks.options import FlatOptions, read_config
 from swinkit.training.schedule import best_epoch
 from swinkit.weights.sources import WEIGHT_FILES
 
@@ -55,7 +55,7 @@ State = tuple[RunProgress, dict[str, dict[str, Tensor]]]  # tensors by part: mod
 class RunSummary(NamedTuple):
     """What a run has come to so far."""
 
-    options: TrainOptions
+    options: FlatOptions
     fingerprint: str
     history: list[dict[str, Any]]
     test_metrics: dict[str, Any]  # empty unless the present best weights have been scored
@@ -101,7 +101,7 @@ class RunFolder:
                 f"To go on from its weights, start another run with --model {self.path}."
             )
 
-    def saved_options(self) -> TrainOptions | None:
+    def saved_options(self) -> FlatOptions | None:
         return read_config(self.path / _CONFIG) if self.resume and (self.path / _CONFIG).exists() else None
 
     def identity(self) -> dict[str, Any]:
@@ -140,7 +140,7 @@ class RunFolder:
     def has_state(self) -> bool:
         return self.resume and (self.path / _STATE).exists()
 
-    def begin(self, options: TrainOptions, identity: dict[str, Any]) -> None:
+    def begin(self, options: FlatOptions, identity: dict[str, Any]) -> None:
         """Take the folder. An old run is deleted only here, once its replacement is known to be able to start."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)

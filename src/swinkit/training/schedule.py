@@ -4,21 +4,21 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import Optimization
 
 FLOOR = 0.01  # of the peak
 
 History = Sequence[Mapping[str, Any]]  # the lines of metrics.jsonl
 
 
-def rate_factor(options: TrainOptions, step: int, steps_per_epoch: int, history: History) -> float:
+def rate_factor(options: Optimization, step: int, steps_per_epoch: int, history: History, metric: str) -> float:
     """The rate over its peak at a step, counted from 0 over the whole run."""
     warmup = round(options.warmup_epochs * steps_per_epoch)
     if step < warmup:
         return (step + 1) / (warmup + 1)
     if options.schedule == "plateau":
         assert options.plateau_epochs
-        stale = epochs_without_gain(history, options.metric)[math.ceil(options.warmup_epochs) :]
+        stale = epochs_without_gain(history, metric)[math.ceil(options.warmup_epochs) :]
         return max(0.5 ** sum(count > 0 and count % options.plateau_epochs == 0 for count in stale), FLOOR)
     if options.schedule == "steps":
         assert options.step_epochs

@@ -6,13 +6,11 @@ from functools import partial
 from hashlib import blake2b
 from itertools import chain
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from swinkit import tasks
-from swinkit._files import atomic_path, check_folder, expand_home
+from swinkit._files import check_folder, expand_home
 from swinkit._numbers import evenly_spaced
 from swinkit._progress import with_progress
 from swinkit.data.datasets import training_splits
@@ -21,7 +19,9 @@ from swinkit.data.preprocess import ImageLoader, fit_bands, override_preprocessi
 from swinkit.data.samples import LabelledData, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
 from swinkit.models import Preprocessing
-from swinkit.tasks.options import checked
+from swinkit.tasks import DataModule, choose_task
+from swinkit.tasks.drawing import save_picture
+from swinkit.tasks.options import parse_option
 
 PICTURES = 12  # of each split
 
@@ -43,11 +43,9 @@ def check(
     `out` names a folder for some images of each split, drawn with their labels as training reads them.
     """
     workers, folder = pick_workers(workers), None if out is None else check_folder(Path(expand_home(out)), overwrite)
-    task = task.lower() if task else tasks.task_of_data(data)
-    checking = tasks.part(task, "checking")
-    given = checking.read(
-        expand_home(data), **tasks.own_options(checking.read, task, ignore_index=checked("ignore_index", ignore_index))
-    )
+    path = expand_home(data)
+    chosen = choose_task(task, path)
+    given = chosen.call(chosen.data.read, path, ignore_index=parse_option("ignore_index", ignore_index))
     dataset = training_splits(given, val_fraction=val_fraction, seed=seed)
     channels, ranges = fit_bands(dataset.splits["train"])
     preprocessing = override_preprocessing(
@@ -56,8 +54,8 @@ def check(
     loader = ImageLoader(preprocessing)
     read = partial(_fingerprint, loader)
 
-    own = checking.describe(dataset)
-    unreadable = {row["path"]: row["error"] for row in own.pop("unreadable", ())}  # for want of labels that fit
+    own = chosen.data.describe(dataset)
+    unreadable = {row["path"]: row["error"] for row in own.pop("unreadable", ())}  # images whose labels do not fit them
     counts, usable = {}, {}
     for split, samples in dataset.splits.items():
         fingerprints = np.zeros(len(samples), np.uint64)  # stays 0 for an unreadable image
@@ -72,9 +70,9 @@ def check(
         per_class = dict(zip(dataset.classes, readable.counts(len(dataset.classes)).tolist(), strict=True))
         counts[split] = {"images": len(readable), "per_class": per_class}
         if folder:
-            _draw_samples(checking, dataset, readable, loader, folder / split, overwrite)
+            _draw_samples(chosen.data, dataset, readable, loader, folder / split, overwrite)
     return {
-        "task": task,
+        "task": chosen.name,
         "classes": list(dataset.classes),
         "multi_label": dataset.multi_label,
         "channels": channels,
@@ -88,12 +86,12 @@ def check(
 
 
 def _draw_samples(
-    checking: ModuleType, dataset: LabelledData, samples: Samples, loader: ImageLoader, folder: Path, overwrite: bool
+    data: DataModule, dataset: LabelledData, samples: Samples, loader: ImageLoader, folder: Path, overwrite: bool
 ) -> None:
     """Evenly spread through the split. A number keeps the names apart, and the user's paths out of ours."""
     for number, index in enumerate(evenly_spaced(len(samples), PICTURES), 1):
-        with atomic_path(folder / f"{number:02}-{Path(samples.name(index)).stem[:60]}.png", overwrite) as draft:
-            checking.draw(dataset, samples, index, loader).save(draft, compress_level=1)
+        path = folder / f"{number:02}-{Path(samples.name(index)).stem[:60]}.png"
+        save_picture(data.draw(dataset, samples, index, loader), path, overwrite)
 
 
 def _fingerprint(loader: ImageLoader, source: Source) -> int:

@@ -16,8 +16,11 @@ import torch
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path, expand_home, refuse_existing
 from swinkit.data.stream import Images, expand
+from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
-from swinkit.inference.streams import completed, tracked
+from swinkit.inference.streams import Stream, streaming
+from swinkit.tasks import TASKS
+from swinkit.verbs.overrides import check_overrides
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,7 @@ class Embedding:
     error: str | None = None  # why the image could not be read
 
 
+@streaming
 def embed(
     model: Model,
     images: Images,
@@ -41,28 +45,25 @@ def embed(
     runtime: str | None = None,
     workers: int | None = None,
     **overrides: Any,
-) -> Iterator[Embedding]:
+) -> Stream[Embedding]:
     """Give one vector for each image: what the model's head sees. The arguments are those of `predict`.
 
     `out` names a .npz file for the arrays `paths` and `vectors`. With it, all the work is done before returning.
     """
-    file = check_destination(out, overwrite) if out is not None else None
-    runner = Runner(
-        model,
-        size=size,
-        range=range,
-        batch_size=batch_size,
-        device=device,
-        precision=precision,
-        runtime=runtime,
-        workers=workers,
-        **overrides,
+    file = _check_destination(out, overwrite) if out is not None else None
+    check_overrides(embed, overrides)
+    options = RunOptions(device, precision, batch_size, workers, runtime)
+    runner = Runner(model, options, size=size, range=range, overrides=overrides)
+    if TASKS[runner.model.task].is_dense:
+        raise UsageError("embed takes a classifier. For the backbone of this model, give --num-classes 0.")
+    results: Iterator[Embedding] = (
+        Embedding(item.input.path, item.value.values.numpy() if item.value else None, item.reason)
+        for item in runner.run(runner.model.embed, expand(images))
     )
-    results = embeddings(runner, images)
-    return completed(tracked(saving(results, file, overwrite), images, "Embedding")) if file else results
+    return Stream(_write_archive(results, file, overwrite) if file else results, images, "Embedding", bool(file))
 
 
-def check_destination(out: str | os.PathLike[str], overwrite: bool) -> Path:
+def _check_destination(out: str | os.PathLike[str], overwrite: bool) -> Path:
     out = Path(expand_home(out))
     if out.suffix.lower() != ".npz" or out.is_dir():
         raise UsageError(f"The vectors and their paths go in a NumPy archive, so {out} must be a file ending in .npz.")
@@ -70,16 +71,7 @@ def check_destination(out: str | os.PathLike[str], overwrite: bool) -> Path:
     return out
 
 
-def embeddings(runner: Runner, images: Images) -> Iterator[Embedding]:
-    if runner.model.task != "classify":
-        raise UsageError("embed takes a classifier. For the backbone of this model, give --num-classes 0.")
-    return (
-        Embedding(output.input.path, None if output.values is None else output.values.numpy(), output.error)
-        for output in runner.run(runner.model.embed, expand(images))
-    )
-
-
-def saving(results: Iterable[Embedding], out: Path, overwrite: bool) -> Iterator[Embedding]:
+def _write_archive(results: Iterable[Embedding], out: Path, overwrite: bool) -> Iterator[Embedding]:
     """Pass the results on, and write `out` after the last. Rows wait in scratch files until their count is known."""
     with (
         atomic_path(out, overwrite) as draft,

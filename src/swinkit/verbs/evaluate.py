@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from swinkit import tasks
 from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit._files import expand_home
 from swinkit.data.samples import SPLIT_NAMES
+from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
-from swinkit.tasks.options import checked
+from swinkit.tasks import TASKS
+from swinkit.tasks.options import parse_option
+from swinkit.verbs.overrides import check_overrides
 
 
 def evaluate(
@@ -46,27 +48,12 @@ def evaluate(
         raise UsageError(f"split must be train, val, test or all, not {split!r}.{suggest(split, known)}")
     if not Path(path := expand_home(data)).exists():
         raise SwinkitError(f"{path} does not exist.")
-    runner = Runner(
-        model,
-        size=size,
-        range=range,
-        batch_size=batch_size,
-        device=device,
-        precision=precision,
-        runtime=runtime,
-        workers=workers,
-        **overrides,
+    check_overrides(evaluate, overrides)
+    options = RunOptions(device, precision, batch_size, workers, runtime)
+    runner = Runner(model, options, size=size, range=range, overrides=overrides)
+    task, split = TASKS[runner.model.task], split and known[split.lower()]
+    segmenting = {"resize": resize, "tile": tile, "scales": scales, "flip": flip}
+    ignore_index = parse_option("ignore_index", ignore_index)
+    return task.call(
+        task.evaluate, runner, path, split, ignore_index=ignore_index, out=out, overwrite=overwrite, **segmenting
     )
-    score = tasks.part(runner.model.task, "evaluation").evaluate
-    own = tasks.own_options(
-        score,
-        runner.model.task,
-        ignore_index=checked("ignore_index", ignore_index),
-        resize=resize,
-        tile=tile,
-        scales=scales,
-        flip=flip,
-        out=out,
-        overwrite=overwrite,
-    )
-    return score(runner, path, split and known[split.lower()], **own)

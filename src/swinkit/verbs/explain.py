@@ -1,7 +1,7 @@
 """`swinkit.explain`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,14 @@ from swinkit._files import check_folder, expand_home
 from swinkit.data.stream import Images, expand
 from swinkit.explain.explainer import NO_GRADIENTS, Explainer
 from swinkit.explain.results import Explanation
+from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
-from swinkit.inference.streams import completed, tracked
+from swinkit.inference.streams import Stream, streaming
 from swinkit.optimizing import refuse_frozen
+from swinkit.verbs.overrides import check_overrides
 
 
+@streaming
 def explain(
     model: Model,
     images: Images,
@@ -32,31 +35,23 @@ def explain(
     precision: str | None = None,
     workers: int | None = None,
     **overrides: Any,
-) -> Iterator[Explanation]:
+) -> Stream[Explanation]:
     """Give each image's heat map, in order, as the batches are done. `model` and `images` are as in `predict`.
 
     `label` is the class to explain, by name, synset or index; by default, each image's best. A ViT also gives its
     attention rollout. With `pixel`, an (x, y) of the upright photo, a Swin also gives what that pixel attends to.
     `out` names a folder for pictures. With it, all the work is done before returning.
     """
-    shared = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers, **overrides}
-    results = explanations(model, images, label, pixel, out, overwrite, size=size, range=range, **shared)
-    return results if out is None else completed(results)
-
-
-def explanations(
-    model: Model,
-    images: Images,
-    label: str | int | None,
-    pixel: Sequence[int] | None,
-    out: str | os.PathLike[str] | None,
-    overwrite: bool,
-    **options: Any,
-) -> Iterator[Explanation]:
-    """Check the options now, and do the work as the results are taken."""
+    check_overrides(explain, overrides)
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx":  # before it asks for a runtime
         raise UsageError(NO_GRADIENTS)
     refuse_frozen(model, "explain")
     folder = None if out is None else check_folder(Path(expand_home(out)), overwrite)
-    results = Explainer(Runner(model, True, **options), label, pixel).results(expand(images, folder), folder, overwrite)
-    return tracked(results, images, "Explaining", folder) if folder else results
+    options = RunOptions(device, precision, batch_size, workers)
+    runner = Runner(model, options, size=size, range=range, overrides=overrides, gradients=True)
+    results = Explainer(runner, label, pixel).results(expand(images, folder), folder, overwrite)
+    return Stream(results, images, "Explaining", bool(folder), folder, _lines)
+
+
+def _lines(result: Explanation) -> list[str]:
+    return [f"{result.score:6.1%}  {result.label}", *result.pictures]

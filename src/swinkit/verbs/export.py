@@ -9,11 +9,13 @@ from typing import Any
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path, expand_home
-from swinkit.data.preprocess import ImageLoader
 from swinkit.inference import runtimes
 from swinkit.inference.exported import Exported, is_onnx, metadata_of
+from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
 from swinkit.optimizing import refuse_frozen
+from swinkit.tasks import TASKS
+from swinkit.verbs.overrides import check_overrides
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 
 log = logging.getLogger("swinkit")
@@ -43,18 +45,19 @@ def export(
     """
     out = Path(expand_home(out))
     _check_options(model, out, batch_size, fp16, int8, calibrate)
+    check_overrides(export, overrides)
     for name in ("onnx", "onnx_ir", "onnxruntime", "onnxscript"):
         runtimes.import_optional(name)
     from swinkit.exporting import calibration, graph, half, verify
 
     precision = "int8" if int8 else "fp16" if fp16 else "fp32"
     with atomic_path(out, overwrite) as draft:
-        runner = Runner(model, size=size, range=range, device="cpu", precision="fp32", **overrides)
+        runner = Runner(model, RunOptions("cpu", "fp32"), size=size, range=range, overrides=overrides)
         checkpoint = _checkpoint(runner)
         images = None
         if calibrate is not None:
-            loader = ImageLoader(checkpoint.preprocessing)
-            images = calibration.Calibration(Path(expand_home(calibrate)), runner.model.task, loader, size is not None)
+            rules = TASKS[runner.model.task].export
+            images = calibration.Calibration(Path(expand_home(calibrate)), rules, runner.loader, size is not None)
 
         def write(made: Any, path: Path, precision: str) -> list[dict[str, Any]]:
             graph.save(made, path, metadata_of(checkpoint))

@@ -3,23 +3,25 @@
 import csv as csv_format
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from swinkit import tasks
 from swinkit._errors import UsageError
 from swinkit._files import atomic_path, check_folder, expand_home, refuse_existing
 from swinkit.data.files import IMAGE_SUFFIXES
 from swinkit.data.stream import Images, expand
+from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
-from swinkit.inference.streams import completed, tracked
+from swinkit.inference.streams import Stream, streaming
+from swinkit.tasks import TASKS
 from swinkit.tasks.predictor import Predictor
+from swinkit.verbs.overrides import check_overrides
 
 
+@streaming
 def predict(
     model: Model,
     images: Images,
@@ -41,7 +43,7 @@ def predict(
     runtime: str | None = None,
     workers: int | None = None,
     **overrides: Any,
-) -> Iterator[Any]:
+) -> Stream[Any]:
     """Give one result for each image, in order, as the batches are done.
 
     `model` is a model, or whatever `load` takes, with its `overrides`. `images` is a file, a folder, a PIL image, an
@@ -49,26 +51,21 @@ def predict(
     `top_k` is for a classifier, `min_score` for a detector, and `resize`, `tile`, `scales` and `flip` for a segmenter.
     `csv` names a table to write and `out` a folder for pictures. With either, all the work is done before returning.
     """
-    table, folder = check_destinations(csv, out, overwrite)
-    runner = Runner(
-        model,
-        size=size,
-        range=range,
-        batch_size=batch_size,
-        device=device,
-        precision=precision,
-        runtime=runtime,
-        workers=workers,
-        **overrides,
+    table, folder = _check_destinations(csv, out, overwrite)
+    check_overrides(predict, overrides)
+    options = RunOptions(device, precision, batch_size, workers, runtime)
+    runner = Runner(model, options, size=size, range=range, overrides=overrides)
+    task = TASKS[runner.model.task]
+    predictor = task.call(
+        task.prediction, runner, top_k=top_k, min_score=min_score, resize=resize, tile=tile, scales=scales, flip=flip
     )
-    predictor = predictor_for(
-        runner, top_k=top_k, min_score=min_score, resize=resize, tile=tile, scales=scales, flip=flip
-    )
-    results = predictions(predictor, images, table, folder, overwrite)
-    return completed(tracked(results, images, "Predicting", folder)) if table or folder else results
+    results = predictor.results(expand(images, folder), folder, overwrite)
+    if table:
+        results = _write_table(results, predictor, table, overwrite)
+    return Stream(results, images, "Predicting", bool(table or folder), folder, predictor.lines)
 
 
-def check_destinations(
+def _check_destinations(
     csv: str | os.PathLike[str] | None, out: str | os.PathLike[str] | None, overwrite: bool
 ) -> tuple[Path | None, Path | None]:
     table, folder = (Path(expand_home(path)) if path is not None else None for path in (csv, out))
@@ -79,33 +76,18 @@ def check_destinations(
     return table, folder and check_folder(folder, overwrite)
 
 
-def predictor_for(runner: Runner, **options: Any) -> Predictor[Any]:
-    kind = tasks.part(runner.model.task, "prediction").Prediction
-    return kind(runner, **tasks.own_options(kind, runner.model.task, **options))
-
-
-def predictions(
-    predictor: Predictor[Any], images: Images, csv: Path | None, out: Path | None, overwrite: bool
-) -> Iterator[Any]:
-    with ExitStack() as files:
-        write_row = files.enter_context(_table(csv, predictor.header(), overwrite)) if csv else None
-        for result in predictor.results(expand(images, out), out, overwrite):
-            if write_row:
-                for row in predictor.rows(result):
-                    write_row(row)
-            yield result
-
-
-@contextmanager
-def _table(path: Path, header: list[str], overwrite: bool) -> Iterator[Callable[[list[Any]], None]]:
+def _write_table(results: Iterator[Any], predictor: Predictor[Any], path: Path, overwrite: bool) -> Iterator[Any]:
+    """Pass the results on, and write each one's rows."""
     # The byte-order mark tells Excel that this is UTF-8.
     with (
         atomic_path(path, overwrite) as draft,
         draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
     ):
         writer = csv_format.writer(file)
-        writer.writerow(header)
-        yield lambda row: writer.writerow(map(_escape_formula, row))
+        writer.writerow(predictor.header())
+        for result in results:
+            writer.writerows(map(_escape_formula, row) for row in predictor.rows(result))
+            yield result
 
 
 def _escape_formula(cell: Any) -> Any:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swinkit import tasks, weights
+from swinkit import weights
 from swinkit._device import is_out_of_memory, pick_device
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import expand_home
-from swinkit.tasks.options import TrainOptions, read_config
+from swinkit.tasks import choose_task
+from swinkit.tasks.options import FlatOptions, read_config
 from swinkit.tasks.trainable import Evaluation, Split, TrainingTask
 from swinkit.training import defaults, report, schedule
 from swinkit.training.batches import Batches, reseed
@@ -46,17 +47,17 @@ def train(
     `options` are the flags of `swinkit train`, such as `model="swin_s"`, `epochs=5` or `batch_size=32`. They take
     precedence over those in the TOML file `config`. `resume` continues the run in `out`, or starts it if there is none.
     """
-    asked = TrainOptions.parse(options).with_defaults(**(read_config(expand_home(config)).given() if config else {}))
+    asked = FlatOptions.parse(options).with_defaults(**(read_config(expand_home(config)).given() if config else {}))
     run = RunFolder(Path(expand_home(out)), resume, overwrite)
     with ExitStack() as stack:
         stack.callback(run.release)
         stack.enter_context(_report_memory_errors())
-        loop = _set_up(os.fspath(data), asked, run, stack)
+        loop, resolved = _set_up(expand_home(data), asked, run, stack)
         loop.train()
-        return _finish(loop)
+        return _finish(loop, resolved)
 
 
-def _set_up(data: str, options: TrainOptions, run: RunFolder, stack: ExitStack) -> Loop:
+def _set_up(data: str, options: FlatOptions, run: RunFolder, stack: ExitStack) -> tuple[Loop, FlatOptions]:
     processes = Processes(pick_device(options.device))
     processes.run_on_main(run.check)
     saved, started_as, has_state = processes.run_on_main(lambda: (run.saved_options(), run.identity(), run.has_state()))
@@ -68,10 +69,7 @@ def _set_up(data: str, options: TrainOptions, run: RunFolder, stack: ExitStack) 
         raise UsageError("--tensorboard needs TensorBoard: pip install tensorboard")
     stack.enter_context(processes.use_device())
 
-    options = defaults.before_data(options)
-    options = options.with_defaults(task=options.task or tasks.task_of_data(data))
-    options.check_task()
-    task = tasks.part(options.task, "training").Training(data, options)
+    options, task = _read_data(data, defaults.before_data(options))
     reseed(options.seed, "weights")
     model = processes.run_on_main(lambda: weights.load(run.path / "last") if has_state else task.new_model(options))
     options = defaults.resolve(options, task, model, processes)
@@ -80,10 +78,11 @@ def _set_up(data: str, options: TrainOptions, run: RunFolder, stack: ExitStack) 
             raise UsageError(
                 f"Overwriting {run.path} would delete {source}, which this run needs. Choose another --out."
             )
-    batches = Batches(task.prepare(options, model, processes.device), options, processes)
+    groups = options.grouped()
+    batches = Batches(task.prepare(groups, model, processes.device), groups.optimization, groups.machine, processes)
     stack.callback(batches.close)
     identity = {
-        "data": str(Path(expand_home(data)).resolve()),
+        "data": str(Path(data).resolve()),
         "fingerprint": task.fingerprint,
         "total_batch": batches.total_batch,
     }
@@ -94,14 +93,21 @@ def _set_up(data: str, options: TrainOptions, run: RunFolder, stack: ExitStack) 
 
     display = Display(processes.is_main)
     stack.callback(display.close)
-    loop = Loop(task, Learner(model, task, options, processes), batches, run, display)
+    loop = Loop(task, groups.validation, Learner(model, task, groups, processes), batches, run, display)
     display.info(_plan(task, options, batches))
     if has_state:
         loop.restore()
     processes.run_on_main(lambda: run.begin(options, identity))
     if not has_state:
         processes.run_on_main(lambda: task.record_split(run.path))
-    return loop
+    return loop, options
+
+
+def _read_data(data: str, options: FlatOptions) -> tuple[FlatOptions, TrainingTask]:
+    task = choose_task(options.task, data)
+    options = options.replace(task=task.name)
+    defaults.check_task(options, task)
+    return options, task.training(task.call(task.data.read, data, ignore_index=options.ignore_index), options)
 
 
 def _check_unchanged(before: dict[str, Any], now: dict[str, Any], run: Path) -> None:
@@ -117,7 +123,7 @@ def _check_unchanged(before: dict[str, Any], now: dict[str, Any], run: Path) -> 
         )
 
 
-def _plan(task: TrainingTask, options: TrainOptions, batches: Batches) -> str:
+def _plan(task: TrainingTask, options: FlatOptions, batches: Batches) -> str:
     panels = (panel.splitlines() for panel in options.to_toml().split("\n\n"))
     lines = [f"{title[2:]}: {', '.join(settings).replace(' = ', '=')}" for title, *settings in panels]
     steps = f"Steps: {batches.steps_per_epoch:,} an epoch, of up to {batches.total_batch:,} images."
@@ -128,9 +134,9 @@ def _data_summary(task: TrainingTask) -> str:
     return f"{task.summary}; " + ", ".join(f"{count:,} {split}" for split, count in task.counts.items()) + " images"
 
 
-def _finish(loop: Loop) -> TrainResult:
+def _finish(loop: Loop, options: FlatOptions) -> TrainResult:
     """Score the best weights, and write the report. This is the only use of the test split."""
-    run, history, options = loop.run, loop.progress.history, loop.options
+    run, history = loop.run, loop.progress.history
     evaluations: dict[Split, Evaluation] = {"val": loop.best_evaluation} if loop.best_evaluation else {}
     if pending := [split for split in loop.task.counts if split != "train" and split not in evaluations]:
         best = loop.processes.run_on_main(lambda: weights.load(run.path / "best")).to(loop.processes.device)

@@ -3,19 +3,21 @@
 from dataclasses import asdict, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from torch import nn
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path, expand_home
 from swinkit._validation import Positive, from_fields, validate
-from swinkit.models import Config, DenseConfig, Preprocessing
+from swinkit.models import BackboneConfig, Config, DenseConfig, Preprocessing
 from swinkit.models.backbones import BACKBONES
-from swinkit.models.heads import config_class, heads_for
-from swinkit.models.network import Task, meta_model
+from swinkit.models.heads import HEADS, config_class, heads_for
+from swinkit.models.network import meta_model
 from swinkit.weights import sources
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing
+
+_TASKS = (BackboneConfig.task, *dict.fromkeys(head.task for head in HEADS.values()))
 
 T = TypeVar("T")
 
@@ -84,7 +86,7 @@ def parse(record: dict[str, Any]) -> Checkpoint:
     try:
         record = _migrate(record)
         task = validate("task", record["task"], str)
-        if task not in get_args(Task):
+        if task not in _TASKS:
             raise Unusable(f"its task is {task!r:.60}, which this swinkit does not know. Upgrade swinkit.")
         config = _parse_config("architecture", record["architecture"], task)
         preprocessing = _from_all_fields(Preprocessing, validate("preprocessing", record["preprocessing"], dict))
@@ -111,13 +113,14 @@ def _migrate(record: dict[str, Any]) -> dict[str, Any]:
 def _parse_config(key: str, value: Any, task: str) -> Config:
     record = dict(validate(key, value, dict))
     kind = validate("type", record.pop("type"), str)
-    known = {"classify": [*BACKBONES], "detect": ["detector"]}.get(task) or heads_for(task)
+    heads = heads_for(task)
+    known = sorted({config_class(task, head).kind for head in heads}) or [*BACKBONES]
     if kind not in known:
         raise Unusable(f"its {key} is {kind!r:.60}, and this swinkit knows {listing(known)}. Upgrade swinkit.")
-    if task == "classify":
+    if not heads:
         return _from_all_fields(BACKBONES[kind], record)
-    record["backbone"] = _parse_config("backbone", record["backbone"], "classify")
-    return _from_all_fields(config_class(task, record["head"] if kind == "detector" else kind), record)
+    record["backbone"] = _parse_config("backbone", record["backbone"], BackboneConfig.task)
+    return _from_all_fields(config_class(task, kind if kind in heads else record["head"]), record)
 
 
 def _from_all_fields(kind: type[T], record: dict[str, Any]) -> T:

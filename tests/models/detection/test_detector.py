@@ -10,7 +10,9 @@ from torchvision.ops import box_iou
 import swinkit
 from swinkit._errors import UsageError
 from swinkit.models import SwinConfig, ViTConfig
+from swinkit.tasks import TASKS
 from swinkit.tasks.options import read_config
+from swinkit.training.defaults import check_task
 
 ROOT = Path(__file__).parents[3]
 OBJECTS = [[6, 8, 30, 52], [40, 20, 76, 48]], [0, 1]
@@ -169,8 +171,8 @@ def test_the_torchvision_example_in_the_docs_runs(peer, monkeypatch):
 
 @pytest.mark.parametrize("name", ["coco_1x", "coco_3x"])
 def test_the_coco_recipes_are_valid_and_use_the_size_of_their_preset(name):
-    options = read_config(ROOT / f"recipes/{name}.toml").with_defaults(task="detect")
-    options.check_task()
+    options = read_config(ROOT / f"recipes/{name}.toml")
+    check_task(options, TASKS["detect"])
     with torch.device("meta"):
         assert swinkit.create(options.model).preprocessing.size == options.size
 

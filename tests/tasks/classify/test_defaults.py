@@ -2,7 +2,9 @@ import pytest
 from helpers import tiny_vit
 
 from swinkit.tasks.classify.defaults import classifier_defaults
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import FIXED_DEFAULTS, FlatOptions
+
+STRENGTHS = ("rand_augment", "mixup", "cutmix", "erasing")
 
 
 @pytest.mark.parametrize(
@@ -29,6 +31,7 @@ from swinkit.tasks.options import TrainOptions
     ],
 )
 def test_defaults_follow_the_weights_the_data_and_the_device(images, side, on_cpu, given, expected):
-    options = TrainOptions(**{"scratch": False, "augment": "photo", "tune": "all"} | given)
+    options = FlatOptions(**{"scratch": False, "augment": "photo", "tune": "all"} | given)
     resolved = classifier_defaults(options, tiny_vit(image_size=(side, side)), images, on_cpu)
+    resolved = resolved.with_defaults(**{name: FIXED_DEFAULTS[name] for name in STRENGTHS})
     assert {name: getattr(resolved, name) for name in expected} == expected

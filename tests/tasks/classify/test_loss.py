@@ -11,19 +11,21 @@ from swinkit._errors import UsageError
 from swinkit.data.samples import Samples
 from swinkit.models import Preprocessing
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import Distillation
 
 LABELS = torch.tensor([0, 0, 0, 1, 2, 2])
 TARGETS = F.one_hot(LABELS).float()
 SAMPLES = Samples("", b"", np.zeros((6, 2)), LABELS[:, None].numpy(), np.zeros(6), np.arange(6))
 
 
-def loss_of(logits, multi_label=False, weights=None, teacher_logits=None, **options):
-    options = TrainOptions(**{"label_smoothing": 0.0} | options)
+def loss_of(logits, multi_label=False, weights=None, teacher_logits=None, label_smoothing=0.0, **options):
+    options = Distillation(**options)
     teacher = None if teacher_logits is None else lambda images: teacher_logits
     model = tiny_swin(depths=(1,), heads=(1,), window=(1,))
     model.forward = lambda x: x
-    return Loss(options, multi_label, torch.ones(3) if weights is None else weights, teacher)(model, logits, TARGETS)
+    return Loss(label_smoothing, options, multi_label, torch.ones(3) if weights is None else weights, teacher)(
+        model, logits, TARGETS
+    )
 
 
 def test_balanced_class_weights_match_scikit_learn():
@@ -51,7 +53,7 @@ def test_several_labels_with_smoothing():
 
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_the_loss_of_a_mixed_target_is_the_mix_of_the_losses(multi_label):
-    loss = Loss(TrainOptions(label_smoothing=0.1), multi_label, torch.tensor([0.2, 30, 2]), None)
+    loss = Loss(0.1, Distillation(), multi_label, torch.tensor([0.2, 30, 2]), None)
     logits, others = torch.randn(6, 3), TARGETS.roll(1, 0)
     mixed, first, second = (loss(lambda x: x, logits, t) for t in (TARGETS.lerp(others, 0.3), TARGETS, others))
     torch.testing.assert_close(mixed, 0.7 * first + 0.3 * second)
@@ -86,11 +88,11 @@ def test_deits_second_head_learns_from_the_teacher():
         torch.randn(6, 3, 32, 32),
         torch.randn(6, 3),
     )
-    options = TrainOptions(label_smoothing=0.0, distill="hard", distill_weight=0.5)
+    options = Distillation(distill="hard", distill_weight=0.5)
     first, second = model(images, each_head=True)
     expected = (F.cross_entropy(first, LABELS) + F.cross_entropy(second, teacher_logits.argmax(1))) / 2
     torch.testing.assert_close(
-        Loss(options, False, torch.ones(3), lambda _: teacher_logits)(model, images, TARGETS), expected
+        Loss(0.0, options, False, torch.ones(3), lambda _: teacher_logits)(model, images, TARGETS), expected
     )
 
 

@@ -13,10 +13,10 @@ from swinkit.data.tensors import fit_within
 from swinkit.models import SwinConfig
 from swinkit.models.heads import dense_config
 from swinkit.tasks.detect.defaults import DatasetStats, detector_defaults, image_size, new_head, use_light_heads
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import FlatOptions
 from swinkit.training.defaults import before_data
 
-SWIN, OPTIONS = SwinConfig(), before_data(TrainOptions())
+SWIN, OPTIONS = SwinConfig(), before_data(FlatOptions())
 with torch.device("meta"):
     MODEL = dense_config("rcnn", SWIN, 1, light=True).build()
 
@@ -26,7 +26,7 @@ def stats(size=(480, 640), small=0.2, large=0.5, images=200, most_objects=5, mas
 
 
 def recipe(data, on_cpu=True, **given):
-    options = TrainOptions.parse(given).with_defaults(**OPTIONS.given())
+    options = FlatOptions.parse(given).with_defaults(**OPTIONS.given())
     return detector_defaults(options.with_defaults(size=image_size(data, options, on_cpu)), MODEL, data, on_cpu)
 
 
@@ -89,7 +89,7 @@ def test_heads_suit_the_data_and_the_device():
 def test_the_defaults_are_valid_options_for_any_data(short, elongation, small, images, on_cpu, augment):
     data = stats((short, round(short * elongation)), small, small, images)
     options = recipe(data, on_cpu, augment=augment)
-    assert TrainOptions.parse(options.given()) == options
+    assert FlatOptions.parse(options.given()) == options
     assert math.prod(fit_within(data.size, options.size)) < (2.3e6 if on_cpu else 8.6e6)
     assert options.warmup_epochs < options.epochs
 

@@ -15,6 +15,7 @@ from swinkit import SwinkitError
 from swinkit.data.objects import rle
 from swinkit.data.stream import Input
 from swinkit.data.tensors import fit_within
+from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Runner
 from swinkit.models import Network, Preprocessing, SwinConfig
 from swinkit.tasks.detect.inference import detect_all
@@ -68,7 +69,7 @@ def test_detections_are_in_the_upright_images_pixels(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(np.rot90(pixels)).save(tmp_path / "turned.png", exif=exif)
-    [(_, found)] = detect_all(Runner(ColourFinder()), [Input(str(tmp_path / "turned.png"))])
+    found = next(detect_all(Runner(ColourFinder()), [Input(str(tmp_path / "turned.png"))])).value
     assert found.size == (400, 620)
     for box, encoded, (_, mask) in zip(found.boxes, found.masks, shapes, strict=True):
         assert box.tolist() == pytest.approx(box_of(mask), abs=1.5)
@@ -77,8 +78,8 @@ def test_detections_are_in_the_upright_images_pixels(tmp_path):
 
 def test_only_images_of_one_size_run_together_and_the_order_is_kept():
     images, model = [draw_shapes(np.random.default_rng(0), size)[0] for size in SIZES], ColourFinder()
-    results = detect_all(Runner(model, batch_size=3), map(Input, images))
-    assert [found.size for _, found in results] == SIZES
+    results = detect_all(Runner(model, RunOptions(batch_size=3)), map(Input, images))
+    assert [outcome.value.size for outcome in results] == SIZES
     assert sorted(model.shapes) == [(1, 3, 270, 180), (2, 3, 180, 240)]
 
 

@@ -22,8 +22,9 @@ from training_helpers import (
 
 import swinkit
 from swinkit import SwinkitError
+from swinkit.data.layouts import read_objects
 from swinkit.tasks.detect.training import Training
-from swinkit.tasks.options import TrainOptions, read_config
+from swinkit.tasks.options import FlatOptions, read_config
 from swinkit.training import report
 from swinkit.training.defaults import before_data
 
@@ -75,8 +76,8 @@ def plain_boxes(fit, boxes):
 
 
 def initial_model(data, **options):
-    options = before_data(TrainOptions.parse({"device": "cpu"} | options))
-    return Training(str(data), options).new_model(options)
+    options = before_data(FlatOptions.parse({"task": "detect", "device": "cpu"} | options))
+    return Training(read_objects(data), options).new_model(options)
 
 
 @pytest.mark.slow
@@ -191,10 +192,10 @@ def test_resuming_repeats_a_run_bit_for_bit(fit, tmp_path, monkeypatch):
 
 
 def test_moving_a_box_changes_the_data_fingerprint(tmp_path):
-    data, options = write_coco(tmp_path / "data", train=2, val=1), before_data(TrainOptions())
-    before = Training(str(data), options).fingerprint
+    data, options = write_coco(tmp_path / "data", train=2, val=1), before_data(FlatOptions())
+    before = Training(read_objects(data), options).fingerprint
     edit_coco(data, "train", lambda content: content["annotations"][0].update(bbox=[1, 1, 9, 9]))
-    assert Training(str(data), options).fingerprint != before
+    assert Training(read_objects(data), options).fingerprint != before
 
 
 def awkward(root):

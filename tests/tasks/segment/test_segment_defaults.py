@@ -4,13 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import train_options
 from mask_files import blocks, write_masks
 
 from swinkit.data.masks.dataset import read_masks
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models import Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.heads.upernet import UperNet
-from swinkit.tasks.options import TrainOptions, read_config
+from swinkit.tasks.options import FlatOptions, read_config
 from swinkit.tasks.segment import examples
 from swinkit.tasks.segment.defaults import crop_and_resize, new_head, segmenter_defaults
 from swinkit.training.defaults import before_data
@@ -19,7 +20,7 @@ SWIN = SwinConfig().headless()
 
 
 def resolve_defaults(images, shape, on_cpu=True, name="a.jpg", backbone=SWIN, classes=5, **options):
-    options, sizes = before_data(TrainOptions(**options)), np.tile(shape, (images, 1))
+    options, sizes = before_data(FlatOptions(**options)), np.tile(shape, (images, 1))
     with torch.device("meta"):
         model = UperNet(new_head(backbone, classes, images, options.head_width, on_cpu))
     size, resize = crop_and_resize(options, backbone, [name], sizes, on_cpu)
@@ -59,7 +60,7 @@ def test_the_ade20k_recipe_gives_the_model_size_and_step_count_of_the_paper():
 
 
 def crops_of(path):
-    options = TrainOptions(augment="none", scales=(1, 1), rand_augment=0)
+    options = train_options(augment="none").regularization
     data = read_masks(path)
     data = replace(data, splits={"train": data.splits["all"]})
     return examples.Crops(data, ImageLoader(Preprocessing(size=(8, 8), resize=None)), options)

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from swinkit._validation import Validated, from_fields, require
-from swinkit.models.network import Network, Task
+from swinkit.models.network import Network
 from swinkit.models.preprocessing import MAX_SIDE, Preprocessing
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
@@ -30,7 +30,7 @@ class StageSummary(NamedTuple):
 class BackboneConfig(Validated, ABC):
     """A backbone, and the linear head that makes it a classifier."""
 
-    task: ClassVar[Task] = "classify"
+    task: ClassVar[str] = "classify"
     kind: ClassVar[str]  # its `type` in config.json
     input_layer: ClassVar[str]  # the name of the convolution that reads the image
     is_hierarchical: ClassVar[bool] = True  # if not, its one map is resampled to a pyramid for dense heads

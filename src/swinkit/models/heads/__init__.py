@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 from swinkit._validation import require
 from swinkit.models.backbones.base import BackboneConfig
 from swinkit.models.heads.base import DenseConfig
-from swinkit.models.network import Task
 
 
 class Head(NamedTuple):
     """A head's file is imported when it is first used, since detectors need torchvision, which takes seconds."""
 
-    task: Task
+    task: str
     module: str
     config: str
 

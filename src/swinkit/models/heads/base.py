@@ -9,7 +9,7 @@ from torch import Tensor
 from swinkit._validation import Validated, require
 from swinkit.models.backbones.base import Backbone, BackboneConfig
 from swinkit.models.heads.pyramid import Pyramid
-from swinkit.models.network import Network, Task
+from swinkit.models.network import Network
 
 Count = Annotated[int, Field(ge=1, le=100_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=100_000)]
@@ -21,8 +21,9 @@ class DenseConfig(Validated):
     """A head's config. Its fields default to the Swin paper's values."""
 
     error_prefix = "The head's "
-    task: ClassVar[Task]
+    task: ClassVar[str]
     kind: ClassVar[str]  # its `type` in config.json
+    row_outputs: ClassVar[tuple[str, ...]] = ()  # if the model gives a row for each object, what every row has
 
     backbone: BackboneConfig
     num_classes: Annotated[int, Field(ge=1, le=10**7)]
@@ -69,4 +70,23 @@ class DenseNetwork(Network):
 
         The maps are on the meta device, so nothing here may depend on their values.
         """
+        raise NotImplementedError
+
+
+class SegmentationNetwork(DenseNetwork):
+    """Gives logits for each pixel. Its config has a `width`."""
+
+    task = "segment"
+    config: Any
+
+    def forward(self, x: Tensor, coarse: bool = False) -> Tensor:
+        """Logits (B, classes, H, W). `coarse` leaves them at the finest map's size, before their bilinear resizing."""
+        raise NotImplementedError
+
+    def training_logits(self, x: Tensor) -> list[Tensor]:
+        """The head's logits, then those of any auxiliary head, each at the size of the map it reads."""
+        raise NotImplementedError
+
+    def classifiers(self) -> list[Any]:
+        """The convolutions that give those logits, in the same order."""
         raise NotImplementedError

@@ -13,7 +13,7 @@ from swinkit._validation import Rate, Width
 from swinkit.models import fusion
 from swinkit.models.backbones.base import Backbone, BackboneConfig
 from swinkit.models.fusion import Part
-from swinkit.models.heads.base import CountOrZero, DenseConfig, DenseNetwork
+from swinkit.models.heads.base import CountOrZero, DenseConfig, SegmentationNetwork
 from swinkit.models.heads.layers import group_norm, init_small_weights
 from swinkit.models.resampling import average_pool, convolve_upsampled, upsample
 
@@ -124,8 +124,7 @@ class AuxiliaryHead(nn.Module):
         return self.classifier(self.dropout(self.block(maps[self.level])))
 
 
-class UperNet(DenseNetwork):
-    task = "segment"
+class UperNet(SegmentationNetwork):
     config: UperNetConfig
 
     def __init__(self, config: UperNetConfig, backbone: Backbone | None = None) -> None:
@@ -134,14 +133,15 @@ class UperNet(DenseNetwork):
         self.auxiliary_head = AuxiliaryHead(self.pyramid.channels, config) if config.auxiliary_width else None
 
     def forward(self, x: Tensor, coarse: bool = False) -> Tensor:
-        """Logits (B, classes, H, W). `coarse` leaves them at the finest map's size, before their bilinear resizing."""
         logits = self.head(self.features(x))
         return logits if coarse else upsample(logits, x.shape[2:])
 
     def training_logits(self, x: Tensor) -> list[Tensor]:
-        """The head's logits, then the auxiliary head's if there is one, each at the size of the map it reads."""
         maps = self.features(x)
         return [head(maps) for head in (self.head, self.auxiliary_head) if head is not None]
+
+    def classifiers(self) -> list[nn.Module]:
+        return [head.classifier for head in (self.head, self.auxiliary_head) if head is not None]
 
     def run_layers(self, maps: list[Tensor]) -> None:
         self.head(maps)

@@ -3,13 +3,13 @@
 import math
 
 from swinkit.models import Backbone
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.recipes import freezable_stages
 
 TINY = 64  # the side up to which images have no margin to crop away
 
 
-def classifier_defaults(options: TrainOptions, model: Backbone, images: int, on_cpu: bool) -> TrainOptions:
+def classifier_defaults(options: FlatOptions, model: Backbone, images: int, on_cpu: bool) -> FlatOptions:
     size = model.preprocessing.size
     if options.scratch and max(size) <= TINY:
         options = _small_from_scratch(options, model, images)
@@ -19,7 +19,6 @@ def classifier_defaults(options: TrainOptions, model: Backbone, images: int, on_
         batch_size=_batch_size(images, max(size), on_cpu),
         freeze=_frozen_stages(options, model, images) if on_cpu else 0,
         label_smoothing=0.0 if model.multi_label else 0.1,
-        class_weights="none",
     )
     # Strong regularisation pays only in a long run from fresh weights.
     is_long, crops = options.scratch and options.epochs >= 50, options.augment in ("photo", "aerial")
@@ -33,10 +32,10 @@ def classifier_defaults(options: TrainOptions, model: Backbone, images: int, on_
         options = options.with_defaults(distill="soft", distill_weight=0.5)
     if options.distill == "soft":
         options = options.with_defaults(temperature=2.0)
-    return options.with_defaults(rand_augment=0.0, mixup=0.0, cutmix=0.0, erasing=0.0)
+    return options
 
 
-def _small_from_scratch(options: TrainOptions, model: Backbone, images: int) -> TrainOptions:
+def _small_from_scratch(options: FlatOptions, model: Backbone, images: int) -> FlatOptions:
     """Tuned on CIFAR-10. Someone who names an optimiser or a rate has a recipe of their own, as has a resumed run."""
     if options.optimizer != "adamw" and options.lr is None:
         options = options.with_defaults(
@@ -66,7 +65,7 @@ def _batch_size(images: int, side: int, on_cpu: bool) -> int:
     return min(fits, gives_enough_steps)
 
 
-def _frozen_stages(options: TrainOptions, model: Backbone, images: int) -> int:
+def _frozen_stages(options: FlatOptions, model: Backbone, images: int) -> int:
     """Pretrained early layers suit any photo as they are. They are most of the cost, and few images only harm them."""
     stages = freezable_stages(options, model) if options.augment == "photo" else 0
     return max(stages - 1, 0) if images < 500 else stages // 2 if images < 2000 else 0

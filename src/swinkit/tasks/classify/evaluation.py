@@ -36,11 +36,11 @@ def _score(runner: Runner, data: LabelledData, samples: Samples) -> dict[str, An
     with tempfile.TemporaryFile() as spool:  # AUROC needs every score, and those can outgrow memory
         outputs = with_progress(runner.run(model, map(Input, samples)), len(samples), "Evaluating")
         for index, output in enumerate(outputs):
-            if output.values is None:
+            if output.value is None:
                 readable[index] = False
-                unreadable.append({"path": output.input.path, "error": output.error})
+                unreadable.append({"path": output.input.path, "error": output.reason})
             else:
-                spool.write(scores_of(model, output.values).numpy().tobytes())
+                spool.write(scores_of(model, output.value.values).numpy().tobytes())
         samples = samples.select(readable)
         if not samples:
             raise SwinkitError(f"None of the images in {data.path} could be used.")

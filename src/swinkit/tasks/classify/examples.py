@@ -1,6 +1,5 @@
 """A classifier's images, as the training loop takes them."""
 
-import dataclasses
 import math
 from contextlib import suppress
 from typing import Any
@@ -17,7 +16,7 @@ from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
 from swinkit.data.tensors import denormalize, normalize
 from swinkit.tasks.classify.defaults import TINY
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import Regularization
 from swinkit.tasks.trainable import Examples
 
 CACHE_BYTES = 2**30  # bytes of decoded images in each process
@@ -27,9 +26,9 @@ _SMALL_FILE = 2**17  # bytes: 64 x 64 pixels in 16 bands of 16 bits
 class TrainingImages(Examples):
     """Batches of augmented images and their targets, (B, classes)."""
 
-    def __init__(self, samples: Samples, classes: int, loader: ImageLoader, options: TrainOptions) -> None:
+    def __init__(self, samples: Samples, classes: int, loader: ImageLoader, options: Regularization) -> None:
         self.samples, self.classes, self.loader, preprocessing = samples, classes, loader, loader.preprocessing
-        self.options = dataclasses.replace(options, model=None, teacher=None)
+        self.options = options
         self.augmentation = augment.Augmentation(
             kind=options.augment,
             size=preprocessing.size,

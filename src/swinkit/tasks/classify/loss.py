@@ -1,6 +1,7 @@
 """A classifier's loss, against the labels and against a teacher."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from swinkit.data.samples import Samples
 from swinkit.data.tensors import denormalize, normalize
 from swinkit.models import Backbone, Preprocessing, backbone_of
 from swinkit.tasks.matching import named_weights
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import Distillation
 
 
 class Teacher:
@@ -42,26 +43,30 @@ class Teacher:
         return self.model(normalize(images, theirs))[:, self.columns].float()
 
 
+@dataclass(frozen=True)
 class Loss:
     """Targets are (B, classes) and may be soft. The result is a mean over images, so batches can be pooled."""
 
-    def __init__(self, options: TrainOptions, multi_label: bool, weights: Tensor, teacher: Teacher | None) -> None:
-        self.options, self.multi_label, self.weights, self.teacher = options, multi_label, weights, teacher
+    smoothing: float
+    distillation: Distillation
+    multi_label: bool
+    weights: Tensor  # of each class
+    teacher: Teacher | None
 
     def __call__(self, model: nn.Module, images: Tensor, targets: Tensor) -> Tensor:
         if self.teacher is None:
             return self._against_labels(model(images).float(), targets)
         heads = backbone_of(model).logits_by_head(images).float()
         imitation = self._against_teacher(heads[-1], self.teacher(images))
-        assert self.options.distill_weight
-        return self._against_labels(heads[0], targets).lerp(imitation, self.options.distill_weight)
+        assert self.distillation.distill_weight
+        return self._against_labels(heads[0], targets).lerp(imitation, self.distillation.distill_weight)
 
     def _against_labels(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Each label is weighted before it is smoothed, and a mixed target costs the same mix of its labels' losses.
 
         torch's own weights come after the smoothing, and so would push every image towards the rare classes.
         """
-        smoothing, weighted = self.options.label_smoothing, targets * self.weights
+        smoothing, weighted = self.smoothing, targets * self.weights
         if self.multi_label:
             mass = weighted + (1 - targets)
             return F.binary_cross_entropy_with_logits(logits, weighted / mass * (1 - smoothing) + smoothing / 2, mass)
@@ -70,11 +75,11 @@ class Loss:
         return (losses * mass[:, 0]).mean()
 
     def _against_teacher(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
-        if self.options.distill == "hard":
+        if self.distillation.distill == "hard":
             return plain_loss(
                 logits, (teacher_logits > 0).float() if self.multi_label else teacher_logits.argmax(1), self.multi_label
             )
-        temperature = self.options.temperature
+        temperature = self.distillation.temperature
         assert temperature
         logits, teacher_logits = logits / temperature, teacher_logits / temperature
         if self.multi_label:

@@ -4,15 +4,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from swinkit._errors import UsageError
-from swinkit._files import atomic_path
 from swinkit.data.stream import Input
-from swinkit.inference.runner import Output, Runner
-from swinkit.tasks.classify.results import TOP_K, Classification, Label, draw, labels_to_show, scores_of
+from swinkit.inference.runner import Runner
+from swinkit.tasks.classify.drawing import PICTURE_SIDE, draw_labels
+from swinkit.tasks.classify.results import TOP_K, Classification, Label, labels_to_show, scores_of
+from swinkit.tasks.drawing import save_picture
 from swinkit.tasks.matching import class_names
 from swinkit.tasks.predictor import Predictor
-
-PICTURE_SIDE = 640
 
 
 class Prediction(Predictor[Classification]):
@@ -25,19 +26,19 @@ class Prediction(Predictor[Classification]):
         self.top_k = min(top_k or (len(self.names) if runner.model.multi_label else TOP_K), len(self.names))
 
     def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[Classification]:
-        for output in self.runner.run(self.runner.model, inputs, PICTURE_SIDE if out else None):
-            result = self._result(output)
-            if out and output.thumbnail:
-                with atomic_path(out / f"{output.input.name}.png", overwrite) as draft:
-                    draw(result, output.thumbnail).save(draft, compress_level=1)
-            yield result
+        for item in self.runner.run(self.runner.model, inputs, PICTURE_SIDE if out else None):
+            if item.value is None:
+                yield Classification(item.input.path, error=item.reason)
+                continue
+            labels = self._best_labels(item.value.values)
+            if out and item.value.thumbnail:
+                save_picture(draw_labels(labels, item.value.thumbnail), out / f"{item.input.name}.png", overwrite)
+            yield Classification(item.input.path, labels)
 
-    def _result(self, output: Output) -> Classification:
-        if output.values is None:
-            return Classification(output.input.path, error=output.error)
-        best = output.values.topk(self.top_k).indices
-        pairs = zip(best.tolist(), scores_of(self.runner.model, output.values)[best].tolist(), strict=True)
-        return Classification(output.input.path, tuple(Label(self.names[index], index, x) for index, x in pairs))
+    def _best_labels(self, logits: Tensor) -> tuple[Label, ...]:
+        best = logits.topk(self.top_k).indices
+        pairs = zip(best.tolist(), scores_of(self.runner.model, logits)[best].tolist(), strict=True)
+        return tuple(Label(self.names[index], index, score) for index, score in pairs)
 
     def header(self) -> list[str]:
         ranks = ["", *(f"_{rank}" for rank in range(2, self.top_k + 1))]

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.data.datasets import read_dataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import LabelledData
 from swinkit.models import Backbone, backbone_of
@@ -19,25 +18,22 @@ from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
 from swinkit.tasks.classify.metrics import classification_metrics
 from swinkit.tasks.classify.report import sections
 from swinkit.tasks.matching import match_classes
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.starting import open_model, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 from swinkit.weights.transfer_classes import match_names, rows_per_class, transfer_rows
 
 
-class Training(TrainingTask[LabelledData]):
-    name = "classify"
-
-    def __init__(self, path: str, options: TrainOptions) -> None:
-        super().__init__(read_dataset(path), options)
-        data = self.data
+class Training(TrainingTask[LabelledData, Backbone]):
+    def __init__(self, data: LabelledData, options: FlatOptions) -> None:
+        super().__init__(data, options)
         self.summary = f"{len(data.classes):,} classes{', several to an image' if data.multi_label else ''}"
         self.metrics = ("top1", "top5", "balanced_accuracy", "macro_f1", "auroc", "loss")
         if data.multi_label:
             self.metrics = ("mean_ap", "micro_f1", "macro_f1", "exact_match", "auroc", "loss")
 
-    def new_model(self, options: TrainOptions) -> Backbone:
-        start = starting_model(options, self.data.splits["train"], self.name)
+    def new_model(self, options: FlatOptions) -> Backbone:
+        start = starting_model(options, self.data.splits["train"])
         model, preprocessing = backbone_of(start), start.preprocessing
         if model is not start:
             preprocessing = dataclasses.replace(
@@ -68,28 +64,31 @@ class Training(TrainingTask[LabelledData]):
             for name in rows_per_class(new.config)
         }
 
-    def defaults(self, options: TrainOptions, model: nn.Module, device: torch.device) -> TrainOptions:
-        assert isinstance(model, Backbone)
+    def defaults(self, options: FlatOptions, model: Backbone, device: torch.device) -> FlatOptions:
         return classifier_defaults(options, model, self.counts["train"], device.type == "cpu")
 
-    def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
-        assert isinstance(model, Backbone)
+    def prepare(self, options: TrainOptions, model: Backbone, device: torch.device) -> Mapping[Split, Examples]:
         for name in model.feature_only_layers():  # a detector's backbone has them, and they would get no gradient
             model.get_submodule(name).requires_grad_(False)
         data, preprocessing = self.data, model.preprocessing
-        balance = class_weights(options.class_weights, data.classes, data.splits["train"], data.multi_label)
+        balance = class_weights(
+            options.regularization.class_weights, data.classes, data.splits["train"], data.multi_label
+        )
         teacher = None
-        if options.teacher is not None:
-            teacher_model = open_model(options.teacher)
+        if options.distillation.teacher is not None:
+            teacher_model = open_model(options.distillation.teacher)
             if not isinstance(teacher_model, Backbone):
                 raise UsageError("The teacher must be a classifier.")
             teacher = Teacher(teacher_model, self._teacher_columns(teacher_model), preprocessing, device)
-        self._loss = Loss(options, data.multi_label, balance.to(device), teacher)
+        self._loss = Loss(
+            options.regularization.label_smoothing, options.distillation, data.multi_label, balance.to(device), teacher
+        )
         self._loader = ImageLoader(preprocessing)
         splits: dict[Split, Examples] = {
             split: EvaluationImages(data.splits[split], self._loader) for split in self.counts
         }
-        return splits | {"train": TrainingImages(data.splits["train"], len(data.classes), self._loader, options)}
+        train = TrainingImages(data.splits["train"], len(data.classes), self._loader, options.regularization)
+        return splits | {"train": train}
 
     def _teacher_columns(self, teacher: Backbone) -> list[int]:
         if teacher.multi_label != self.data.multi_label:
@@ -101,10 +100,10 @@ class Training(TrainingTask[LabelledData]):
                 f"The teacher must know the data's classes, so train it on them first. {error}"
             ) from None
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def loss(self, model: Backbone, batch: Any) -> Tensor:
         return self._loss(model, *batch)
 
-    def predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    def predict(self, model: Backbone, batch: Any) -> tuple[Tensor, Tensor]:
         images, indices = batch
         return model(images).float().cpu(), indices.cpu()
 

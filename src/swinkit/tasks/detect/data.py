@@ -1,11 +1,11 @@
-"""What `check` shows of annotated objects."""
+"""Reading annotated objects, and what `check` shows of them."""
 
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from swinkit.data.layouts import read_objects
+from swinkit.data.layouts import holds_objects, read_objects
 from swinkit.data.objects.annotations import ObjectDataset
 from swinkit.data.objects.loading import load_example
 from swinkit.data.preprocess import ImageLoader
@@ -13,8 +13,12 @@ from swinkit.data.samples import Samples
 from swinkit.tasks.detect.drawing import PICTURE_SIDE, draw_objects
 
 
-def read(data: str) -> ObjectDataset:
-    return read_objects(data)
+def recognises(path: str) -> bool:
+    return holds_objects(path)
+
+
+def read(path: str) -> ObjectDataset:
+    return read_objects(path)
 
 
 def describe(dataset: ObjectDataset) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from swinkit.data.tensors import fit_within
 from swinkit.models import BackboneConfig
 from swinkit.models.heads import dense_config
 from swinkit.models.heads.detection.detector import Detector, DetectorConfig
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.recipes import freezable_stages
 
 log = logging.getLogger("swinkit")
@@ -75,7 +75,7 @@ class DatasetStats:
         )
 
 
-def image_size(stats: DatasetStats, options: TrainOptions, on_cpu: bool) -> Size:
+def image_size(stats: DatasetStats, options: FlatOptions, on_cpu: bool) -> Size:
     """Just large enough for the small objects, within the device's budget."""
     budget, (short, long) = _budget(stats, on_cpu), stats.size
     needed = min(budget.object_side / stats.small, 2 * short)  # more than doubling an image shows nothing new
@@ -102,7 +102,7 @@ def new_head(backbone: BackboneConfig, stats: DatasetStats, head: str, size: Siz
     return replace(config, min_stride=4 if is_tiny else config.min_stride)
 
 
-def detector_defaults(options: TrainOptions, model: Detector, stats: DatasetStats, on_cpu: bool) -> TrainOptions:
+def detector_defaults(options: FlatOptions, model: Detector, stats: DatasetStats, on_cpu: bool) -> FlatOptions:
     budget, images, augments = _budget(stats, on_cpu), stats.images, options.augment != "none"
     epochs = round(budget.images_to_see * (5 if options.scratch else 1) / images)
     options = options.with_defaults(
@@ -136,5 +136,5 @@ def _budget(stats: DatasetStats, on_cpu: bool) -> _Budget:
     return _GPU if not on_cpu else _CPU_WITH_MASKS if stats.masks else _CPU
 
 
-def _crops(options: TrainOptions) -> bool:
+def _crops(options: FlatOptions) -> bool:
     return options.augment in ("photo", "aerial")

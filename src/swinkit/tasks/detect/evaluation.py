@@ -40,12 +40,12 @@ def evaluate(
     images, index_of = AnnotatedImages(samples, annotations, runner.loader), {p: i for i, p in enumerate(samples)}
     outcomes = detect_all(runner, map(Input, samples), load=lambda path: images.load(index_of[str(path)]))
     found, unreadable = {}, []
-    for index, (source, outcome) in enumerate(with_progress(outcomes, len(samples), "Evaluating")):
-        if isinstance(outcome, Detections):
-            labels = to_data[outcome.labels]
-            found[index] = replace(outcome, labels=labels).select(labels >= 0)
+    for index, outcome in enumerate(with_progress(outcomes, len(samples), "Evaluating")):
+        if (detections := outcome.value) is not None:
+            labels = to_data[detections.labels]
+            found[index] = replace(detections, labels=labels).select(labels >= 0)
         else:
-            unreadable.append({"path": source.path, "error": outcome.reason})
+            unreadable.append({"path": outcome.input.path, "error": outcome.reason})
     if not found:
         raise SwinkitError(f"None of the images in {data} could be used.")
     if file:

@@ -1,6 +1,5 @@
-"""From images to detections in their own pixels: the one path for validation, `eval` and `predict`."""
+"""From images to detections in the images' own pixels. Shared by validation, `eval` and `predict`."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,17 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swinkit.data.images import Source, UnreadableImage, name_of
+from swinkit.data.images import Source
 from swinkit.data.objects import rle
 from swinkit.data.readers.base import Size
-from swinkit.data.stream import Input
+from swinkit.data.stream import Input, Outcome
 from swinkit.data.tensors import fit_within, normalize, resize_to_float
-from swinkit.inference.runner import NOT_FINITE, Runner
+from swinkit.inference.runner import Runner
 from swinkit.models import Preprocessing
 from swinkit.models.heads.detection.detector import MIN_SCORE
 from swinkit.models.heads.detection.masks import paste_masks
-
-log = logging.getLogger("swinkit")
 
 
 class PreparedImage(NamedTuple):
@@ -75,25 +72,18 @@ def detect_all(
     *,
     min_score: float = MIN_SCORE,
     load: Callable[[Source], Tensor] | None = None,
-) -> Iterator[tuple[Input, Detections | UnreadableImage]]:
-    """Each input in turn, with what was found or why nothing could be. Failures are logged."""
+) -> Iterator[Outcome[Detections]]:
+    """Each input's detections, or its error. Failures are logged."""
 
     def read(source: Source) -> PreparedImage:
         image = (load or runner.loader.load)(source)
         return prepare(image, runner.loader.preprocessing, getattr(runner.model, "fixed_size", None))
 
-    for batch in runner.read(read, inputs):
-        with runner.computing():
-            images = [item.value for item in batch if item.value]
-            images = [PreparedImage(image.to(runner.device, runner.dtype), size) for image, size in images]
-            results = iter(detect(runner.model, images, min_score))
-        for item in batch:
-            outcome = item.error or next(results)
-            if outcome is None:
-                outcome = UnreadableImage(name_of(item.input.source), NOT_FINITE)
-            if isinstance(outcome, UnreadableImage):
-                log.error(str(outcome))
-            yield item.input, outcome
+    def compute(images: list[PreparedImage]) -> list[Detections | None]:
+        images = [PreparedImage(image.to(runner.device, runner.dtype), size) for image, size in images]
+        return detect(runner.model, images, min_score)
+
+    return runner.map(read, compute, inputs)
 
 
 def _to_detections(output: Mapping[str, Tensor], source: PreparedImage) -> Detections | None:

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from swinkit._device import pick_device
 from swinkit._errors import SwinkitError
-from swinkit.data.layouts import read_objects
 from swinkit.data.objects.annotations import Annotations, ObjectDataset
 from swinkit.data.objects.augment import Augmentation
 from swinkit.data.preprocess import ImageLoader
@@ -23,25 +22,22 @@ from swinkit.tasks.detect.inference import Detections, detect
 from swinkit.tasks.detect.metrics import score
 from swinkit.tasks.detect.report import sections
 from swinkit.tasks.detect.reuse_heads import reuse_heads
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.starting import copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 
 log = logging.getLogger("swinkit")
 
 
-class Training(TrainingTask[ObjectDataset]):
-    name = "detect"
-
-    def __init__(self, path: str, options: TrainOptions) -> None:
-        data = read_objects(path)
+class Training(TrainingTask[ObjectDataset, Detector]):
+    def __init__(self, data: ObjectDataset, options: FlatOptions) -> None:
         super().__init__(data, options, _digest(data.annotations))
         self._stats = DatasetStats.of(data.annotations, self.data.splits["train"])
         classes = f"{len(data.classes):,} class{'es' * (len(data.classes) > 1)}"
         self.summary = f"{len(data.annotations.labels):,} objects of {classes}{', with masks' * self._stats.masks}"
 
-    def new_model(self, options: TrainOptions) -> Detector:
-        start = starting_model(options, self.data.splits["train"], self.name)
+    def new_model(self, options: FlatOptions) -> Detector:
+        start = starting_model(options, self.data.splits["train"])
         stats, on_cpu = self._stats, pick_device(options.device).type == "cpu"
         old = start if isinstance(start, Detector) else None
         size = options.size or (old.preprocessing.size if old else image_size(stats, options, on_cpu))
@@ -70,31 +66,28 @@ class Training(TrainingTask[ObjectDataset]):
                 model.source = old.source
         return model
 
-    def defaults(self, options: TrainOptions, model: nn.Module, device: torch.device) -> TrainOptions:
-        assert isinstance(model, Detector)
+    def defaults(self, options: FlatOptions, model: Detector, device: torch.device) -> FlatOptions:
         kinds = ("box", "mask") if model.config.masks else ("box",)
         self.metrics = [f"{kind}_{name}" for kind in kinds for name in ("ap", "ap50", "ap75")]
         return detector_defaults(options, model, self._stats, device.type == "cpu")
 
-    def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
-        assert isinstance(model, Detector) and options.scales
-        data, loader = self.data, ImageLoader(model.preprocessing)
+    def prepare(self, options: TrainOptions, model: Detector, device: torch.device) -> Mapping[Split, Examples]:
+        data, loader, regularization = self.data, ImageLoader(model.preprocessing), options.regularization
         augmentation = Augmentation(
-            kind=options.augment,
+            kind=regularization.augment,
             preprocessing=model.preprocessing,
-            scales=options.scales,
-            crop_scale=options.crop_scale,
-            magnitude=options.rand_augment,
+            scales=regularization.scales,
+            crop_scale=regularization.crop_scale,
+            magnitude=regularization.rand_augment,
             masks=model.config.masks,
         )
         self._splits = {split: AnnotatedImages(data.splits[split], data.annotations, loader) for split in self.counts}
         return self._splits | {"train": TrainingImages(data.splits["train"], data.annotations, loader, augmentation)}
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        assert isinstance(model, Detector)
+    def loss(self, model: Detector, batch: Any) -> Tensor:
         return torch.stack(list(model.losses(*batch).values())).sum()
 
-    def predict(self, model: nn.Module, batch: Any) -> list[tuple[int, Detections]]:
+    def predict(self, model: Detector, batch: Any) -> list[tuple[int, Detections]]:
         images, indices = zip(*batch, strict=True)
         found = [each for each in detect(model, images) if each is not None]
         if len(found) < len(images):

@@ -1,24 +1,28 @@
-"""What `check` shows of images with masks."""
+"""Reading images with masks, and what `check` shows of them."""
 
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from swinkit.data.layouts.masks import holds_masks
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.dataset import MaskDataset, read_masks
 from swinkit.data.masks.decoding import histogram
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
-from swinkit.tasks.segment.drawing import overlay, percent, picture_of, with_legend
-from swinkit.tasks.segment.report import side_by_side
+from swinkit.tasks.segment.drawing import overlay, percent, picture_of, side_by_side, with_legend
 from swinkit.tasks.segment.results import Classes
 
 _SIDE = 640
 
 
-def read(data: str, *, ignore_index: int | str | None = None) -> MaskDataset:
-    return read_masks(data, ignore_index)
+def recognises(path: str) -> bool:
+    return holds_masks(path)
+
+
+def read(path: str, *, ignore_index: int | str | None = None) -> MaskDataset:
+    return read_masks(path, ignore_index)
 
 
 def describe(dataset: MaskDataset) -> dict[str, Any]:

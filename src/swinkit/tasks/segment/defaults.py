@@ -9,9 +9,10 @@ from swinkit._errors import UsageError
 from swinkit._numbers import round_to_two_digits
 from swinkit.data.samples import Samples
 from swinkit.models import BackboneConfig
-from swinkit.models.heads.upernet import UperNet, UperNetConfig
+from swinkit.models.heads.base import SegmentationNetwork
+from swinkit.models.heads.upernet import UperNetConfig
 from swinkit.models.preprocessing import MAX_SIDE
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.recipes import freezable_stages
 from swinkit.tasks.segment.examples import crops_per_image, scale_factors
 from swinkit.tasks.segment.inference import MIN_TILE
@@ -29,7 +30,7 @@ def new_head(backbone: BackboneConfig, classes: int, images: int, width: int | N
 
 
 def crop_and_resize(
-    options: TrainOptions, backbone: BackboneConfig, train: Samples, sizes: np.ndarray, on_cpu: bool
+    options: FlatOptions, backbone: BackboneConfig, train: Samples, sizes: np.ndarray, on_cpu: bool
 ) -> tuple[tuple[int, int], int | None]:
     """The crop, which holds whole windows at every stage, and the short side that images are scaled to."""
     if options.resize and not MIN_TILE <= options.resize <= MAX_SIDE:
@@ -50,8 +51,8 @@ def crop_and_resize(
 
 
 def segmenter_defaults(
-    options: TrainOptions, model: UperNet, sizes: np.ndarray, head_is_trained: bool, on_cpu: bool
-) -> TrainOptions:
+    options: FlatOptions, model: SegmentationNetwork, sizes: np.ndarray, head_is_trained: bool, on_cpu: bool
+) -> FlatOptions:
     preprocessing = model.preprocessing
     crops = int(crops_per_image(sizes, preprocessing.size, preprocessing.resize).sum())
     stages = freezable_stages(options, model) if on_cpu and options.augment == "photo" else 0
@@ -64,9 +65,6 @@ def segmenter_defaults(
         freeze=stages // 2,  # a third of the cost, and they suit any photo as they are
         scales={"photo": (0.75, 1.5), "none": (1.0, 1.0)}.get(options.augment, (0.8, 1.25)),
         rand_augment=0.0 if options.augment == "none" else 5.0,
-        class_weights="none",
-        label_smoothing=0.0,
-        dice=1.0,
     )
     if options.epochs * crops < 20_000:  # too short a run to overfit
         options = options.with_defaults(drop_path=0.0)

@@ -12,6 +12,7 @@ from swinkit.tasks.drawing import Colour, font, truncate_text
 
 OPACITY = 0.55
 MAX_ENTRIES = 24  # in a legend
+_GAP = 6  # pixels between panels
 
 
 def picture_of(image: Tensor, long_side: int) -> Image.Image:
@@ -63,3 +64,11 @@ def with_legend(picture: Image.Image, entries: Sequence[tuple[str, Colour, float
 
 def percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.0005 else "<0.1%"
+
+
+def side_by_side(*panels: Image.Image) -> Image.Image:
+    step = panels[0].width + _GAP
+    strip = Image.new("RGB", (len(panels) * step - _GAP, panels[0].height), "white")
+    for index, panel in enumerate(panels):
+        strip.paste(panel, (index * step, 0))
+    return strip

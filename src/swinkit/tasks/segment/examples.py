@@ -13,7 +13,7 @@ from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
 from swinkit.data.tensors import normalize
-from swinkit.tasks.options import TrainOptions
+from swinkit.tasks.options import Regularization
 from swinkit.tasks.trainable import Examples
 
 CACHE_BYTES = 2**29  # of decoded images, in each process that reads them
@@ -52,8 +52,7 @@ def load_pair(data: MaskDataset, loader: ImageLoader, path: str, row: int, side:
 class Crops(Examples):
     """Batches of normalised crops and their masks, (B, H, W)."""
 
-    def __init__(self, data: MaskDataset, loader: ImageLoader, options: TrainOptions) -> None:
-        assert options.scales
+    def __init__(self, data: MaskDataset, loader: ImageLoader, options: Regularization) -> None:
         self.data, self.samples, self.loader, preprocessing = data, data.splits["train"], loader, loader.preprocessing
         self.random_crop = RandomMaskCrop(
             kind=options.augment,

@@ -1,9 +1,11 @@
 """An image of any size to a mask of classes, without ever holding every class's score for all of it."""
 
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from itertools import groupby
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from swinkit.data.readers.base import MAX_PIXELS, Size
 from swinkit.data.tensors import normalize, resize_image
 from swinkit.inference.runner import NOT_FINITE
 from swinkit.models import Preprocessing
-from swinkit.models.heads.upernet import UperNet
+from swinkit.models.heads.base import SegmentationNetwork
 from swinkit.models.network import Network
 from swinkit.models.preprocessing import MAX_SIDE
 from swinkit.tasks.segment.tiles import AxisResizer, BlendedStrip
@@ -59,14 +61,15 @@ class Segmenter:
         self.model, self.preprocessing = model, preprocessing or model.preprocessing
         self.resize = self.preprocessing.resize if resize is None else resize
         self.tile, self.flip, self.batch_size = tile, flip, batch_size
-        last = model.head.classifier if isinstance(model, UperNet) else None  # it may have been replaced
+        last = model.classifiers()[0] if isinstance(model, SegmentationNetwork) else None  # it may have been replaced
         self.classes: int = getattr(last, "out_channels", model.config.num_classes)
         if self.classes == 1:
             raise UsageError("A model of one class gives it to every pixel. Count the background as a class too.")
         like = next(model.parameters(), torch.empty(0))
         self.device, self.dtype = like.device, like.dtype
-        # A model's own upsampling is left until the tiles are blended, where it can be: they are 16 times smaller.
-        stride = model.pyramid.strides[0] if type(model) is UperNet else 1
+        # Where the model allows it, tiles are blended before they are upsampled, while they are 16 times smaller.
+        is_coarse = isinstance(model, SegmentationNetwork) and "coarse" in inspect.signature(model.forward).parameters
+        stride = cast(SegmentationNetwork, model).pyramid.strides[0] if is_coarse else 1
         self.stride = int(stride) if stride == int(stride) else 1
 
     @torch.no_grad()

@@ -42,7 +42,7 @@ class Prediction(Predictor[Segmentation]):
 
     def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[Segmentation]:
         for (item,) in self.runner.read(self.runner.loader.load, inputs, batch_size=1):
-            reason = item.error.reason if item.error else None
+            reason = item.reason
             if item.value is not None:
                 try:
                     result = self._result(item.input, item.value, out, overwrite)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
 from swinkit.data.images import UnreadableImage
@@ -14,11 +13,11 @@ from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
 from swinkit.tasks.drawing import Colour
-from swinkit.tasks.segment.drawing import overlay, picture_of, with_legend
+from swinkit.tasks.segment.drawing import overlay, picture_of, side_by_side, with_legend
 from swinkit.tasks.segment.metrics import Confusion
 from swinkit.tasks.trainable import Picture, Section
 
-_SIDE, _GAP = 340, 6  # three panels fill the page's width
+_SIDE = 340  # three panels fill the page's width
 _WORST = 12
 _COLUMNS = {"pixels": "Pixels", "iou": "IoU", "dice": "Dice", "precision": "Precision", "recall": "Recall"}
 
@@ -86,11 +85,3 @@ def worst_images(
         "The legend gives each class's true share, and unlabelled pixels are left bare. Wrong masks show up here."
     )
     return Section("Worst images", note, pictures=pictures)
-
-
-def side_by_side(*panels: Image.Image) -> Image.Image:
-    step = panels[0].width + _GAP
-    strip = Image.new("RGB", (len(panels) * step - _GAP, panels[0].height), "white")
-    for index, panel in enumerate(panels):
-        strip.paste(panel, (index * step, 0))
-    return strip

@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from swinkit._device import pick_device
-from swinkit._files import expand_home
 from swinkit.data.masks.coding import IGNORED
-from swinkit.data.masks.dataset import MaskDataset, read_masks
+from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
-from swinkit.models.heads.upernet import UperNet
-from swinkit.tasks.options import TrainOptions
+from swinkit.models.heads.base import SegmentationNetwork
+from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.segment.defaults import crop_and_resize, new_head, segmenter_defaults
 from swinkit.tasks.segment.examples import Crops, WholeImages
 from swinkit.tasks.segment.inference import Segmenter
@@ -31,32 +30,30 @@ from swinkit.weights.transfer_classes import match_names, transfer_rows
 log = logging.getLogger("swinkit")
 
 
-class Training(TrainingTask[MaskDataset]):
-    name = "segment"
+class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
     metrics = ("miou", "mean_dice", "pixel_accuracy", "loss")
 
-    def __init__(self, path: str, options: TrainOptions) -> None:
-        data = read_masks(expand_home(path), options.ignore_index)
+    def __init__(self, data: MaskDataset, options: FlatOptions) -> None:
         super().__init__(data, options, np.c_[data.areas, data.sizes].astype("<i8").tobytes())
         self.summary = f"{len(data.classes):,} classes, in masks"
         self._train = self.data.splits["train"]
         self._sizes, self._pixels = data.sizes[self._train.rows], data.pixels(self._train)
         self._head_is_trained = False
 
-    def new_model(self, options: TrainOptions) -> UperNet:
-        start = starting_model(options, self._train, self.name)
+    def new_model(self, options: FlatOptions) -> SegmentationNetwork:
+        start = starting_model(options, self._train)
         classes, on_cpu = self.data.classes, pick_device(options.device).type == "cpu"
         backbone = start.config.backbone.headless()
-        if isinstance(start, UperNet) and options.head_width in (None, start.config.width):
-            model = UperNet(replace(start.config, num_classes=len(classes)))
+        has_head = isinstance(start, SegmentationNetwork)
+        if has_head and options.head_width in (None, start.config.width):
+            model = replace(start.config, num_classes=len(classes)).build()
             self._head_is_trained = not options.scratch
         else:
-            model = UperNet(new_head(backbone, len(classes), len(self._train), options.head_width, on_cpu))
-            if isinstance(start, UperNet) and not options.scratch:
+            model = new_head(backbone, len(classes), len(self._train), options.head_width, on_cpu).build()
+            if has_head and not options.scratch:
                 log.warning(f"The model's head is {start.config.width} wide, so only its backbone is used.")
         self._init_class_biases(model)
         if self._head_is_trained:
-            assert isinstance(start, UperNet)
             old, matches = start.state_dict(), match_names(classes, start.labels)
             known = len(matches) - matches.count(None)
             log.info(f"The model's head is kept, and it already knows {known:,} of the {len(classes):,} classes.")
@@ -69,35 +66,33 @@ class Training(TrainingTask[MaskDataset]):
         return model
 
     @torch.no_grad()
-    def _init_class_biases(self, model: UperNet) -> None:
-        """Halfway to the classes' shares of the pixels, since the crops favour the rare ones."""
+    def _init_class_biases(self, model: SegmentationNetwork) -> None:
+        """Half the log of each class's pixel count. Only half, since the crops favour the rare classes."""
         logs = torch.from_numpy(self._pixels + 1 + self._pixels.sum() * 1e-4).log() / 2
-        for name, parameter in model.named_parameters():
-            if name.endswith("classifier.bias"):
-                parameter.copy_(logs - logs.mean())
+        for layer in model.classifiers():
+            layer.bias.copy_(logs - logs.mean())
 
-    def defaults(self, options: TrainOptions, model: nn.Module, device: torch.device) -> TrainOptions:
-        assert isinstance(model, UperNet)
+    def defaults(self, options: FlatOptions, model: SegmentationNetwork, device: torch.device) -> FlatOptions:
         return segmenter_defaults(options, model, self._sizes, self._head_is_trained, device.type == "cpu")
 
-    def prepare(self, options: TrainOptions, model: nn.Module, device: torch.device) -> Mapping[Split, Examples]:
-        assert isinstance(model, UperNet) and options.dice is not None
-        balance = class_weights(options.class_weights, self.data.classes, self._pixels)
-        self._loss = Loss(balance.to(device), options.label_smoothing, options.dice)
-        self._loader, self._tiles = ImageLoader(model.preprocessing), options.batch_size
+    def prepare(
+        self, options: TrainOptions, model: SegmentationNetwork, device: torch.device
+    ) -> Mapping[Split, Examples]:
+        regularization = options.regularization
+        balance = class_weights(regularization.class_weights, self.data.classes, self._pixels)
+        self._loss = Loss(balance.to(device), regularization.label_smoothing, regularization.dice)
+        self._loader, self._tiles = ImageLoader(model.preprocessing), options.optimization.batch_size
         self._colours = Classes.of(model, len(self.data.classes)).colours
         splits: dict[Split, Examples] = {
             split: WholeImages(self.data, self.data.splits[split], self._loader) for split in self.counts
         }
-        return splits | {"train": Crops(self.data, self._loader, options)}
+        return splits | {"train": Crops(self.data, self._loader, regularization)}
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        assert isinstance(model, UperNet)
+    def loss(self, model: SegmentationNetwork, batch: Any) -> Tensor:
         images, masks = batch
         return self._loss(model.training_logits(images), masks)
 
-    def predict(self, model: nn.Module, batch: Any) -> list[ImageScore]:
-        assert isinstance(model, UperNet)
+    def predict(self, model: SegmentationNetwork, batch: Any) -> list[ImageScore]:
         segmenter, scored = Segmenter(model, batch_size=self._tiles), []
         for image, truth, index in batch:
             prediction, loss = torch.empty_like(truth), torch.zeros((), device=truth.device)

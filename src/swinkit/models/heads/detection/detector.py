@@ -48,6 +48,7 @@ class DetectorConfig(DenseConfig, ABC):
 
     task = "detect"
     kind = "detector"
+    row_outputs = ("boxes", "scores", "labels", "images")
     finds_masks: ClassVar[bool] = False
     learns_extra_levels: ClassVar[bool] = False  # levels beyond the backbone's are convolved, instead of subsampled
 
@@ -101,7 +102,7 @@ class Detector(DenseNetwork):
             config.learns_extra_levels,
         )
         self.head = config.build_head(self.neck.strides)
-        self.flat_outputs = ("boxes", "scores", "labels", "images", *(("masks",) if config.masks else ()))
+        self.flat_outputs = (*config.row_outputs, *(("masks",) if config.masks else ()))
         # Layers that feed only unused pyramid levels get no gradient, so DistributedDataParallel needs them frozen.
         norms = [self.backbone.get_submodule(name) for name in self.backbone.feature_only_layers()]
         for layer in (self.pyramid.upsamplers() or norms)[: self.neck.skipped]:
