@@ -98,8 +98,8 @@ def test_the_callers_model_is_not_modified():
 def test_size_precision_and_batch_size_reach_the_model(model):
     seen = []
     model.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0].shape, output.dtype)))
-    list(swinkit.predict(model, [picture()] * 3, size=(24, 40), precision="bf16", batch_size=2))
-    assert seen == [((2, 3, 24, 40), torch.bfloat16), ((1, 3, 24, 40), torch.bfloat16)]
+    list(swinkit.predict(model, [picture()] * 3, size=(24, 40), precision="fp16", batch_size=2))
+    assert seen == [((2, 3, 24, 40), torch.float16), ((1, 3, 24, 40), torch.float16)]
     assert model.preprocessing.size == (32, 32)
 
 

@@ -38,27 +38,19 @@ def info(
     for name, value in facts.items():
         print(f"{name:<15}{output.printable(value)}")
     print()
-    output.print_table(
-        ["stage", "output", "stride", "blocks", "heads", "window", "multiply-adds"],
-        [
-            [
-                i,
-                _shape(s["shape"]),
-                s["stride"],
-                s["blocks"],
-                s["heads"],
-                s["window"] or "all",
-                output.large(s["multiply_adds"]),
-            ]
-            for i, s in enumerate(report["stages"], 1)
-        ],
-    )
+    header = ["stage", "output", "stride", "blocks", "heads", "window", "multiply-adds"]
+    output.print_table(header, [[number, *_stage_cells(stage)] for number, stage in enumerate(report["stages"], 1)])
     row = "{:<26}{:>8}{:>12}{:>15}  {:<12}{}".format  # a source stays on one line, to be copied
     print("\n" + row("preset", "size", "parameters", "multiply-adds", "licence", "source"))
     for preset in report["presets"]:
         counts = output.large(preset["parameters"]), output.large(preset["multiply_adds"])
         size = "x".join(map(str, dict.fromkeys(preset["size"])))
         print(row(preset["name"], size, *counts, preset["licence"] or "", preset["source"] or "no published weights"))
+
+
+def _stage_cells(stage: dict[str, Any]) -> list[Any]:
+    counts = [stage[name] for name in ("stride", "blocks", "heads")]
+    return [_shape(stage["shape"]), *counts, stage["window"] or "all", output.large(stage["multiply_adds"])]
 
 
 def _precision(name: str, how: dict[str, str] | None) -> str:

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from swinkit._errors import SwinkitError
+from swinkit._log import log
 from swinkit._progress import stderr
 
 stdout = Console(markup=False, emoji=False, highlight=False)  # nothing in users' text is read as markup
@@ -82,12 +83,11 @@ class _NoticeHandler(logging.Handler):
 
 @contextmanager
 def show_notices() -> Iterator[None]:
-    logger, handler = logging.getLogger("swinkit"), _NoticeHandler()
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
+    handler, level = _NoticeHandler(), log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -1,7 +1,6 @@
 """Opening a data set, and holding part of it out for validation."""
 
 import json
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +10,13 @@ import numpy as np
 
 from swinkit._errors import SwinkitError, UsageError, quote_some
 from swinkit._files import atomic_path, expand_home
+from swinkit._log import log
 from swinkit._numbers import round_to_two_digits
 from swinkit.data.files import report_os_errors
 from swinkit.data.images import SceneWindow, Source
 from swinkit.data.layouts.folders import read_folders
 from swinkit.data.layouts.table import read_table
 from swinkit.data.samples import LabelledData, Samples
-
-log = logging.getLogger("swinkit")
 
 D = TypeVar("D", bound=LabelledData)
 

@@ -1,6 +1,5 @@
 """Pixels to a model's input: scale the stored values, resize, crop and normalise, as its Preprocessing says."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,13 +13,12 @@ from PIL import Image
 from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
+from swinkit._log import log
 from swinkit._numbers import evenly_spaced
 from swinkit.data.images import Source, UnreadableImage, Warn, bands_of, name_of, read_image
 from swinkit.data.readers.base import Pixels, white_level
 from swinkit.data.readers.pillow import extent_of, full_size_of
 from swinkit.models.preprocessing import MAX_SIDE, Preprocessing
-
-log = logging.getLogger("swinkit")
 
 Ranges = tuple[tuple[float, float], ...]
 JPEG_MARGIN = 4  # a JPEG is decoded at 1/2, 1/4 or 1/8 size when it stays this many times larger than needed

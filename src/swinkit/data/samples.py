@@ -2,7 +2,6 @@
 # Paths stay strings here, since a million Path objects would be slow.
 # ruff: noqa: PTH118
 
-import logging
 import os
 import unicodedata
 from array import array
@@ -14,11 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from swinkit._log import log
 from swinkit.data.files import natural_order
 from swinkit.data.images import DatasetItem, SceneWindow, Source, name_of
 from swinkit.data.readers.base import Window
-
-log = logging.getLogger("swinkit")
 
 SPLITS = ("train", "val", "test", "all")  # "all" is data that comes unsplit
 SPLIT_NAMES = {

@@ -27,12 +27,12 @@ def open_text(path: Path, advice: str = "Save it as UTF-8.") -> Iterator[TextIO]
 
 
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
-    check_file_size(path, limit)
+    _check_size(path, limit)
     return path.read_bytes()
 
 
-def read_text(path: Path, limit: int = MAX_BYTES) -> str:
-    check_file_size(path, limit)
+def read_text(path: Path) -> str:
+    _check_size(path, MAX_BYTES)
     with open_text(path) as file:
         return file.read()
 
@@ -47,6 +47,6 @@ def header_key(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell).lower()
 
 
-def check_file_size(path: Path, limit: int = MAX_BYTES) -> None:
+def _check_size(path: Path, limit: int) -> None:
     if (size := path.stat().st_size) > limit:
         raise SwinkitError(f"{path} takes {size / 2**20:,.0f} MiB, and the limit is {limit // 2**20:,} MiB.")

@@ -22,7 +22,7 @@ def draw_heat(photo: Image.Image, frame: Frame, grid: Grid, label: str, score: f
 
 
 def draw_rollout(photo: Image.Image, frame: Frame, grid: Grid) -> Image.Image:
-    """Every patch gets much of the flow, so the colours start at the least."""
+    """Rollout is far above zero everywhere, so the colour scale starts at its minimum."""
     above = grid._replace(values=grid.values - grid.values.min())
     return _add_colour_bar(
         _add_title(_overlay(*_fit(photo, frame, SIDE), above, smooth=True), "attention rollout", ""), frame, ""

@@ -35,7 +35,7 @@ class _Photo(NamedTuple):
 
 
 class Explainer:
-    """It checks its options at once, and works as the results are taken."""
+    """Validates its options when it is made, and computes each batch when its results are asked for."""
 
     def __init__(self, runner: Runner, label: str | int | None, pixel: Sequence[int] | None) -> None:
         model = runner.model
@@ -82,7 +82,7 @@ class Explainer:
     ) -> Explanation:
         _, frame, point, thumbnail = photo
         logits, index, heat, rollout, blocks = output
-        label, score = self.names[index], float(scores_of(self.runner.model, logits)[index])
+        label, score = self.names[index], float(scores_of(logits, self.runner.model.multi_label)[index])
         pictures = {}
         if out and thumbnail:
             stem = out / given.name

@@ -1,4 +1,4 @@
-"""Between the photo's pixels, the input's pixels and the tokens. Pixel i covers i to i + 1."""
+"""Converts between the photo's pixels, the input's pixels and the tokens. Pixel i covers i to i + 1."""
 
 import math
 from dataclasses import dataclass

@@ -33,7 +33,7 @@ class BlockAttention(NamedTuple):
 
 
 class ProbeOutput(NamedTuple):
-    """What the model made of one image."""
+    """One image's logits and maps."""
 
     logits: Tensor
     class_index: int
@@ -43,7 +43,7 @@ class ProbeOutput(NamedTuple):
 
 
 class Probe:
-    """Works on a frozen twin that shares the model's tensors, so the model gets no hook and no gradient."""
+    """Works on a frozen copy that shares the model's tensors, so the model gets no hook and no gradient."""
 
     def __init__(self, model: nn.Module, attention: bool) -> None:
         # A compiled or PEFT model is a wrapper around ours.
@@ -64,7 +64,7 @@ class Probe:
         """`index` is the class, or None for each image's best. `points` is empty, or an (x, y) in each input."""
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                logits = self.model(x.clone()).float()  # a clone is no inference tensor
+                logits = self.model(x.clone()).float()  # autograd refuses inference tensors, but not their clones
                 chosen = logits.argmax(1) if index is None else torch.full_like(logits[:, 0], index, dtype=torch.long)
                 heat = self._grids(self._grad_cam(logits, chosen), x)
                 rollout = self._grids(self._rollout(), x) if self.model.prefix else [None] * len(x)
@@ -135,8 +135,8 @@ def _values(qkv: Tensor) -> Tensor:
 def _detach_norm_scale(norm: nn.LayerNorm, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     """The same output, with the gradient that it would have if the norm divided by a constant.
 
-    More of what a token already says leaves its normalised form unchanged. So the true gradient is blind to the very
-    evidence behind a confident answer, and the heat would fall on the background.
+    LayerNorm is scale-invariant, so its true gradient is zero along the token itself. That direction holds the evidence
+    for a confident answer, and without it the heat would fall on the background.
     """
     divisor = (inputs[0].float().var(-1, correction=0, keepdim=True) + norm.eps).sqrt()
     return output + ((output - norm.bias).detach() * (divisor / divisor.detach() - 1)).to(output.dtype)

@@ -16,7 +16,7 @@ class Attention:
     def __init__(self, attention: BlockAttention, frame: Frame, window: Box) -> None:
         self.stage, self.block, self.shifted = attention.stage, attention.block, any(attention.shifts)
         self.window = window  # the token's window, in the photo's pixels
-        self.weights = attention.weights.values  # one for each token of the stage; what they lack of 1 went to padding
+        self.weights = attention.weights.values  # one for each token of the stage; any shortfall from 1 went to padding
         self._grid, self._frame = attention.weights, frame
 
     @cached_property
@@ -36,7 +36,7 @@ class Explanation:
     label: str | None = None
     index: int | None = None
     score: float | None = None
-    peak: tuple[int, int] | None = None  # the hottest pixel (x, y); None if nothing speaks for the class
+    peak: tuple[int, int] | None = None  # the hottest pixel (x, y); None if the heat map is all zeros
     seen: Box | None = None  # the part of the photo that the model got
     attention: tuple[Attention, ...] = field(default=(), repr=False)  # of each block, if a pixel was chosen
     pictures: tuple[str, ...] = ()  # the files that were written

@@ -1,6 +1,5 @@
 """The images that INT8 is calibrated on, and how a quantised file compares with the float one on others."""
 
-import logging
 import statistics
 import time
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
+from swinkit._log import log
 from swinkit._numbers import evenly_spaced
 from swinkit._progress import with_progress
 from swinkit.data.files import walk
@@ -19,8 +19,6 @@ from swinkit.data.images import UnreadableImage
 from swinkit.data.preprocess import ImageLoader
 from swinkit.inference.exported import Exported
 from swinkit.tasks.exportable import ExportRules
-
-log = logging.getLogger("swinkit")
 
 MAX_IMAGES = 200
 _HELD_OUT = 4  # one image in this many is kept for the comparison

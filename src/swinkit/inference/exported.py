@@ -30,7 +30,7 @@ def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 class Exported(Network):
-    """Called as the model that it was made from, with tensors on the CPU. A detector gives its masks unpasted."""
+    """Called like the model that it came from, with tensors on the CPU. A detector gives its masks unpasted."""
 
     def __init__(self, path: Path, open_session: Callable[[Path], runtimes.Session] = runtimes.onnxruntime) -> None:
         described, (batch, _, height, width), self._outputs = _read(path)
@@ -96,7 +96,7 @@ def _row_outputs(config: Config) -> tuple[str, ...]:
 
 
 def _read(path: Path) -> tuple[Checkpoint, list[int], list[str]]:
-    """What the file says of its model; its input's shape, with 0 for a free side; and the names of its outputs."""
+    """What the file says of its model; its input's shape, with 0 for a dynamic axis; and the names of its outputs."""
 
     def refuse(reason: str) -> NoReturn:
         raise SwinkitError(f"Cannot load {path}: {reason}") from None

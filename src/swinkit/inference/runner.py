@@ -1,7 +1,6 @@
 """A model on its device, run over many images: what every verb but `train` shares."""
 
 import copy
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from swinkit import weights
 from swinkit._device import PRECISIONS, is_out_of_memory, pick_device
 from swinkit._errors import SwinkitError, UsageError
+from swinkit._log import log
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.preprocess import ImageLoader, override_preprocessing
 from swinkit.data.stream import Input, Outcome, pick_workers, read_batches
@@ -22,8 +22,6 @@ from swinkit.inference.options import RunOptions
 from swinkit.models import Network
 from swinkit.optimizing import Frozen, Plan, freeze, plan_for
 from swinkit.weights.checkpoint import unwrap
-
-log = logging.getLogger("swinkit")
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -18,12 +18,12 @@ _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "Tenso
 
 
 def import_optional(name: str) -> Any:
-    """An optional library. Both runtimes report their use over the network unless told not to as they are imported."""
+    """Import an optional library. Both runtimes send telemetry unless it is turned off before they are imported."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     before = os.environ.get("CI")
     try:
         if name == "openvino":
-            os.environ["CI"] = "true"  # its one switch that changes no file of the user's
+            os.environ["CI"] = "true"  # its only opt-out that writes no file
         return import_module(name)
     except ImportError as error:
         extra = "openvino" if name == "openvino" else "export"

@@ -1,6 +1,5 @@
 """The model that `optimize` returns."""
 
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -12,11 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from swinkit._device import pick_device
 from swinkit._errors import UsageError
+from swinkit._log import log
 from swinkit.models import Network
 from swinkit.optimizing.packing import pack_layers
 from swinkit.optimizing.plans import Plan
-
-log = logging.getLogger("swinkit")
 
 _METHODS = ("features", "embed", "flat")  # called like `forward`
 _ATTRIBUTES = ("task", "config", "labels", "label_ids", "multi_label", "preprocessing", "source")

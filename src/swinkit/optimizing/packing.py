@@ -1,6 +1,5 @@
 """Replaces a model's layers by packed ones. A layer with a hook, an adapter or a changed class stays as it is."""
 
-import logging
 from itertools import groupby
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import nn
 
 from swinkit import ops
+from swinkit._log import log
 from swinkit.models import Network, backbone_of, fusion
 from swinkit.models.backbones.layers import Block, PatchEmbed
 from swinkit.models.backbones.swin import PatchMerging
@@ -17,8 +17,6 @@ from swinkit.ops.cpu.library import Library
 from swinkit.ops.cpu.packed import BlockPrecisions, PackedBlocks, Patch, kind_of
 from swinkit.optimizing import layers
 from swinkit.optimizing.outliers import MAX_IMBALANCE, Channels, block_inputs, imbalance
-
-log = logging.getLogger("swinkit")
 
 _FEWEST_CHANNELS = 32  # a head's layer with fewer inputs or outputs is not worth rounding
 

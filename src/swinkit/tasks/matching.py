@@ -1,6 +1,5 @@
 """A model's classes, and matching a data set's to them by name."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -8,15 +7,14 @@ from typing import Any, cast
 import numpy as np
 
 from swinkit._errors import SwinkitError, UsageError, quote_some, suggest
+from swinkit._log import log
 from swinkit.data.samples import class_key
 from swinkit.models import Backbone
 from swinkit.weights.checkpoint import names_of_head
 
-log = logging.getLogger("swinkit")
-
 
 def class_names(model: Any) -> tuple[str, ...]:
-    """A model with no labels calls its classes by their indices."""
+    """The model's labels, or its class indices as text if it has none."""
     if not isinstance(model, Backbone):
         return model.labels or tuple(map(str, range(model.config.num_classes)))
     widths = [layer.out_features for layer in model.head.modules() if hasattr(layer, "out_features")]

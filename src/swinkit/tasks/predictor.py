@@ -1,4 +1,4 @@
-"""All that `predict` knows of a task."""
+"""What `predict` needs from a task."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -25,19 +25,19 @@ R = TypeVar("R", bound=Result)
 
 
 class Predictor(ABC, Generic[R]):
-    """Made from a Runner and the task's own options, as keywords, which it checks at once."""
+    """Its constructor takes a Runner and the task's own options as keywords, and validates them."""
 
     @abstractmethod
     def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[R]:
-        """One for each input, in order. Failures are logged. Files go into `out`, named after `Input.name`."""
+        """A result for each input, in order. Failures are logged. Files go into `out`, named after `Input.name`."""
 
     @abstractmethod
     def header(self) -> list[str]:
-        """Of the CSV table."""
+        """The CSV table's column names."""
 
     @abstractmethod
     def rows(self, result: R) -> list[list[Any]]:
-        """At least one, also for a failure."""
+        """A result's CSV rows: at least one, also for a failure."""
 
     @abstractmethod
     def lines(self, result: R) -> list[str]:

@@ -1,21 +1,19 @@
 """The model that a run starts from."""
 
-import logging
 import tempfile
 from dataclasses import replace
 from typing import Any
 
 from swinkit import weights
+from swinkit._log import log
 from swinkit.data.preprocess import fit_bands, override_preprocessing
 from swinkit.data.samples import Samples
 from swinkit.models import DenseNetwork, Network, backbone_of
 from swinkit.tasks.options import FlatOptions
 
-log = logging.getLogger("swinkit")
-
 
 def starting_model(options: FlatOptions, train: Samples) -> Network:
-    """`options.model`, of whatever task it is, fitted to the images' bands and values and to the size and window.
+    """`options.model`, whatever its task, adapted to the images' bands and value ranges and to the size and window.
 
     With `options.scratch`, only its config and preprocessing are to be used.
     """
@@ -50,7 +48,7 @@ def copy_backbone(source: Network, target: Network) -> None:
 
 
 def open_model(source: Any, **overrides: Any) -> Network:
-    """A model of our own. One that was passed as an object goes through a file, and so is left as it is."""
+    """A model that the run may change. One passed as an object is copied through a file, so the caller's is safe."""
     if isinstance(source, str):
         return weights.load(source, **overrides)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""All that the training loop knows of a task."""
+"""What the training loop needs from a task."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -55,7 +55,7 @@ class Picture(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """A part of the report. All its text is shown as it is."""
+    """A part of the report. All its text is escaped, and so may come from users."""
 
     title: str
     note: str = ""
@@ -103,7 +103,7 @@ class TrainingTask(ABC, Generic[D, M]):
 
     @abstractmethod
     def new_model(self, options: FlatOptions) -> M:
-        """The model to start from: `options.model`, fitted to this data. It is or holds a Swin or a ViT."""
+        """The model to start from: `options.model`, fitted to this data. It is a backbone, or holds one."""
 
     @abstractmethod
     def defaults(self, options: FlatOptions, model: M, device: torch.device) -> FlatOptions:
@@ -118,7 +118,7 @@ class TrainingTask(ABC, Generic[D, M]):
 
     @abstractmethod
     def loss(self, model: M, batch: Any) -> Tensor:
-        """The mean over a training batch's images."""
+        """The mean loss over a training batch's images."""
 
     @abstractmethod
     def predict(self, model: M, batch: Any) -> Any:
@@ -126,4 +126,4 @@ class TrainingTask(ABC, Generic[D, M]):
 
     @abstractmethod
     def score(self, split: Split, predictions: list[Any]) -> Evaluation:
-        """From every batch's predictions, in no particular order."""
+        """The metrics, from what `predict` gave for every batch. The batches come in no particular order."""

@@ -1,6 +1,6 @@
 """Which images go into which batch, and reading them.
 
-Every random draw follows from the seed and a position in the run, so a run can be taken up at any step, and by any
+Every random draw follows from the seed and a position in the run, so a run can resume at any step, with any
 number of workers.
 """
 

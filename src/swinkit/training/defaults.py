@@ -1,6 +1,5 @@
 """The defaults that all tasks share, and the options that a run may change when it resumes."""
 
-import logging
 import math
 import os
 from pathlib import Path
@@ -12,6 +11,7 @@ from swinkit import weights
 from swinkit._device import usable_cores
 from swinkit._errors import UsageError, suggest
 from swinkit._files import expand_home
+from swinkit._log import log
 from swinkit._numbers import round_to_two_digits
 from swinkit.models import backbone_of
 from swinkit.models.heads import config_class
@@ -20,14 +20,12 @@ from swinkit.tasks.options import FIXED_DEFAULTS, FlatOptions
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.processes import Processes
 
-log = logging.getLogger("swinkit")
-
 _MACHINE_OPTIONS = ("device", "precision", "workers", "checkpointing", "save_minutes", "tensorboard")
 _MAY_CHANGE = (*_MACHINE_OPTIONS, "batch_size", "accumulate", "epochs", "patience")
 
 
 def before_data(options: FlatOptions) -> FlatOptions:
-    """What must be decided to read the data and build the model."""
+    """Fill in the defaults that are needed to read the data and build the model."""
     needed = ("model", "scratch", "seed", "augment", "tune")
     options = options.with_defaults(**{name: FIXED_DEFAULTS[name] for name in needed})
     return options.replace(scratch=True) if weights.is_untrained(options.model) else options
@@ -44,7 +42,7 @@ def check_task(options: FlatOptions, task: Task) -> None:
 
 
 def resolve(options: FlatOptions, task: TrainingTask, model: nn.Module, processes: Processes) -> FlatOptions:
-    """Every option decided. Each default may depend on those decided before it."""
+    """Fill in every default. Each may depend on those filled in before it."""
     device = processes.device
     fixed = {name: value for name, value in FIXED_DEFAULTS.items() if TASKS[options.task].takes(name)}
     options = task.defaults(options, model, device).with_defaults(metric=task.metrics[0], **fixed)
@@ -55,13 +53,13 @@ def resolve(options: FlatOptions, task: TrainingTask, model: nn.Module, processe
         options = options.with_defaults(head_lr=options.lr)
     is_partly_frozen = options.freeze and options.tune == "all" and not options.scratch
     if options.lr is None and is_partly_frozen and task.counts["train"] < 500:
-        # Features that are good enough to freeze, and few images to better them with: the head does most of the work.
+        # With good pretrained features and few images, the head should do most of the learning.
         options = options.with_defaults(
             lr=round_to_two_digits(1.5e-5 * growth), head_lr=round_to_two_digits(1.4e-3 * growth)
         )
     lr = (2.5e-4 if options.scratch else 5e-4 if options.tune == "biases" else 5e-5) * growth
     options = options.with_defaults(lr=round_to_two_digits(lr))
-    # A new head needs a higher rate than the backbone, but someone who raises the backbone's has not asked for more.
+    # A new head needs a higher rate than the backbone, but raising --lr does not raise the head's default further.
     head_lr = {"all": 20, "biases": 2, "head": 60}[options.tune] * min(options.lr, round_to_two_digits(lr))
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -112,7 +110,7 @@ def _check(options: FlatOptions, task: TrainingTask) -> None:
 
 
 def resumed(saved: FlatOptions, asked: FlatOptions, run: Path) -> FlatOptions:
-    """The saved options, with those changes that leave it the same run."""
+    """The saved options with the requested changes. A change that would make it a different run is refused."""
     asked = _with_absolute_paths(asked)
     for name, value in asked.given().items():
         before = getattr(saved, name)

@@ -10,9 +10,8 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress
 
+from swinkit._log import log
 from swinkit._progress import stderr, with_progress
-
-log = logging.getLogger("swinkit")
 
 
 class Display:
@@ -20,7 +19,7 @@ class Display:
 
     def __init__(self, is_main: bool) -> None:
         self.is_main = is_main
-        # Training takes long, so it also talks to Python users who have not set the logger's level.
+        # Training takes long, so it reports progress in Python too, unless the logger's level was set.
         self.verbose = is_main and (log.isEnabledFor(logging.INFO) or log.level == logging.NOTSET)
         self._bar: Progress | None = None
         self._tensorboard: Any = None

@@ -1,4 +1,4 @@
-"""A model with its optimiser and its average: one step of learning, and the tensors that a state holds."""
+"""A model with its optimiser and its EMA: one optimisation step, and the tensors that a checkpoint saves."""
 
 import copy
 import math
@@ -20,7 +20,7 @@ from swinkit.training.processes import Processes
 
 
 class Step(NamedTuple):
-    """What one step came to, over all processes."""
+    """One step's totals over all processes."""
 
     images: int
     loss: float
@@ -70,7 +70,7 @@ class Learner:
         return nullcontext() if dtype == torch.float32 else torch.autocast(self.processes.device.type, dtype)
 
     def step(self, batches: Iterable[Batch], number: int, rate_factor: float) -> Step:
-        """Follow the mean gradient over all images of all processes' batches, unless it is not finite."""
+        """Step along the mean gradient of all processes' images. A step that is not finite is skipped."""
         images, loss_sum, unreadable = self._accumulate(batches, number)
         images, loss_sum, failures = self.processes.all_sum(images, loss_sum, len(unreadable))
         unreadable = self.processes.gather(unreadable) if failures else []
@@ -122,7 +122,7 @@ class Learner:
     def _update_average(self, number: int) -> None:
         if self.average is None:
             return
-        decay = min(self.ema_decay, (1 + number) / (10 + number))  # or a short run would average its first weights
+        decay = min(self.ema_decay, (1 + number) / (10 + number))  # warms up, so that early weights fade fast
         torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)
         for averaged, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
             averaged.copy_(buffer)

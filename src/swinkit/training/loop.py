@@ -38,7 +38,7 @@ class Loop:
         self.optimization, self.machine, self.processes = learner.optimization, learner.machine, learner.processes
         self.validation = validation
         self.progress = RunProgress()
-        self.best_evaluation: Evaluation | None = None  # if this process saw it
+        self.best_evaluation: Evaluation | None = None  # None if the best epoch came before a resume
         self._signal: int | None = None
         self._saved_at = time.monotonic()
         self._unreadable_listed = 0
@@ -59,7 +59,7 @@ class Loop:
         self.display.start(self.optimization.epochs * self.batches.steps_per_epoch - done, board, done)
         with self._defer_signals():
             if self.progress.history and not self.progress.totals.steps:
-                self._publish()  # a kill may have cut it short
+                self._publish()  # the last run may have been killed while it wrote these files
             while len(self.progress.history) < self.optimization.epochs and not self._is_out_of_patience():
                 self._epoch(len(self.progress.history) + 1)
         if len(self.progress.history) < self.optimization.epochs:

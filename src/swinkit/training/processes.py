@@ -39,7 +39,7 @@ class Processes:
 
     @contextmanager
     def use_device(self) -> Iterator[None]:
-        """Make the device the current one, and give the caller its random generators back as they were."""
+        """Make the device the current one, and restore the caller's random state afterwards."""
         with ExitStack() as stack:
             indices = []
             if self.device.type != "cpu":

@@ -1,4 +1,4 @@
-"""A run's files. `state.safetensors` is the record: a run has got as far as that file says, and no further."""
+"""A run's files. Writing `state.safetensors` is the commit point: a run resumes from what that file holds."""
 
 import json
 import shutil
@@ -29,7 +29,7 @@ _ENTRIES = (_STATE, _CONFIG, "report.html", _TEST, HELD_OUT, "tensorboard", "bes
 
 @dataclass
 class EpochTotals:
-    """The epoch in progress."""
+    """Running totals of the epoch in progress."""
 
     steps: int = 0
     images: int = 0
@@ -53,7 +53,7 @@ State = tuple[RunProgress, dict[str, dict[str, Tensor]]]  # tensors by part: mod
 
 
 class RunSummary(NamedTuple):
-    """What a run has come to so far."""
+    """A run's options and results so far."""
 
     options: FlatOptions
     fingerprint: str
@@ -105,7 +105,7 @@ class RunFolder:
         return read_config(self.path / _CONFIG) if self.resume and (self.path / _CONFIG).exists() else None
 
     def identity(self) -> dict[str, Any]:
-        """What the run was started on. Empty for a run that has not started."""
+        """The data and total batch that the run started with. Empty for a run that has not started."""
         path = self.path / _IDENTITY
         if not (self.resume and path.exists()):
             return {}
@@ -141,7 +141,7 @@ class RunFolder:
         return self.resume and (self.path / _STATE).exists()
 
     def begin(self, options: FlatOptions, identity: dict[str, Any]) -> None:
-        """Take the folder. An old run is deleted only here, once its replacement is known to be able to start."""
+        """Lock and set up the folder. An old run is deleted only here, once the new one is known to be valid."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._take_lock()
@@ -172,7 +172,7 @@ class RunFolder:
             shutil.copymode(self.path / _CONFIG, draft)  # safetensors makes its files private
 
     def publish(self, history: list[dict[str, Any]], best: nn.Module | None) -> None:
-        """Write what follows from a committed epoch. Resuming does it again, in case it was cut short."""
+        """Write `best/` and the metrics after a commit. Resuming does it again, in case it was cut short."""
         if best is not None:
             weights.save(best, self.path / "best", overwrite=True)
         self.write(_METRICS, "".join(json.dumps(line, allow_nan=False) + "\n" for line in history))

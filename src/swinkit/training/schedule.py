@@ -1,4 +1,4 @@
-"""The rate and the best epoch, as functions of a run's record. They keep no state, so there is none to save."""
+"""The learning rate and the best epoch, as functions of a run's history. There is no state to save."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -88,7 +88,7 @@ def check(
 def _draw_samples(
     data: DataModule, dataset: LabelledData, samples: Samples, loader: ImageLoader, folder: Path, overwrite: bool
 ) -> None:
-    """Evenly spread through the split. A number keeps the names apart, and the user's paths out of ours."""
+    """Draw samples from across the split. Files are numbered and use only the stem, so they stay inside `folder`."""
     for number, index in enumerate(evenly_spaced(len(samples), PICTURES), 1):
         path = folder / f"{number:02}-{Path(samples.name(index)).stem[:60]}.png"
         save_picture(data.draw(dataset, samples, index, loader), path, overwrite)

@@ -1,6 +1,5 @@
 """`swinkit.compare`."""
 
-import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,13 +7,12 @@ from typing import Any
 
 from swinkit._errors import UsageError, suggest
 from swinkit._files import atomic_path, expand_home, refuse_existing
+from swinkit._log import log
 from swinkit.models.costs import model_costs
 from swinkit.training import curves
 from swinkit.training.run_folder import RunFolder, RunSummary
 from swinkit.training.schedule import best_epoch
 from swinkit.weights import loading
-
-log = logging.getLogger("swinkit")
 
 Run = str | os.PathLike[str]
 

@@ -1,6 +1,5 @@
 """`swinkit.convert`."""
 
-import logging
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,15 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from swinkit._errors import SwinkitError, UsageError, suggest
+from swinkit._errors import UsageError, suggest
 from swinkit._files import atomic_path, expand_home, refuse_existing
+from swinkit._log import log
 from swinkit.weights import adapt, loading, saved, sources
-from swinkit.weights.checkpoint import Checkpoint, State, Unusable
+from swinkit.weights.checkpoint import Checkpoint, State, Unusable, prefix_errors
 from swinkit.weights.formats import FORMATS
 from swinkit.weights.formats.base import Converted, call
 from swinkit.weights.overrides import Overrides
-
-logger = logging.getLogger("swinkit")
 
 
 def convert(
@@ -39,28 +37,26 @@ def convert(
     if to not in layouts:
         raise UsageError(f"`to` must be one of {', '.join(layouts)}, not {to!r}.{suggest(to, layouts)}")
     refuse_existing(out, overwrite)
-    try:
+    with prefix_errors(f"Cannot convert the model to {to}"):
         if isinstance(model, nn.Module):
             checkpoint = adapt.apply(Checkpoint.from_model(model), Overrides.of(overrides))
         else:
             checkpoint = loading.read(model, overrides)
         if to == "swinkit":
             saved.write(checkpoint, out, overwrite)
-            logger.info(f"Wrote {out}.")
+            log.info(f"Wrote {out}.")
             return out
         converted = _convert(checkpoint, to)
-    except Unusable as error:
-        raise SwinkitError(f"Cannot convert the model to {to}: {error}") from None
 
     library = FORMATS[to]
     names_a_file = library.writes_files and out.suffix.lower() in sources.SUFFIXES
     folder_call = None if names_a_file else library.folder_call
     if folder_call:
         saved.write_folder(out, converted.state, converted.records, overwrite)
-        logger.info(f"Wrote {out}. Its model is {folder_call(converted, out)}")
+        log.info(f"Wrote {out}. Its model is {folder_call(converted, out)}")
     else:
         _write_file(out, converted.state, library.file_key, overwrite)
-        logger.info(f"Wrote {out}. Its model is {call(converted.constructor, **converted.arguments)}")
+        log.info(f"Wrote {out}. Its model is {call(converted.constructor, **converted.arguments)}")
     _report_omissions(checkpoint, converted, to, as_folder=folder_call is not None)
     return out
 
@@ -93,10 +89,10 @@ def _write_file(out: Path, state: State, wrapper_key: str | None, overwrite: boo
 def _report_omissions(checkpoint: Checkpoint, converted: Converted, to: str, as_folder: bool) -> None:
     preprocessing = checkpoint.preprocessing
     if "norm_layer" in converted.arguments:
-        logger.warning(f"For the same logits, build it with norm_layer={converted.arguments['norm_layer']}.")
+        log.warning(f"For the same logits, build it with norm_layer={converted.arguments['norm_layer']}.")
     if not as_folder:
-        logger.info(f"The file holds no labels or preprocessing. The model's is {preprocessing}.")
+        log.info(f"The file holds no labels or preprocessing. The model's is {preprocessing}.")
     elif preprocessing.ranges:
-        logger.warning(f"{to} has no place for the model's value ranges. Scale images by {preprocessing.ranges}.")
+        log.warning(f"{to} has no place for the model's value ranges. Scale images by {preprocessing.ranges}.")
     if checkpoint.multi_label and not FORMATS[to].stores_multi_label:
-        logger.warning(f"{to} does not record that the model is multi-label. Its scores are sigmoids.")
+        log.warning(f"{to} does not record that the model is multi-label. Its scores are sigmoids.")

@@ -12,6 +12,7 @@ from swinkit._files import check_folder, expand_home
 from swinkit.data.stream import Images, expand
 from swinkit.explain.explainer import NO_GRADIENTS, Explainer
 from swinkit.explain.results import Explanation
+from swinkit.inference.exported import is_onnx
 from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
 from swinkit.inference.streams import Stream, streaming
@@ -43,7 +44,7 @@ def explain(
     `out` names a folder for pictures. With it, all the work is done before returning.
     """
     check_overrides(explain, overrides)
-    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx":  # before it asks for a runtime
+    if is_onnx(model):  # before opening it asks for a runtime
         raise UsageError(NO_GRADIENTS)
     refuse_frozen(model, "explain")
     folder = None if out is None else check_folder(Path(expand_home(out)), overwrite)

@@ -1,6 +1,5 @@
 """`swinkit.export`."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import Any
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path, expand_home
+from swinkit._log import log
 from swinkit.inference import runtimes
 from swinkit.inference.exported import Exported, is_onnx, metadata_of
 from swinkit.inference.options import RunOptions
@@ -16,9 +16,7 @@ from swinkit.inference.runner import Model, Runner
 from swinkit.optimizing import refuse_frozen
 from swinkit.tasks import TASKS
 from swinkit.verbs.overrides import check_overrides
-from swinkit.weights.checkpoint import Checkpoint, Unusable
-
-log = logging.getLogger("swinkit")
+from swinkit.weights.checkpoint import Checkpoint, prefix_errors
 
 MAX_BYTES = 2 * 10**9  # of weights. One ONNX file holds 2 GiB
 MAX_BATCH = 1024
@@ -101,10 +99,8 @@ def _check_options(model: Model, out: Path, batch_size: int | None, fp16: bool, 
 def _checkpoint(runner: Runner) -> Checkpoint:
     if (weight := sum(4 * tensor.numel() for tensor in runner.model.parameters())) > MAX_BYTES:
         raise SwinkitError(f"The model's weights take {weight / 1e9:.1f} GB, and one ONNX file holds at most 2 GB.")
-    try:
+    with prefix_errors("Cannot export the model"):
         return replace(Checkpoint.from_model(runner.model), preprocessing=runner.loader.preprocessing)
-    except Unusable as error:
-        raise SwinkitError(f"Cannot export the model: {error}") from None
 
 
 def _warn_if_int8_is_poor(comparison: dict[str, Any]) -> None:

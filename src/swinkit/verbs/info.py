@@ -8,12 +8,11 @@ from torch import nn
 
 from swinkit import ops
 from swinkit._device import pick_device
-from swinkit._errors import SwinkitError
 from swinkit.models.costs import model_costs
 from swinkit.models.network import meta_model
 from swinkit.optimizing import describe_precisions
 from swinkit.weights import PRESETS, adapt, is_preset, loading, saved
-from swinkit.weights.checkpoint import Checkpoint, Unusable
+from swinkit.weights.checkpoint import Checkpoint, prefix_errors
 from swinkit.weights.overrides import Overrides
 
 
@@ -59,12 +58,10 @@ def info(
 
 
 def _outline(model: nn.Module | str | PathLike[str], overrides: dict[str, Any]) -> Checkpoint:
-    """What `load` would give. A preset's tensors have shapes and no values."""
+    """The checkpoint that `load` would read. A preset's tensors have shapes and no values."""
     if isinstance(model, nn.Module):
-        try:
+        with prefix_errors("Cannot describe the model"):
             checkpoint = Checkpoint.from_model(model)
-        except Unusable as error:
-            raise SwinkitError(f"Cannot describe the model: {error}") from None
     elif is_preset(model):
         preset = PRESETS[str(model)]
         checkpoint = Checkpoint(preset.config, meta_model(preset.config).state_dict(), preset.preprocessing)

@@ -1,12 +1,12 @@
 """Applies the overrides of `load` to a checkpoint, and warns of each change to its weights."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from swinkit._errors import UsageError
+from swinkit._log import log
 from swinkit._validation import to_tuple
 from swinkit.data.preprocess import override_preprocessing
 from swinkit.models import DenseConfig, Preprocessing
@@ -17,19 +17,13 @@ from swinkit.weights.checkpoint import Checkpoint
 from swinkit.weights.overrides import Overrides
 from swinkit.weights.transfer_classes import match_22k_to_1k, rows_per_class, transfer_rows
 
-logger = logging.getLogger("swinkit")
-
 
 def apply(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
     if isinstance(checkpoint.config, DenseConfig):
         return _apply_to_dense(checkpoint, checkpoint.config, overrides)
     state = dict(checkpoint.state)
     config = checkpoint.config.adapt(state, overrides.for_backbone())
-    preprocessing = (
-        override_preprocessing(checkpoint.preprocessing, size=overrides.size)
-        if overrides.size
-        else checkpoint.preprocessing
-    )
+    preprocessing = override_preprocessing(checkpoint.preprocessing, size=overrides.size)
     checkpoint = replace(checkpoint, config=config, state=state, preprocessing=preprocessing)
     if overrides.in_channels is not None and overrides.in_channels != config.in_channels:
         checkpoint = _with_channels(checkpoint, overrides.in_channels)
@@ -57,7 +51,7 @@ def with_normalisation(preprocessing: Preprocessing, mean: Any, std: Any) -> Pre
 def _apply_to_dense(checkpoint: Checkpoint, old: DenseConfig, overrides: Overrides) -> Checkpoint:
     backbone = apply(checkpoint.backbone(), replace(overrides, num_classes=None, new_head=None))
     if overrides.num_classes == 0:
-        logger.warning("Left out all but the backbone; the model gives feature maps and embeddings.")
+        log.warning("Left out all but the backbone; the model gives feature maps and embeddings.")
         return replace(backbone, source=checkpoint.source)
     checkpoint = checkpoint.with_backbone(backbone)
     classes = old.num_classes if overrides.num_classes is None else overrides.num_classes
@@ -65,7 +59,7 @@ def _apply_to_dense(checkpoint: Checkpoint, old: DenseConfig, overrides: Overrid
         return checkpoint
     config = replace(old, backbone=backbone.config.backbone, num_classes=classes)
     fresh = config.build(meta_model(config.backbone)).state_dict()  # only the head needs values
-    logger.warning(f"Replaced the layers that score {old.num_classes} classes with untrained ones for {classes}.")
+    log.warning(f"Replaced the layers that score {old.num_classes} classes with untrained ones for {classes}.")
     state = checkpoint.state | {key: fresh[key] for key in rows_per_class(config)}
     return Checkpoint(config, state, checkpoint.preprocessing)
 
@@ -82,7 +76,7 @@ def _with_channels(checkpoint: Checkpoint, channels: int) -> Checkpoint:
         sources = [channel % before for channel in range(channels)]
         weight, how = weight[:, sources] * (before / channels), "repeated and rescaled"
         mean, std = [old.mean[source] for source in sources], [old.std[source] for source in sources]
-    logger.warning(f"Adapted the first layer from {before} to {channels} channels: its filters were {how}.")
+    log.warning(f"Adapted the first layer from {before} to {channels} channels: its filters were {how}.")
     preprocessing = replace(old, mean=tuple(mean), std=tuple(std), ranges=None)
     return replace(checkpoint, config=config, state=checkpoint.state | {key: weight}, preprocessing=preprocessing)
 
@@ -94,9 +88,9 @@ def _with_new_head(checkpoint: Checkpoint, classes: int) -> Checkpoint:
         for name in config.head_layers:
             state |= init_linear(nn.Linear(config.feature_channels[-1], classes)).state_dict(prefix=f"{name}.")
         replaced = f"Replaced the head of {before} classes with" if before else "Added"
-        logger.warning(f"{replaced} an untrained head of {classes}.")
+        log.warning(f"{replaced} an untrained head of {classes}.")
     else:
-        logger.warning(f"Left out the head of {before} classes; the model gives embeddings.")
+        log.warning(f"Left out the head of {before} classes; the model gives embeddings.")
     return Checkpoint(config, state, checkpoint.preprocessing)
 
 
@@ -104,7 +98,7 @@ def _cut_22k_head(checkpoint: Checkpoint) -> Checkpoint | None:
     """The model with the ImageNet-1K rows of its head, if that is a 22K head in a known order."""
     if (matches := match_22k_to_1k(checkpoint)) is None:
         return None
-    logger.warning("Cut the 22K head to ImageNet-1K. 22K lacks the class `teddy`, which will not be predicted.")
+    log.warning("Cut the 22K head to ImageNet-1K. 22K lacks the class `teddy`, which will not be predicted.")
     config, state = replace(checkpoint.config, num_classes=1000), checkpoint.state
     # The missing class gets the mean of the others: never the highest logit, and a fair start for training.
     kept = [match for match in matches if match is not None]

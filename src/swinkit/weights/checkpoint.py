@@ -1,6 +1,7 @@
 """A model as plain data: what every reader gives, every adaptation changes and every writer takes."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +20,15 @@ BACKBONE = "backbone."  # the prefix of the backbone's keys in a segmenter or a 
 
 
 class Unusable(SwinkitError):
-    """What is wrong with a checkpoint. The verb that catches it adds which checkpoint that is."""
+    """What is wrong with a checkpoint. `prefix_errors` adds which checkpoint that is."""
+
+
+@contextmanager
+def prefix_errors(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except Unusable as error:
+        raise SwinkitError(f"{prefix}: {error}") from error.__cause__
 
 
 @dataclass(frozen=True)

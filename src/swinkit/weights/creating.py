@@ -1,19 +1,17 @@
 """`swinkit.create`: a preset with fresh weights, and with any fields changed."""
 
 import dataclasses
-import logging
 from dataclasses import replace
 from typing import Any
 
 from swinkit._errors import UsageError, suggest
+from swinkit._log import log
 from swinkit._validation import from_fields, to_tuple
 from swinkit.data.preprocess import override_preprocessing
 from swinkit.models import DenseConfig, Network
 from swinkit.models.heads import config_class, heads_for
 from swinkit.weights.adapt import with_normalisation
 from swinkit.weights.presets import PRESETS, Preset, is_preset, suggest_preset
-
-logger = logging.getLogger("swinkit")
 
 
 def create(preset: str, **fields: Any) -> Network:
@@ -68,7 +66,7 @@ def _with_dense_fields(base: DenseConfig, given: dict[str, Any]) -> DenseConfig:
     for name in given.keys() - of_backbone - of_head.keys():
         if not any(name in _field_names(config_class(base.task, head)) for head in heads_for(base.task)):
             raise UsageError(f"This model has no field {name!r:.60}.{suggest(name, [*of_backbone, *of_head])}")
-        logger.warning(f"{name} is a field of another head, and does nothing in this one.")
+        log.warning(f"{name} is a field of another head, and does nothing in this one.")
     values = {name: value for name, value in vars(base).items() if name in of_head.values()}
     values |= {of_head[name]: value for name, value in given.items() if name in of_head}
     values["backbone"] = base.backbone.with_fields({name: given[name] for name in given.keys() & of_backbone})

@@ -1,6 +1,5 @@
 """`swinkit.load`: finds a model by its name or path, reads it, and applies the overrides."""
 
-import logging
 import os
 import re
 from dataclasses import asdict, replace
@@ -9,14 +8,13 @@ from typing import Any
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import expand_home
+from swinkit._log import log
 from swinkit.models import Network
 from swinkit.weights import adapt, formats, imagenet, saved, sources
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 from swinkit.weights.overrides import Overrides
 from swinkit.weights.presets import PRESETS, is_preset, suggest_preset
 from swinkit.weights.state_dicts.source import Metadata, Source
-
-logger = logging.getLogger("swinkit")
 
 Location = str | os.PathLike[str]
 
@@ -61,7 +59,7 @@ def read(source: Location, given: dict[str, Any]) -> Checkpoint:
 def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
     preset = PRESETS[name]
     if Path(name).exists():
-        logger.warning(f"{name} means the preset. For the file or folder of that name, write ./{name}.")
+        log.warning(f"{name} means the preset. For the file or folder of that name, write ./{name}.")
     if preset.source is None:
         start = f"which starts its backbone from {preset.starts_from}, " if preset.starts_from else ""
         raise UsageError(
@@ -103,7 +101,7 @@ def _read_local(path: Path, overrides: Overrides, name: str) -> Checkpoint:
     if path.name not in (*sources.WEIGHT_FILES, "config.json"):
         tensors = sources.read_tensors(path)
         if path.with_name("config.json").is_file():
-            logger.warning(
+            log.warning(
                 f"{name}: the config.json beside it is not read. If that describes these weights, "
                 "name them model.safetensors or pytorch_model.bin."
             )
@@ -120,7 +118,7 @@ def _model_folder(path: Path) -> Path:
         for name in ("best", "last"):
             if (path / name).is_dir():
                 if name == "last":
-                    logger.warning(f"{path} has no best/, so its last/ is used.")
+                    log.warning(f"{path} has no best/, so its last/ is used.")
                 return path / name
     return path
 

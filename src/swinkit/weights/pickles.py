@@ -4,7 +4,6 @@
 imports nothing: the few names that make tensors map to functions here, and every other name to an inert placeholder.
 """
 
-import logging
 import pickle
 import zipfile
 from collections.abc import Iterator
@@ -15,9 +14,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from swinkit._log import log
 from swinkit.weights.checkpoint import State, Unusable, listing
-
-logger = logging.getLogger("swinkit")
 
 
 class _Placeholder(dict):
@@ -86,7 +84,7 @@ def read(path: Path) -> State:
     layers = {place: sum(key.endswith("weight") for key in state) for place, state in found.items()}
     chosen, *others = sorted(found, key=lambda place: (-layers[place], "ema" in place.lower()))
     if skipped := [place for place in others if layers[place]]:
-        logger.warning(f"{path.name} holds several sets of weights. Took {chosen}, and left {listing(skipped)}.")
+        log.warning(f"{path.name} holds several sets of weights. Took {chosen}, and left {listing(skipped)}.")
     return found[chosen]
 
 

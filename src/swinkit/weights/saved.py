@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from swinkit._errors import SwinkitError, UsageError
+from swinkit._errors import UsageError
 from swinkit._files import atomic_path, expand_home
 from swinkit._validation import Positive, from_fields, validate
 from swinkit.models import BackboneConfig, Config, DenseConfig, Preprocessing
@@ -15,7 +15,7 @@ from swinkit.models.backbones import BACKBONES
 from swinkit.models.heads import HEADS, config_class, heads_for
 from swinkit.models.network import meta_model
 from swinkit.weights import sources
-from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing
+from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, prefix_errors
 
 _TASKS = (BackboneConfig.task, *dict.fromkeys(head.task for head in HEADS.values()))
 
@@ -32,10 +32,8 @@ _RCNN_FIELDS_OF_VERSION_1 = {
 
 def save(model: nn.Module, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
     """Write a folder that holds all that `load` and `predict` need: weights, architecture, labels and preprocessing."""
-    try:
+    with prefix_errors(f"Cannot save the model to {folder}"):
         checkpoint = Checkpoint.from_model(model)
-    except Unusable as error:
-        raise SwinkitError(f"Cannot save the model to {folder}: {error}") from None
     write(checkpoint, Path(expand_home(folder)), overwrite)
 
 

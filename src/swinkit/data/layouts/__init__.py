@@ -4,7 +4,6 @@
 add one of those, write a module that follows AnnotationFormat and list it in ANNOTATION_FORMATS.
 """
 
-import logging
 import os
 from itertools import islice
 from pathlib import Path
@@ -12,13 +11,12 @@ from typing import Protocol
 
 from swinkit._errors import SwinkitError
 from swinkit._files import expand_home
+from swinkit._log import log
 from swinkit.data.files import report_os_errors
 from swinkit.data.layouts import coco, voc, yolo
 from swinkit.data.objects.annotations import ObjectDataset
 from swinkit.data.objects.builder import Builder
 from swinkit.data.objects.search import candidate_files, read_head, root_of
-
-log = logging.getLogger("swinkit")
 
 _FILES_TRIED = 20  # for each format in each folder
 

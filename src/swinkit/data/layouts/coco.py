@@ -1,7 +1,6 @@
 """COCO JSON: one file a split, with boxes and with masks as polygons or run lengths."""
 
 import json
-import logging
 import os
 import posixpath
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from swinkit._errors import SwinkitError
+from swinkit._log import log
 from swinkit._progress import with_progress
 from swinkit.data.objects import rle
 from swinkit.data.objects.builder import (
@@ -26,8 +26,6 @@ from swinkit.data.objects.builder import (
 from swinkit.data.objects.search import candidate_files, read_chunks, read_head, split_of
 from swinkit.data.samples import SPLIT_NAMES
 from swinkit.data.text import read_bytes
-
-log = logging.getLogger("swinkit")
 
 NAME, SUFFIX = "COCO", ".json"
 ENTRY_SUFFIXES: tuple[str, ...] = (".json",)

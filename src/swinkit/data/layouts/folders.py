@@ -2,16 +2,14 @@
 # Paths stay strings here, since a million Path objects would be slow.
 # ruff: noqa: PTH118
 
-import logging
 import os
 import re
 from itertools import combinations
 
 from swinkit._errors import SwinkitError
+from swinkit._log import log
 from swinkit.data.files import list_folder, subfolders, walk
 from swinkit.data.samples import SPLIT_NAMES, Collector, LabelledData, class_key
-
-log = logging.getLogger("swinkit")
 
 
 def read_folders(path: str) -> LabelledData:

@@ -1,6 +1,5 @@
 """Data sets of images beside masks, paired by their names alone."""
 
-import logging
 import os
 import re
 import unicodedata
@@ -10,11 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from swinkit._errors import SwinkitError
+from swinkit._log import log
 from swinkit.data.files import list_folder, walk
 from swinkit.data.samples import SPLIT_NAMES
 from swinkit.data.text import read_lines
-
-log = logging.getLogger("swinkit")
 
 # Folder names without their punctuation, the preferred first.
 _IMAGES = ("images", "jpegimages", "imgs", "img", "imgdir", "image")

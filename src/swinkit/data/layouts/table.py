@@ -1,7 +1,6 @@
 """Data sets listed in a CSV file: a path and labels on each row, and perhaps a split and a group."""
 
 import csv
-import logging
 import os
 import posixpath
 import re
@@ -11,10 +10,9 @@ from pathlib import Path
 from typing import TextIO
 
 from swinkit._errors import SwinkitError, suggest
+from swinkit._log import log
 from swinkit.data.samples import SPLIT_NAMES, Collector, LabelledData, class_key
 from swinkit.data.text import header_key, open_text
-
-log = logging.getLogger("swinkit")
 
 _PLURALS = ("labels", "classes", "categories", "tags")
 _COLUMNS = {  # the headers of each column, in order of preference, with no case, spaces or punctuation

@@ -10,7 +10,7 @@ from swinkit._progress import with_progress
 from swinkit.data.objects.builder import Builder, enclosing_box, locate_errors, parse_flag, parse_number, stated_size
 from swinkit.data.objects.image_finder import path_key, stem_of
 from swinkit.data.objects.search import files_below, read_head, split_lists, split_of
-from swinkit.data.text import check_file_size, read_lines
+from swinkit.data.text import read_bytes, read_lines
 
 NAME, SUFFIX = "Pascal VOC", ".xml"
 ENTRY_SUFFIXES: tuple[str, ...] = ()
@@ -98,9 +98,8 @@ def _parse(file: Path) -> Element:
     parser.EndElementHandler = lambda tag: tree.end(tag.lower())
     parser.CharacterDataHandler = tree.data
     parser.EntityDeclHandler = refuse
-    check_file_size(file)
     try:
-        parser.Parse(file.read_bytes().lstrip(), True)  # as bytes, since XML declares its own encoding
+        parser.Parse(read_bytes(file).lstrip(), True)  # as bytes, since XML declares its own encoding
     except (expat.ExpatError, LookupError) as error:
         raise ValueError(f"it is not valid XML ({error})") from None
     return tree.close()

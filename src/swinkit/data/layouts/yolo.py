@@ -1,6 +1,5 @@
 """YOLO text: one file an image, with a line for each box or polygon, in fractions of the image's size."""
 
-import logging
 import os
 import posixpath
 import re
@@ -12,6 +11,7 @@ import numpy as np
 
 from swinkit._errors import SwinkitError
 from swinkit._files import expand_home
+from swinkit._log import log
 from swinkit._progress import with_progress
 from swinkit.data.files import walk
 from swinkit.data.objects import rle
@@ -28,8 +28,6 @@ from swinkit.data.objects.image_finder import path_key, stem_of
 from swinkit.data.objects.search import files_below, read_head, split_lists, split_of
 from swinkit.data.samples import SPLIT_NAMES
 from swinkit.data.text import read_bytes, read_lines
-
-log = logging.getLogger("swinkit")
 
 NAME, SUFFIX = "YOLO", ".txt"
 ENTRY_SUFFIXES: tuple[str, ...] = (".yaml", ".yml")

@@ -1,6 +1,5 @@
 """Which class each value in a data set's masks stands for. An uncertain guess is logged or refused."""
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +9,10 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from swinkit._errors import SwinkitError, quote_some
+from swinkit._log import log
 from swinkit.data.masks.class_lists import ClassList
 from swinkit.data.masks.decoding import COLOUR, MISSING, parse_code, show_code
 from swinkit.data.samples import class_key
-
-log = logging.getLogger("swinkit")
 
 IGNORED = -1
 BINARY = ("background", "foreground")
@@ -168,10 +166,8 @@ class _CodingInference:
                 f"Write each class's colour beside its name, as in: {names[-1]} {show_code(codes[-1])}"
             )
         values = listed.values or self._implicit_values(listed)
-        if sorted(values) in ([0, 1], [0, 255]) and codes in (
-            [0, 1],
-            [0, 255],
-        ):  # binary masks use 1 or 255 for the foreground
+        binary = ([0, 1], [0, 255])  # either value may mark the foreground
+        if sorted(values) in binary and codes in binary:
             values = [codes[1] if value else 0 for value in values]
         return self._pair_values_with_names(values, names)
 

@@ -1,6 +1,5 @@
 """A data set of images with masks. Every mask is scanned before its values are given a meaning."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from swinkit._errors import SwinkitError
+from swinkit._log import log
 from swinkit._progress import with_progress
 from swinkit.data.files import report_os_errors
 from swinkit.data.images import Source, UnreadableImage, name_of, read_orientation, read_size
@@ -20,8 +20,6 @@ from swinkit.data.masks.decoding import histogram, read_mask
 from swinkit.data.readers.orientation import Steps, make_upright, steps_for
 from swinkit.data.samples import SPLITS, LabelledData, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
-
-log = logging.getLogger("swinkit")
 
 _MAX_WARNINGS = 10  # about files that are left out
 

@@ -27,11 +27,11 @@ _AIMED_CROPS = 0.75  # the rest fall anywhere, and so teach the background
 
 @dataclass(frozen=True)
 class View:
-    """A part of an image, resized, then turned over its diagonal, then flipped."""
+    """A part of an image, resized, then transposed, then flipped."""
 
     rows: slice
     columns: slice
-    size: Size  # before the turn
+    size: Size  # before it is transposed
     transposed: bool = False
     flips: tuple[int, ...] = ()  # axes: -1 is left to right, and -2 top to bottom
 
@@ -73,7 +73,7 @@ class Augmentation:
     masks: bool
 
     def __call__(self, examples: Sequence[Example]) -> list[tuple[Tensor, Target]]:
-        """Images from 0 to 1, with their targets. They share one scale, crop share and turn, and so pad little."""
+        """Images from 0 to 1, with their targets. One scale, crop area and orientation for all limits padding."""
         scale = math.exp(uniform(*map(math.log, self.scales)))
         share = 1.0 if self.crop_scale is None else uniform(self.crop_scale, min(2 * self.crop_scale, 1))
         transposed = self.kind == "aerial" and uniform() < 0.5

@@ -1,7 +1,6 @@
 """What the annotation formats share: checking values, gathering them into arrays, and reporting what was left out."""
 
 import json
-import logging
 import math
 import unicodedata
 from array import array
@@ -13,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from swinkit._errors import SwinkitError
+from swinkit._log import log
 from swinkit.data.files import natural_order
 from swinkit.data.images import UnreadableImage, read_size
 from swinkit.data.objects import rle
@@ -21,8 +21,6 @@ from swinkit.data.objects.image_finder import ImageFinder
 from swinkit.data.objects.loading import ignored_rotation
 from swinkit.data.readers.base import MAX_PIXELS, Size
 from swinkit.data.samples import SPLITS, Samples, class_key
-
-log = logging.getLogger("swinkit")
 
 MAX_CLASSES = 100_000
 Box: TypeAlias = tuple[float, float, float, float]  # left, top, right, bottom

@@ -1,6 +1,5 @@
 """Swin Transformer V1 (Liu et al. 2021) and V2 (Liu et al. 2022). Tokens stay (B, H, W, C) throughout."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from swinkit import ops
+from swinkit._log import log
 from swinkit._validation import Positive, Width, from_fields, require, to_tuple, validate
 from swinkit.models import fusion
 from swinkit.models.backbones.base import StageSummary, linear_head
@@ -19,8 +19,6 @@ from swinkit.models.backbones.layers import Attention, Block, PatchEmbed, Pooled
 from swinkit.models.backbones.transformer import MAX_BLOCKS, Epsilon, PatchSize, Transformer, TransformerConfig
 from swinkit.models.fusion import Part
 from swinkit.models.resampling import resize_grid
-
-logger = logging.getLogger("swinkit")
 
 MAX_STAGES = 8
 
@@ -136,13 +134,13 @@ class SwinConfig(TransformerConfig):
     def _with_windows(self, state: dict[str, Tensor], windows: tuple[int, ...]) -> Self:
         config = replace(self, window=windows)
         if self.version == 2:
-            logger.warning(f"Changed the windows from {self.window} to {windows}. V2's bias network is kept as it is.")
+            log.warning(f"Changed the windows from {self.window} to {windows}. V2's bias network is kept as it is.")
             return replace(config, pretrained_window=self.pretrained_window or self.window)
         for key in [key for key in state if key.endswith("relative_position_bias_table")]:
             stage = int(key.split(".")[1])
             old, new = 2 * self.window[stage] - 1, 2 * windows[stage] - 1
             state[key] = resize_grid(state[key].float().unflatten(0, (old, old)), (new, new)).flatten(0, 1)
-        logger.warning(f"Resized the bias tables from windows {self.window} to {windows}.")
+        log.warning(f"Resized the bias tables from windows {self.window} to {windows}.")
         return config
 
     def _with_pretrained_window(self, window: Any) -> Self:

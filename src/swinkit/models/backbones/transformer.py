@@ -1,6 +1,5 @@
 """What Swin and ViT have in common: config fields, initialisation, drop path and absolute positions."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -10,11 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from swinkit._log import log
 from swinkit._validation import Rate, Width, require, to_tuple
 from swinkit.models.backbones.base import Backbone, BackboneConfig, init_linear
 from swinkit.models.resampling import resize_grid
-
-logger = logging.getLogger("swinkit")
 
 MAX_BLOCKS = 256
 
@@ -61,7 +59,7 @@ class TransformerConfig(BackboneConfig):
             prefix = len(tokens) - old[0] * old[1]
             grid = self.resize_positions(tokens[prefix:], new)
             state["pos_embed"] = torch.cat([tokens[:prefix], grid.flatten(0, 1)])[None]
-            logger.warning(f"Resized the positions from a grid of {old[0]} x {old[1]} to {new[0]} x {new[1]}.")
+            log.warning(f"Resized the positions from a grid of {old[0]} x {old[1]} to {new[0]} x {new[1]}.")
         return config
 
     def resize_positions(self, positions: Tensor, grid: tuple[int, int]) -> Tensor:

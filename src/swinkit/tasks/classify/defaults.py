@@ -1,4 +1,4 @@
-"""The recipe for a classifier that nobody has given one."""
+"""A classifier's default training options."""
 
 import math
 
@@ -36,7 +36,7 @@ def classifier_defaults(options: FlatOptions, model: Backbone, images: int, on_c
 
 
 def _small_from_scratch(options: FlatOptions, model: Backbone, images: int) -> FlatOptions:
-    """Tuned on CIFAR-10. Someone who names an optimiser or a rate has a recipe of their own, as has a resumed run."""
+    """Tuned on CIFAR-10. A run that sets AdamW or a learning rate, as a resumed one does, keeps its own optimiser."""
     if options.optimizer != "adamw" and options.lr is None:
         options = options.with_defaults(
             optimizer="muon",
@@ -47,7 +47,7 @@ def _small_from_scratch(options: FlatOptions, model: Backbone, images: int) -> F
             batch_size=min(64, _batch_size(images, TINY, True)),
         )
     if options.augment in ("photo", "aerial") and options.crop_scale is None:
-        is_short = options.epochs is not None and options.epochs < 5  # too short to repay large shifts
+        is_short = options.epochs is not None and options.epochs < 5  # large shifts help only in longer runs
         options = options.with_defaults(crop_padding=min(model.preprocessing.size) // (16 if is_short else 8))
     return options
 
@@ -66,6 +66,6 @@ def _batch_size(images: int, side: int, on_cpu: bool) -> int:
 
 
 def _frozen_stages(options: FlatOptions, model: Backbone, images: int) -> int:
-    """Pretrained early layers suit any photo as they are. They are most of the cost, and few images only harm them."""
+    """Pretrained early stages suit any photo. Training them is most of the cost, and overfits on few images."""
     stages = freezable_stages(options, model) if options.augment == "photo" else 0
     return max(stages - 1, 0) if images < 500 else stages // 2 if images < 2000 else 0

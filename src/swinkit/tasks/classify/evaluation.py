@@ -9,6 +9,7 @@ import numpy as np
 from swinkit._errors import SwinkitError
 from swinkit._progress import with_progress
 from swinkit.data.datasets import choose_split, read_dataset
+from swinkit.data.images import name_of
 from swinkit.data.samples import LabelledData, Samples
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
@@ -38,9 +39,9 @@ def _score(runner: Runner, data: LabelledData, samples: Samples) -> dict[str, An
         for index, output in enumerate(outputs):
             if output.value is None:
                 readable[index] = False
-                unreadable.append({"path": output.input.path, "error": output.reason})
+                unreadable.append({"path": name_of(output.input.source), "error": output.reason})
             else:
-                spool.write(scores_of(model, output.value.values).numpy().tobytes())
+                spool.write(scores_of(output.value.values, model.multi_label).numpy().tobytes())
         samples = samples.select(readable)
         if not samples:
             raise SwinkitError(f"None of the images in {data.path} could be used.")

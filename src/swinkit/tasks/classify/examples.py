@@ -39,7 +39,7 @@ class TrainingImages(Examples):
         )
         # Enough pixels that few crops are enlarged, and no more.
         self.short_side = math.ceil(max(preprocessing.size) / math.sqrt(max(options.crop_scale or 1, 0.25)))
-        # Arrays, since each tensor that goes to a worker would hold a file open.
+        # NumPy arrays, since each tensor shared with a worker would hold a file descriptor.
         self.cache: dict[int, np.ndarray] = {}
         if max(preprocessing.size) <= TINY:
             self._cache_small_images()

@@ -17,7 +17,7 @@ from swinkit.tasks.options import Distillation
 
 
 class Teacher:
-    """A model that is shown the student's batches, in its own size and scaling."""
+    """Runs on the student's batches, converted to the teacher's own size and normalisation."""
 
     def __init__(self, model: Backbone, columns: Sequence[int], student: Preprocessing, device: torch.device) -> None:
         if model.config.in_channels != len(student.mean):
@@ -94,7 +94,7 @@ def plain_loss(logits: Tensor, targets: Tensor, multi_label: bool) -> Tensor:
 
 
 def class_weights(choice: str | dict[str, float], classes: Sequence[str], train: Samples, multi_label: bool) -> Tensor:
-    """With one label, each class's weight, which averages 1 over the images. With several, its positives' weight."""
+    """Single-label weights average 1 over the images. Multi-label weights apply to each class's positives."""
     counts = train.counts(len(classes))
     weights = np.ones(len(classes))
     if choice == "balanced":

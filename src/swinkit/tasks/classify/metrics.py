@@ -9,7 +9,7 @@ import numpy as np
 from swinkit._numbers import ratio
 from swinkit.tasks.matching import unique_names
 
-THRESHOLD = 0.5  # the score from which a multi-label model is taken to say yes
+THRESHOLD = 0.5  # the score from which a multi-label model predicts a label
 _ROWS = 1024  # at a time, since the scores may be a file larger than memory
 
 

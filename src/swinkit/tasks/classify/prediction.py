@@ -1,4 +1,4 @@
-"""Labels for images."""
+"""`predict` for a classifier."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -37,7 +37,7 @@ class Prediction(Predictor[Classification]):
 
     def _best_labels(self, logits: Tensor) -> tuple[Label, ...]:
         best = logits.topk(self.top_k).indices
-        pairs = zip(best.tolist(), scores_of(self.runner.model, logits)[best].tolist(), strict=True)
+        pairs = zip(best.tolist(), scores_of(logits, self.runner.model.multi_label)[best].tolist(), strict=True)
         return tuple(Label(self.names[index], index, score) for index, score in pairs)
 
     def header(self) -> list[str]:

@@ -44,7 +44,7 @@ def _confusion(confusion: dict[str, dict[str, int]], classes: Sequence[str]) -> 
         note = "A row is the true class, and a column the predicted one."
         return [Section("Confusion matrix", note, header=["", *classes], rows=rows, shaded=True)]
 
-    # Dots, since a picture of a thousand rows would lose single cells.
+    # A scatter plot, since an image of a thousand rows would lose single cells when scaled.
     ys, xs = matrix.nonzero()
     figure = Figure(figsize=(6.6, 5.6), layout="constrained")
     axes = figure.subplots()
@@ -55,14 +55,9 @@ def _confusion(confusion: dict[str, dict[str, int]], classes: Sequence[str]) -> 
     figure.colorbar(dots, label="share of the true class", shrink=0.8)
     pairs = [(true, guess, n) for true, row in confusion.items() for guess, n in row.items() if guess != true]
     pairs.sort(key=lambda pair: -pair[2])
-    return [
-        Section("Confusion matrix", "Classes are numbered in the order of the model's labels.", figure),
-        *(
-            [Section("Most frequent confusions", header=["True", "Predicted", "Images"], rows=pairs[:15])]
-            if pairs
-            else []
-        ),
-    ]
+    plot = Section("Confusion matrix", "Classes are numbered in the order of the model's labels.", figure)
+    table = Section("Most frequent confusions", header=["True", "Predicted", "Images"], rows=pairs[:15])
+    return [plot, table] if pairs else [plot]
 
 
 def _label_confusion(scores: np.ndarray, targets: np.ndarray, classes: Sequence[str]) -> Section:

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from swinkit.models import Backbone
 from swinkit.tasks.classify.metrics import THRESHOLD
 
 TOP_K = 5
@@ -32,8 +31,8 @@ class Classification:
         return {"path": self.path, "labels": [asdict(label) for label in self.labels]}
 
 
-def scores_of(model: Backbone, logits: Tensor) -> Tensor:
-    return logits.sigmoid() if model.multi_label else logits.softmax(dim=-1)
+def scores_of(logits: Tensor, multi_label: bool) -> Tensor:
+    return logits.sigmoid() if multi_label else logits.softmax(dim=-1)
 
 
 def labels_to_show(labels: Sequence[Label]) -> list[Label]:

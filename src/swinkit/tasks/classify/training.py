@@ -17,6 +17,7 @@ from swinkit.tasks.classify.examples import EvaluationImages, TrainingImages
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
 from swinkit.tasks.classify.metrics import classification_metrics
 from swinkit.tasks.classify.report import sections
+from swinkit.tasks.classify.results import scores_of
 from swinkit.tasks.matching import match_classes
 from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.starting import open_model, starting_model
@@ -113,7 +114,7 @@ class Training(TrainingTask[LabelledData, Backbone]):
         logits, samples = logits[order], self.data.splits[split].select(indices.numpy())
         classes, multi_label = self.data.classes, self.data.multi_label
         targets = samples.multi_hot(len(classes)) if multi_label else samples.labels[:, 0]
-        scores = (logits.sigmoid() if multi_label else logits.softmax(1)).numpy()
+        scores = scores_of(logits, multi_label).numpy()
         figures = classification_metrics(scores, targets, classes)
         truth = torch.from_numpy(targets).to(torch.float32 if multi_label else torch.int64)
         figures["loss"] = plain_loss(logits, truth, multi_label).item()

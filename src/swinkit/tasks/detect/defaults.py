@@ -1,6 +1,5 @@
-"""The image size and the recipe for a detector that nobody has given them."""
+"""A detector's default image size, head and training options."""
 
-import logging
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from swinkit._errors import SwinkitError
+from swinkit._log import log
 from swinkit._numbers import round_to_two_digits
 from swinkit.data.objects.annotations import Annotations
 from swinkit.data.readers.base import Size
@@ -18,8 +18,6 @@ from swinkit.models.heads import dense_config
 from swinkit.models.heads.detection.detector import Detector, DetectorConfig
 from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.recipes import freezable_stages
-
-log = logging.getLogger("swinkit")
 
 _CROP_SCALE = 0.7
 
@@ -37,7 +35,7 @@ class _Budget(NamedTuple):
 
 _CPU = _Budget(20, (256, 256), 2_000_000, 250_000, 1_400, (3, 50))
 _GPU = _Budget(32, (512, 800), 8_000_000, 1_100_000, 20_000, (12, 100))
-_CPU_WITH_MASKS = _CPU._replace(short_sides=(320, 320), images_to_see=1_900)  # outlines take more than boxes do
+_CPU_WITH_MASKS = _CPU._replace(short_sides=(320, 320), images_to_see=1_900)  # masks need more than boxes
 
 
 @dataclass(frozen=True)
@@ -46,10 +44,10 @@ class DatasetStats:
 
     images: int
     size: Size  # of a typical image, the short side first
-    elongation: float  # the long side over the short, which few images exceed
+    elongation: float  # the long side over the short, at the 90th percentile
     small: float  # the side of a small object, over its image's short side
     large: float  # the share of its image's width or height that a large object spans
-    most_objects: int  # in one image, but for a few
+    most_objects: int  # in one image, at the 99th percentile
     masks: bool
 
     @staticmethod
@@ -111,7 +109,7 @@ def detector_defaults(options: FlatOptions, model: Detector, stats: DatasetStats
         size=model.preprocessing.size,
         epochs=min(max(epochs, budget.epochs[0]), budget.epochs[1]),
         batch_size=2 if on_cpu or images < 200 else 4,
-        freeze=freezable_stages(options, model) // 2 if on_cpu else 0,  # the time that they would take buys more steps
+        freeze=freezable_stages(options, model) // 2 if on_cpu else 0,  # the time saved goes into more steps
     )
     # A short run has no time to overfit, and must spend its steps on its fresh heads.
     is_long = options.epochs * images >= 5_000
@@ -121,7 +119,7 @@ def detector_defaults(options: FlatOptions, model: Detector, stats: DatasetStats
         share = max(affordable / 1.5, stats.large**2)
         options = options.with_defaults(crop_scale=min(round_to_two_digits(share), _CROP_SCALE))
     if options.tune == "all" and not options.scratch:
-        # A high rate is for fresh heads, and only those with norms bear it.
+        # Fresh heads need a high learning rate, but only those with norm layers are stable at it.
         head_lr = 2e-4 if model.source or not model.config.norm else 5e-4 if is_long else 1e-3
         options = options.with_defaults(lr=1e-4, head_lr=max(head_lr, options.lr or 0))
     return options.with_defaults(

@@ -54,7 +54,7 @@ def _lighten(colour: Colour) -> Colour:
 
 
 def _draw_mask(page: Image.Image, mask: Rle, colour: Colour) -> None:
-    """A tint with a solid rim, which parts neighbours of one class."""
+    """A tint with a solid rim, which separates neighbours of one class."""
     # Transposed, since the mask lies in memory column by column and may be far larger than the page.
     inside = Image.fromarray(decode(mask).T).resize(page.size[::-1], Image.Resampling.NEAREST)
     inside = inside.transpose(Image.Transpose.TRANSPOSE)
@@ -66,7 +66,7 @@ def _draw_mask(page: Image.Image, mask: Rle, colour: Colour) -> None:
 
 
 def _draw_tags(page: Image.Image, boxes: list[Rectangle], colours: list[Colour], texts: Sequence[str]) -> None:
-    """Each tag goes at a corner of its box where it hides no other. In a throng, one with no such place is left out."""
+    """Each tag goes at a corner of its box where it hides no other. A tag with no free corner is left out."""
     typeface = font(min(max(round(max(page.size) / 55), 11), 18))
     pen, high = ImageDraw.Draw(page), typeface.size + 4
     taken: list[Rectangle] = []

@@ -56,7 +56,7 @@ def prepare(image: Tensor, preprocessing: Preprocessing, fixed_size: Size | None
 def detect(model: Any, images: Sequence[PreparedImage], min_score: float = MIN_SCORE) -> list[Detections | None]:
     """The images are on the model's device. None stands for an output that is not finite.
 
-    Only images of one size run together. Attention would see padding, and so an image's neighbours would matter.
+    Only images of one size run together. Attention would see padding, so results would depend on the batch.
     """
     outputs: dict[int, Mapping[str, Tensor]] = {}
     for shape in {each.image.shape for each in images}:
@@ -99,6 +99,6 @@ def _to_detections(output: Mapping[str, Tensor], source: PreparedImage) -> Detec
 
 
 def _encode_mask(mask: Tensor, box: Tensor, size: Size) -> rle.Rle:
-    """Probabilities over a box as a whole image's RLE. That runs down the columns, so it is pasted transposed."""
+    """Paste a box's probabilities into the image, as RLE. RLE is column-major, so the paste is transposed."""
     columns = paste_masks(mask.T[None], box[None, [1, 0, 3, 2]], size[::-1])[0]
     return rle.encode(columns.numpy().T.view(np.uint8))

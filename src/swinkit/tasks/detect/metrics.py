@@ -134,7 +134,7 @@ def _summary(evaluation: COCOeval, classes: int | slice) -> dict[str, float | No
 
 
 def _matches(evaluation: COCOeval, truth: Sequence[Objects], found: Sequence[Detections]) -> list[Matches]:
-    # These go by id, so their first entry stands for "no match".
+    # These are indexed by COCO id, so their first entry stands for "no match".
     scores = np.concatenate([[-1], *(each.scores for each in found)])
     right, wrong = np.zeros((2, len(scores)), bool)
     found_at = np.full(1 + sum(map(len, truth)), np.inf)

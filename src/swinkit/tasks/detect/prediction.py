@@ -1,4 +1,4 @@
-"""Boxes and masks for images."""
+"""`predict` for a detector."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -47,7 +47,7 @@ class Prediction(Predictor[Detection]):
     def _keep_thumbnails(
         self, inputs: Iterable[Input], pictures: dict[str, Image.Image], out: Path | None
     ) -> Iterator[Input]:
-        """Whoever supplies an image in memory may reuse its buffer, so the picture to draw on is taken at once."""
+        """The caller may reuse the buffer of an image in memory, so its thumbnail is made at once."""
         for item in inputs:
             if out and item.path is None:
                 with suppress(UnreadableImage):

@@ -1,15 +1,13 @@
 """Starts a detector from a trained one, whose classes or head may differ."""
 
-import logging
 import re
 
 from torch import Tensor
 
 from swinkit._errors import quote_some
+from swinkit._log import log
 from swinkit.models.heads.detection.detector import Detector
 from swinkit.weights.transfer_classes import match_names, transfer_rows
-
-log = logging.getLogger("swinkit")
 
 
 def reuse_heads(old: Detector, new: Detector) -> bool:

@@ -1,7 +1,6 @@
 """Detection, as the training loop sees it."""
 
 import hashlib
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from swinkit._device import pick_device
 from swinkit._errors import SwinkitError
+from swinkit._log import log
 from swinkit.data.objects.annotations import Annotations, ObjectDataset
 from swinkit.data.objects.augment import Augmentation
 from swinkit.data.preprocess import ImageLoader
@@ -25,8 +25,6 @@ from swinkit.tasks.detect.reuse_heads import reuse_heads
 from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.starting import copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
-
-log = logging.getLogger("swinkit")
 
 
 class Training(TrainingTask[ObjectDataset, Detector]):

@@ -1,11 +1,11 @@
-"""The recipe for a segmenter that nobody has given one."""
+"""A segmenter's default head, crop and training options."""
 
-import logging
 import math
 
 import numpy as np
 
 from swinkit._errors import UsageError
+from swinkit._log import log
 from swinkit._numbers import round_to_two_digits
 from swinkit.data.samples import Samples
 from swinkit.models import BackboneConfig
@@ -16,8 +16,6 @@ from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.recipes import freezable_stages
 from swinkit.tasks.segment.examples import crops_per_image, scale_factors
 from swinkit.tasks.segment.inference import MIN_TILE
-
-log = logging.getLogger("swinkit")
 
 _CPU_CROP, _GPU_CROP = 224, 448
 
@@ -38,7 +36,7 @@ def crop_and_resize(
     unit = backbone.crop_multiple
     side = unit * max(round((_CPU_CROP if on_cpu else _GPU_CROP) / unit), 1)
     resize, usual = options.resize, int(np.median(sizes.min(1)))
-    # A camera's pixels are finer than its subjects need. In a map or a slide, which come as TIFF, they are the scale.
+    # Large photos can be shrunk. Maps and slides, which come as TIFF, have a physical scale that must be kept.
     has_scale = options.augment == "aerial" or train[0].lower().endswith((".tif", ".tiff"))
     if resize is None and not has_scale and usual > 3 * min(options.size or (side,)):
         resize = max(3 * min(options.size or (side,)) // 2, MIN_TILE)
@@ -62,7 +60,7 @@ def segmenter_defaults(
         head_width=model.config.width,
         epochs=_epochs(crops, options.scratch, on_cpu),
         batch_size=4 if on_cpu else 8,
-        freeze=stages // 2,  # a third of the cost, and they suit any photo as they are
+        freeze=stages // 2,  # saves a third of the cost; early stages suit any photo
         scales={"photo": (0.75, 1.5), "none": (1.0, 1.0)}.get(options.augment, (0.8, 1.25)),
         rand_augment=0.0 if options.augment == "none" else 5.0,
     )

@@ -1,6 +1,5 @@
 """A segmenter's scores on a data set."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from swinkit._errors import SwinkitError
+from swinkit._log import log
 from swinkit._progress import with_progress
 from swinkit.data.datasets import choose_split, run_folder_of
 from swinkit.data.images import UnreadableImage
@@ -26,8 +26,6 @@ from swinkit.tasks.segment.examples import load_pair
 from swinkit.tasks.segment.inference import SegmentationError, Segmenter
 from swinkit.tasks.segment.metrics import Confusion, segmentation_metrics
 from swinkit.tasks.segment.results import Classes
-
-log = logging.getLogger("swinkit")
 
 _ADE20K = ["wall", "building", "sky"]  # its first classes
 
@@ -91,7 +89,7 @@ def _ignore_index_of_run(source: Path | None) -> int | str | None:
 
 
 def _class_list(model: Network, names: tuple[str, ...]) -> ClassList:
-    """What masks mean when their data set does not say: what they meant where the model was trained."""
+    """The model's classes and mask values, for a data set that has no class list of its own."""
     ids = model.label_ids if len(model.label_ids or ()) == len(names) else None
     if ids and all(re.fullmatch("#[0-9a-fA-F]{6}", each) for each in ids):
         return ClassList("the model", names, colours=tuple(map(parse_code, ids)))

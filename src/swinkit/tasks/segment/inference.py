@@ -178,10 +178,10 @@ def _best(views: list[_View], rows: slice, columns: slice) -> Tensor:
     if len(views) > 1:
         return _combined(views, rows, columns).max(2).indices
     cells = views[0].cells(rows, columns)
-    # A class that trails one other in every cell trails it between the cells too, so it need not be resized.
+    # A class that scores below another in every cell cannot win after interpolation, so it is not resized.
     leader = cells[..., cells.sum((0, 1)).argmax(), None]
-    rivals = ((cells - leader).amax((0, 1)) >= 0).nonzero()[:, 0]
-    return rivals[views[0].stretch(cells[..., rivals], rows, columns).max(2).indices]
+    candidates = ((cells - leader).amax((0, 1)) >= 0).nonzero()[:, 0]
+    return candidates[views[0].stretch(cells[..., candidates], rows, columns).max(2).indices]
 
 
 def _parts(span: slice, length: int) -> Iterator[slice]:

@@ -38,7 +38,7 @@ class Loss:
 
 
 def _dice(logs: Tensor, right: Tensor, classes: Tensor, labelled: Tensor) -> Tensor:
-    """One less the soft Dice of the whole batch, averaged over the classes that it holds."""
+    """One minus the soft Dice of the whole batch, averaged over the classes that it holds."""
 
     def by_class(values: Tensor) -> Tensor:
         return values.new_zeros(logs.shape[1]).index_add(0, classes.flatten(), values.flatten())
@@ -51,7 +51,7 @@ def _dice(logs: Tensor, right: Tensor, classes: Tensor, labelled: Tensor) -> Ten
 
 
 def class_weights(choice: str | dict[str, float], classes: Sequence[str], pixels: np.ndarray) -> Tensor:
-    """They average 1 over the pixels. Balanced ones go by the square root, since shares can differ 10,000-fold."""
+    """Weights averaging 1 over the pixels. Balanced ones use the square root, since shares can differ 10,000-fold."""
     weights = named_weights(choice, classes) if isinstance(choice, dict) else np.ones(len(classes))
     if choice == "balanced":
         weights = np.maximum(pixels, 1) ** -0.5

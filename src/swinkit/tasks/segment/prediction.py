@@ -1,6 +1,5 @@
-"""Masks for images."""
+"""`predict` for a segmenter."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from swinkit._files import atomic_path
+from swinkit._log import log
 from swinkit.data.geo import read_georeference
 from swinkit.data.images import UnreadableImage, name_of
 from swinkit.data.stream import Input
@@ -17,8 +17,6 @@ from swinkit.tasks.predictor import Predictor
 from swinkit.tasks.segment.drawing import overlay, percent, picture_of, with_legend
 from swinkit.tasks.segment.inference import SegmentationError, Segmenter
 from swinkit.tasks.segment.results import NO_DATA, Classes, Segmentation
-
-log = logging.getLogger("swinkit")
 
 OVERLAY_SIDES = (480, 2048)  # the least and the most that an overlay's long side is
 MAX_LINES = 10

@@ -54,7 +54,7 @@ class Segmentation:
 
 @dataclass(frozen=True)
 class Classes:
-    """For each class a name that no other has, its value in a mask file, and its colour."""
+    """For each class a unique name, its value in a mask file, and its colour."""
 
     names: tuple[str, ...]
     values: tuple[int, ...]
@@ -72,7 +72,7 @@ class Classes:
 
     @classmethod
     def named(cls, labels: Sequence[str], ids: Sequence[str]) -> "Classes":
-        """Ids that are numbers or colours, as those of the masks that a model was trained on are, are kept."""
+        """Ids that are numbers or colours came from the training masks, and become the values or colours here."""
         indices = range(len(labels))
         values, colours = tuple(indices), tuple(map(colour_of, indices))
         if all(re.fullmatch("#[0-9a-fA-F]{6}", each) for each in ids):

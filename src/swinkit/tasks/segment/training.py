@@ -1,6 +1,5 @@
 """Segmentation, as the training loop sees it."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swinkit._device import pick_device
+from swinkit._log import log
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
@@ -26,8 +26,6 @@ from swinkit.tasks.segment.results import Classes
 from swinkit.tasks.starting import copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Section, Split, TrainingTask
 from swinkit.weights.transfer_classes import match_names, transfer_rows
-
-log = logging.getLogger("swinkit")
 
 
 class Training(TrainingTask[MaskDataset, SegmentationNetwork]):

@@ -1,9 +1,9 @@
 """Other libraries' checkpoints. Each file has one `Format`, which recognises, reads and writes that library's."""
 
-import logging
 from typing import Any
 
 from swinkit._errors import UsageError
+from swinkit._log import log
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 from swinkit.weights.formats import official, openmmlab, timm, torchvision, transformers
 from swinkit.weights.formats.base import Format
@@ -11,8 +11,6 @@ from swinkit.weights.sources import Folder
 from swinkit.weights.state_dicts.reader import BackboneReader
 from swinkit.weights.state_dicts.source import Metadata, Source
 from swinkit.weights.state_dicts.swin import OUR_SWIN
-
-logger = logging.getLogger("swinkit")
 
 # Where two libraries' names fit a file equally well, the first is taken.
 FORMATS: dict[str, Format] = {
@@ -35,7 +33,7 @@ def read_metadata(record: dict[str, Any], folder: Folder) -> Metadata:
         raise Unusable(f"its config is not valid. {error}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Unusable(f"its config is not as transformers or timm writes it ({error!r:.100}).") from error
-    logger.warning("Passed over config.json, which is not from swinkit, transformers or timm.")
+    log.warning("Passed over config.json, which is not from swinkit, transformers or timm.")
     return Metadata()
 
 

@@ -1,11 +1,11 @@
 """timm's Swin V1, Swin V2, ViT and DeiT: a bare state dict, or a folder with a config.json as on the Hub."""
 
-import logging
 import math
 import re
 from pathlib import Path
 from typing import Any
 
+from swinkit._log import log
 from swinkit._validation import from_fields, to_tuple
 from swinkit.models import Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.backbones.transformer import TransformerConfig
@@ -17,8 +17,6 @@ from swinkit.weights.state_dicts.layout import BLOCK, same
 from swinkit.weights.state_dicts.source import Metadata, Renamed
 from swinkit.weights.state_dicts.swin import SWIN_BLOCK, SWIN_RULES, SwinLayout, merging_rules
 from swinkit.weights.state_dicts.vit import ViTLayout
-
-logger = logging.getLogger("swinkit")
 
 # timm's argument for each of our config fields.
 _FIELDS = {"width": "embed_dim", "depth": "depth", "depths": "depths", "heads": "num_heads", "qkv_bias": "qkv_bias"}
@@ -42,7 +40,7 @@ class _SwinLayout(SwinLayout):
     def infer_config(self, renamed: Renamed) -> SwinConfig:
         config = super().infer_config(renamed)
         if renamed.source.metadata.fields and shifts_padded_map(config):
-            logger.warning(
+            log.warning(
                 f"{renamed.source.name}: windows {config.window} do not divide its maps at {config.image_size}. "
                 "timm shifts before it pads and swinkit after, so the outputs will differ from timm's."
             )
@@ -97,7 +95,7 @@ def _read_preprocessing(data: dict[str, Any], size: tuple[int, int]) -> Preproce
     crop, mode = data.get("crop_pct") or 0.875, data.get("crop_mode") or "center"
     squashes = (mode, crop) == ("squash", 1)
     if mode != "center" and not squashes:
-        logger.warning(f"swinkit takes a centre crop in place of timm's crop_mode {mode!r:.20}.")
+        log.warning(f"swinkit takes a centre crop in place of timm's crop_mode {mode!r:.20}.")
     given = {name: data[name] for name in ("interpolation", "mean", "std") if name in data}
     resize = None if squashes else math.floor(min(size) / crop)
     return from_fields(Preprocessing, given | {"size": size, "resize": resize})

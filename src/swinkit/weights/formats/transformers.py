@@ -1,12 +1,12 @@
 """transformers' Swin, Swin V2, ViT, DeiT and UperNet: a folder with config.json and preprocessor_config.json."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from swinkit._log import log
 from swinkit._validation import from_fields, to_tuple, validate
 from swinkit.models import Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.backbones.transformer import TransformerConfig
@@ -21,8 +21,6 @@ from swinkit.weights.state_dicts.source import Metadata, Renamed
 from swinkit.weights.state_dicts.swin import SwinLayout, merging_rules
 from swinkit.weights.state_dicts.upernet import UperNetLayout
 from swinkit.weights.state_dicts.vit import ViTLayout
-
-logger = logging.getLogger("swinkit")
 
 _MODEL_TYPES = ("swin", "swinv2", "vit", "deit")
 # transformers' name for each of our config fields.
@@ -71,9 +69,7 @@ class _ViTLayout(ViTLayout):
             for key in [key for key in state if key.startswith("head.")]:
                 state |= {key: 2 * state[key], key.replace("head", "head_dist"): torch.zeros_like(state[key])}
             name = renamed.source.name
-            logger.warning(
-                f"{name} has no distillation head. Added one of zeros and doubled the other, to equal effect."
-            )
+            log.warning(f"{name} has no distillation head. Added one of zeros and doubled the other, to equal effect.")
         return config
 
 
@@ -195,7 +191,7 @@ def _read_classes(record: dict[str, Any]) -> tuple[int, tuple[str, ...] | None]:
         moved = (index for index in ids if index not in rows)
         ids = [row if row in id2label else next(moved) for row in rows]
     elif ids != list(rows):
-        logger.warning(f"The ids in its id2label are not 0 to {rows[-1]}. Took the names in the order of their ids.")
+        log.warning(f"The ids in its id2label are not 0 to {rows[-1]}. Took the names in the order of their ids.")
     return len(rows), tuple(id2label[index] for index in ids)
 
 
@@ -212,7 +208,7 @@ def _read_processor(record: dict[str, Any], model_type: str) -> Preprocessing:
         crop = _height_and_width(record.get("crop_size") or 224)
     if not short and crop != resized:
         short = min(resized)
-        logger.warning(f"Its image processor squashes to {resized} before the crop; swinkit keeps the aspect ratio.")
+        log.warning(f"Its image processor squashes to {resized} before the crop; swinkit keeps the aspect ratio.")
 
     fields = {"size": crop, "resize": short}
     fields["interpolation"] = dict(enumerate(_INTERPOLATIONS))[record.get("resample", 3 if is_deit else 2)]
@@ -301,7 +297,7 @@ def _write_swin_backbone(backbone: Checkpoint) -> tuple[State, dict[str, Any]]:
         if min(last := config.map_sizes(config.image_size)[-1]) <= window:
             refuse(f"shifts even a map of {last}, and this model does not. Give a larger size, or keep_shift")
         side = config.crop_multiple
-        logger.warning(f"On an image with a side of {side} or less, transformers will shift where this model does not.")
+        log.warning(f"On an image with a side of {side} or less, transformers will shift where this model does not.")
     last_norm = f"output_norms.{stages[-1]}"
     state = {last_norm + key[4:] if key.startswith("norm.") else key: t for key, t in backbone.state.items()}
     written = _layout("swin", has_head=False).write(replace(backbone, state=state))

@@ -1,18 +1,16 @@
 """Reads the backbone or classifier in another library's state dict, strictly, and says what it assumed."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from swinkit._log import log
 from swinkit.models import BackboneConfig, Preprocessing
 from swinkit.models.network import meta_model
 from swinkit.weights import imagenet
 from swinkit.weights.checkpoint import Checkpoint, Unusable, check_tensors, listing
 from swinkit.weights.state_dicts.layout import Layout, recognise, rename
 from swinkit.weights.state_dicts.source import MissingTensor, Renamed, Source
-
-logger = logging.getLogger("swinkit")
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _SEQUENTIAL_HEAD = re.compile(r"(?<![^.])(heads?|fc|classifier)\.\d+(?=\.(weight|bias)$)")
@@ -58,9 +56,9 @@ class BackboneReader:
         if self.skipped:
             taken = self.prefix.rstrip(".") or "the model"
             hint = " For a whole UperNet, give `keep_head`." if "decode_head" in self.skipped else ""
-            logger.warning(f"{self.source.name}: took {taken}, and left {listing(self.skipped, 10)}.{hint}")
+            log.warning(f"{self.source.name}: took {taken}, and left {listing(self.skipped, 10)}.{hint}")
         if assumptions:
-            logger.warning(f"{self.source.name} ({self.layout.library} layout): assumed {'; '.join(assumptions)}.")
+            log.warning(f"{self.source.name} ({self.layout.library} layout): assumed {'; '.join(assumptions)}.")
         return Checkpoint(config, self.layout.to_ours(state), preprocessing, labels, label_ids, multi_label)
 
     def _original_key(self, key: str) -> str:
@@ -84,11 +82,8 @@ class BackboneReader:
         return guess
 
     def _labels(self, config: BackboneConfig) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
-        labels, label_ids, overrides = (
-            self.source.metadata.labels,
-            self.source.metadata.label_ids,
-            self.source.overrides,
-        )
+        metadata, overrides = self.source.metadata, self.source.overrides
+        labels, label_ids = metadata.labels, metadata.label_ids
         if config.num_classes == 0:
             return None, None
         if labels is None and config.num_classes == 1000:
@@ -105,5 +100,5 @@ def _per_channel(numbers: tuple[float, ...], channels: int) -> tuple[float, ...]
     if len(numbers) == channels:
         return numbers
     if len(set(numbers)) > 1:
-        logger.warning(f"Its preprocessing has {numbers} for {channels} channels; took the average for each.")
+        log.warning(f"Its preprocessing has {numbers} for {channels} channels; took the average for each.")
     return (sum(numbers) / len(numbers),) * channels

@@ -1,6 +1,5 @@
 """UperNet's state dicts. transformers took its names from mmseg, and changed two of them."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
@@ -8,6 +7,7 @@ from typing import Self
 import torch
 
 from swinkit._errors import UsageError
+from swinkit._log import log
 from swinkit._validation import from_fields
 from swinkit.models.heads.upernet import MAX_POOLS, UperNetConfig
 from swinkit.models.network import meta_model
@@ -15,8 +15,6 @@ from swinkit.weights.checkpoint import BACKBONE, Checkpoint, State, Unusable, ch
 from swinkit.weights.presets import ADE20K
 from swinkit.weights.state_dicts.layout import HeadLayout, rename
 from swinkit.weights.state_dicts.source import Source
-
-logger = logging.getLogger("swinkit")
 
 _CONV_BLOCKS = {
     "head.pools.{i}": "decode_head.psp_modules.{i}.1",
@@ -62,7 +60,7 @@ class UperNetLayout(HeadLayout):
         check_tensors(state, expected, self.their_key, unexpected)
         if not metadata.head_fields:
             pools = config.pool_sizes
-            logger.warning(f"{source.name}: assumed pools of {pools} and no align_corners, as in the Swin paper.")
+            log.warning(f"{source.name}: assumed pools of {pools} and no align_corners, as in the Swin paper.")
         head = Checkpoint(config, state, backbone.preprocessing, metadata.labels, metadata.label_ids)
         return head.with_backbone(backbone)
 
@@ -72,9 +70,7 @@ class UperNetLayout(HeadLayout):
         ours = {key: rename(key, names) for key in source.tensors if not key.startswith(BACKBONE)}
         auxiliary = {key: found for key, found in ours.items() if key.startswith("auxiliary_head.")}
         if auxiliary and not (all(auxiliary.values()) and _SIZES["auxiliary_width"] in auxiliary.values()):
-            logger.warning(
-                f"{source.name}: left its auxiliary head, which is not one block deep. Only training uses it."
-            )
+            log.warning(f"{source.name}: left its auxiliary head, which is not one block deep. Only training uses it.")
             ours = {key: found for key, found in ours.items() if key not in auxiliary}
         state = {found: source.tensors[key] for key, found in ours.items() if found}
         return state, [key for key, found in ours.items() if not found]
@@ -85,7 +81,7 @@ def _backbone_source(source: Source) -> Source:
     if source.metadata.preprocessing:
         return replace(source, tensors=tensors)
     assumed = [f"a short side of {ADE20K.resize} (size)", *source.describe_normalisation(ADE20K)]
-    logger.warning(f"{source.name}: assumed {', '.join(assumed)}.")
+    log.warning(f"{source.name}: assumed {', '.join(assumed)}.")
     return replace(source, tensors=tensors, metadata=replace(source.metadata, preprocessing=ADE20K))
 
 
