@@ -83,7 +83,7 @@ def open_file(
     if overrides:
         raise UsageError(f"{', '.join(overrides)}: an exported model cannot be changed. Give that to export instead.")
     if options.precision not in (None, "fp32"):
-        raise UsageError("An exported model keeps the precision it was written in. Export it with --fp16 or --int8.")
+        raise UsageError("An exported model keeps the precision that it was written in. Export with --fp16 or --int8.")
     device = None if options.device is None else str(options.device)
     opened = Exported(Path(expand_home(model)), runtimes.session_factory(options.runtime, device))
     if opened.fixed_size and override_preprocessing(opened.preprocessing, size=size).size != opened.fixed_size:

@@ -164,7 +164,7 @@ class Regularization:
     drop_path: Annotated[Rate, "The chance of skipping the last block's branches."]
     ema: Annotated[Rate, "Evaluate and save an average of the weights with this decay; 0 for none."] = 0.0
     class_weights: Annotated[ClassWeights, "none, balanced, or as cat=2,dog=0.5."] = "none"
-    dice: Annotated[NonNegative, "The weight of the Dice loss beside cross-entropy; 0 for none."] = 1.0
+    dice: Annotated[NonNegative, "The weight of the Dice loss beside cross-entropy; 0 for none."] = 0.0
     ignore_index: Annotated[MaskValue | None, "The mask value, or colour as #rrggbb, of unlabelled pixels."] = None
 
 

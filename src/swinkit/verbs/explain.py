@@ -10,8 +10,8 @@ import torch
 from swinkit._errors import UsageError
 from swinkit._files import check_folder, expand_home
 from swinkit.data.stream import Images, expand
-from swinkit.explain.explainer import NO_GRADIENTS, Explainer
-from swinkit.explain.results import Explanation
+from swinkit.explaining.explainer import NO_GRADIENTS, Explainer
+from swinkit.explaining.results import Explanation
 from swinkit.inference.exported import is_onnx
 from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner

@@ -8,7 +8,7 @@ from swinkit.data.masks.augment import RandomMaskCrop, resize_mask
 
 def random_crop(**fields):
     defaults = {"kind": "none", "size": (32, 48), "scales": (1, 1), "magnitude": 0}
-    return RandomMaskCrop(**defaults | {"appeal": torch.ones(5), "fill": (0.0,) * 5} | fields)
+    return RandomMaskCrop(**defaults | {"class_weights": torch.ones(5), "fill": (0.0,) * 5} | fields)
 
 
 def scene(side):

@@ -79,4 +79,4 @@ def test_large_images_are_decoded_once_an_epoch_and_few_are_cached(tmp_path, mon
     assert sorted(order) == list(range(120))
     for index in order:
         crops[index]
-    assert sorted(loads) == list(range(10)) and len(crops._held) == 4
+    assert sorted(loads) == list(range(10)) and len(crops._cache) == 4

@@ -63,6 +63,7 @@ def segmenter_defaults(
         freeze=stages // 2,  # saves a third of the cost; early stages suit any photo
         scales={"photo": (0.75, 1.5), "none": (1.0, 1.0)}.get(options.augment, (0.8, 1.25)),
         rand_augment=0.0 if options.augment == "none" else 5.0,
+        dice=1.0,
     )
     if options.epochs * crops < 20_000:  # too short a run to overfit
         options = options.with_defaults(drop_path=0.0)

@@ -7,7 +7,7 @@ import transformers
 from helpers import randomise, tiny_swin, tiny_vit
 
 import swinkit
-from swinkit.explain.probe import Probe
+from swinkit.explaining.probe import Probe
 
 
 def with_peer(tmp_path, name, **fields):

@@ -13,10 +13,10 @@ from PIL import Image
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.stream import Input
-from swinkit.explain import drawing
-from swinkit.explain.frame import Frame
-from swinkit.explain.probe import Probe, ProbeOutput
-from swinkit.explain.results import Attention, Explanation
+from swinkit.explaining import drawing
+from swinkit.explaining.frame import Frame
+from swinkit.explaining.probe import Probe, ProbeOutput
+from swinkit.explaining.results import Attention, Explanation
 from swinkit.inference.runner import Runner
 from swinkit.models import Backbone, backbone_of
 from swinkit.tasks import TASKS

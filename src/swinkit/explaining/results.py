@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from swinkit.explain.frame import Box, Frame
-from swinkit.explain.probe import BlockAttention, Grid
+from swinkit.explaining.frame import Box, Frame
+from swinkit.explaining.probe import BlockAttention, Grid
 
 
 class Attention:

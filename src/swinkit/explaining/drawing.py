@@ -7,9 +7,9 @@ from itertools import groupby
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance
 
-from swinkit.explain.frame import Box, Frame
-from swinkit.explain.probe import BlockAttention, Grid
-from swinkit.explain.results import scale_to_peak
+from swinkit.explaining.frame import Box, Frame
+from swinkit.explaining.probe import BlockAttention, Grid
+from swinkit.explaining.results import scale_to_peak
 from swinkit.tasks.drawing import font, truncate_text
 
 SIDE, PANEL_SIDE = 640, 440  # the long side of a photo: alone, and in a sheet

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from swinkit.explain.probe import BlockAttention, Grid
+from swinkit.explaining.probe import BlockAttention, Grid
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 
