@@ -1,11 +1,13 @@
 """What `predict` needs from a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from swinkit._errors import UsageError
 from swinkit.data.stream import Input
+from swinkit.inference.annotations.base import AnnotatedImage
 
 
 class Result(Protocol):
@@ -42,3 +44,11 @@ class Predictor(ABC, Generic[R]):
     @abstractmethod
     def lines(self, result: R) -> list[str]:
         """What a terminal shows under the image's path."""
+
+    def classes_to_annotate(self) -> Sequence[str]:
+        """The names of the labels in `annotation`."""
+        raise UsageError("annotations are boxes or masks, so they need a detector or a segmenter. Use --csv instead.")
+
+    def annotation(self, result: R) -> AnnotatedImage:
+        """A result that has no error, as the writers of annotations take it."""
+        raise NotImplementedError

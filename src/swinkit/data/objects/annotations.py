@@ -12,6 +12,11 @@ from swinkit.data.samples import LabelledData
 _COLUMNS = ("boxes", "labels", "areas", "crowd", "difficult", "mask_spans")
 
 
+def is_background(name: str) -> bool:
+    """Whether a class is the one that some tools list for the pixels that no object covers."""
+    return name.strip("_").lower() == "background"
+
+
 @dataclass(frozen=True, eq=False)
 class _Columns:
     """One entry per object."""

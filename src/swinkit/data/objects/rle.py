@@ -42,6 +42,11 @@ def box_of(rle: Rle) -> tuple[float, float, float, float]:
     return left, top, left + width, top + height
 
 
+def runs_of(rle: Rle) -> np.ndarray:
+    """The lengths of the runs of zeros and of ones, in turn."""
+    return _decompress_runs(rle["counts"])
+
+
 def pack_polygons(polygons: Iterable[Sequence[float] | np.ndarray]) -> bytes:
     """Polygons of x, y, x, y... A point or a line covers nothing, so it is passed over."""
     parts = []

@@ -1,6 +1,6 @@
 """`predict` for a detector."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from swinkit._errors import UsageError
 from swinkit.data.images import UnreadableImage
 from swinkit.data.objects import rle
 from swinkit.data.stream import Input
+from swinkit.inference.annotations.base import AnnotatedImage, Shape
 from swinkit.inference.runner import Runner
 from swinkit.tasks.detect.drawing import PICTURE_SIDE, draw_objects
 from swinkit.tasks.detect.inference import Detections, detect_all
@@ -77,3 +78,9 @@ class Prediction(Predictor[Detection]):
             for box in result.boxes
         ]
         return lines or [f"nothing with a score of {self.min_score:g} or more"]
+
+    def classes_to_annotate(self) -> Sequence[str]:
+        return self.names
+
+    def annotation(self, result: Detection) -> AnnotatedImage:
+        return AnnotatedImage.of(result.path, [Shape(box.index, box.score, box.xyxy, box.mask) for box in result.boxes])

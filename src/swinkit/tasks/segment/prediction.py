@@ -11,7 +11,10 @@ from swinkit._files import atomic_path
 from swinkit._log import log
 from swinkit.data.geo import read_georeference
 from swinkit.data.images import UnreadableImage, name_of
+from swinkit.data.objects import rle
+from swinkit.data.objects.annotations import is_background
 from swinkit.data.stream import Input
+from swinkit.inference.annotations.base import AnnotatedImage, Shape
 from swinkit.inference.runner import Runner
 from swinkit.tasks.predictor import Predictor
 from swinkit.tasks.segment.drawing import overlay, percent, picture_of, with_legend
@@ -91,3 +94,11 @@ class Prediction(Predictor[Segmentation]):
         if len(lines) > MAX_LINES:
             lines[MAX_LINES - 1 :] = [f"and {len(lines) - MAX_LINES + 1} more classes"]
         return lines
+
+    def classes_to_annotate(self) -> Sequence[str]:
+        return self.classes.names
+
+    def annotation(self, result: Segmentation) -> AnnotatedImage:
+        labels = sorted(self.indices[name] for name in result.pixels if not is_background(name))
+        masks = {label: rle.encode(np.equal(result.array, label)) for label in labels}
+        return AnnotatedImage.of(result.path, [Shape(label, None, rle.box_of(m), m) for label, m in masks.items()])

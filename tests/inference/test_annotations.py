@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+from object_files import CLASSES, TRUTH, contents, write, write_image
+from pycocotools.coco import COCO
+
+from swinkit._errors import UsageError
+from swinkit.data.layouts import read_objects
+from swinkit.data.objects import rle
+from swinkit.inference.annotations import choose_writer, write_annotations
+from swinkit.inference.annotations.base import AnnotatedImage, Shape
+
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
+
+BOXES = TRUTH["train"] | TRUTH["val"]
+PATHS = {"coco": "out/labels.json", "yolo": "out", "voc": "out"}
+
+
+def save(root, format, images, classes=CLASSES, overwrite=False):
+    path = root / PATHS[format]
+    write_annotations(choose_writer(path, format, overwrite), iter(images), classes, path, overwrite)
+    return path
+
+
+@pytest.fixture
+def boxes(tmp_path):
+    images = []
+    for name, (size, objects) in BOXES.items():
+        write_image(tmp_path / "photos" / name, size)
+        shapes = [Shape(CLASSES.index(label), 0.75, box) for label, *box in objects]
+        images.append(AnnotatedImage.of(str(tmp_path / "photos" / name), shapes))
+    return images
+
+
+@pytest.fixture
+def masks():
+    """A square with a hole, and an object in two parts."""
+    masks = np.zeros((2, 48, 64), bool)
+    masks[0, 5:20, 5:25] = masks[1, 30:48, 0:9] = masks[1, 25:30, 50:64] = True
+    masks[0, 10:14, 9:12] = False
+    return masks
+
+
+def with_masks(image, masks, score):
+    return image._replace(
+        shapes=[Shape(label, score, rle.box_of(mask), mask) for label, mask in enumerate(map(rle.encode, masks))]
+    )
+
+
+@pytest.mark.parametrize("format", PATHS)
+def test_boxes_round_trip(format, boxes, tmp_path, caplog):
+    dataset = read_objects(save(tmp_path, format, boxes))
+    assert list(contents(dataset).values()) == [BOXES]
+    assert dataset.classes == tuple(CLASSES)
+    assert not caplog.text or format == "labelstudio"
+
+
+@pytest.mark.parametrize("format", [format for format in PATHS if format != "voc"])
+def test_masks_round_trip(format, boxes, masks, tmp_path):
+    objects = read_objects(save(tmp_path, format, [with_masks(boxes[0], masks, 0.5)])).annotations.objects(0)
+    assert np.array_equal(objects.masks(), masks)
+    assert objects.boxes.round(3).tolist() == [[5, 5, 25, 20], [0, 25, 64, 48]]
+
+
+@pytest.mark.parametrize("format", PATHS)
+def test_a_segmenters_classes_round_trip(format, boxes, masks, tmp_path):
+    objects = read_objects(save(tmp_path, format, [with_masks(boxes[0], masks, None)])).annotations.objects(0)
+    if format == "voc":
+        assert sorted(objects.boxes.tolist()) == [[0, 30, 9, 48], [5, 5, 25, 20], [50, 25, 64, 30]]
+    else:
+        assert np.array_equal([objects.masks()[objects.labels == label].any(0) for label in (0, 1)], masks)
+
+
+def test_pycocotools_opens_the_coco_file(boxes, masks, tmp_path):
+    path = save(tmp_path, "coco", [with_masks(boxes[0], masks, 0.5), *boxes[1:]])
+    peer = COCO(path)
+    assert np.array_equal([peer.annToMask(entry) for entry in peer.imgToAnns[1]], masks)
+    assert [(peer.cats[entry["category_id"]]["name"], entry["bbox"]) for entry in peer.imgToAnns[2]] == [
+        ("traffic light", [0, 0, 40, 80])
+    ]
+    assert all((path.parent / image["file_name"]).is_file() for image in peer.imgs.values())
+
+
+@pytest.mark.parametrize("format", PATHS)
+def test_images_of_one_name_keep_their_own_objects(format, tmp_path):
+    names, images = ["x/a.jpg", "y/a.jpg", "y/A.png", "y/a-2.jpg", "z/100% <a> & b#?.jpg"], []
+    for width, name in enumerate(names, 10):
+        write_image(tmp_path / name, (width, 8))
+        images.append(AnnotatedImage.of(str(tmp_path / name), [Shape(0, 0.5, (0, 0, width, 4))]))
+    dataset = read_objects(save(tmp_path, format, images, ["<no> & 'é'"]))
+    annotations = dataset.annotations
+    assert (dataset.classes, dataset.unusable) == (("<no> & 'é'",), {})
+    assert sorted(annotations.sizes[:, 1].tolist()) == [10, 11, 12, 13, 14]
+    assert annotations.boxes[:, 2].round().tolist() == annotations.sizes[:, 1].tolist()
+
+
+@pytest.mark.parametrize("format", PATHS)
+def test_a_failure_leaves_nothing(format, boxes, tmp_path):
+    def failing():
+        yield boxes[0]
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        save(tmp_path, format, failing())
+    assert not list((tmp_path / "out").rglob("*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "message"),
+    [
+        ("new", None, "does not tell the format"),
+        ("new", "yollo", "Did you mean 'yolo'"),
+        ("a.jpg", "coco", "written as a file"),
+        ("old.json", "voc", "written as a folder"),
+        ("old.json", None, "already exists"),
+        ("tasks.json", "LabelStudio", "tasks.label_config.xml already exists"),
+    ],
+)
+def test_a_wrong_destination_is_refused_before_any_work(name, format, message, tmp_path):
+    write(tmp_path / "old.json", "{}")
+    write(tmp_path / "tasks.label_config.xml", "<View/>")
+    with pytest.raises(UsageError, match=message):
+        choose_writer(tmp_path / name, format, False)
