@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from swinkit._validation import from_fields, require
+from swinkit.models.scale import TrainingScale
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -22,6 +23,7 @@ class Preprocessing:
     mean: PerChannel = IMAGENET_MEAN  # of values from 0 to 1
     std: PerChannel = IMAGENET_STD
     ranges: tuple[tuple[float, float], ...] | None = None  # per channel, the stored values that become 0 and 1
+    scale: TrainingScale | None = None  # of a segmenter or a detector that swinkit trained
 
     def for_new_channels(self, channels: int) -> "Preprocessing":
         """For untrained weights. Unless the images are RGB, the mean and std become 0.5."""

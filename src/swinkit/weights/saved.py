@@ -14,6 +14,7 @@ from swinkit.models import BackboneConfig, Config, DenseConfig, Preprocessing
 from swinkit.models.backbones import BACKBONES
 from swinkit.models.heads import HEADS, config_class, heads_for
 from swinkit.models.network import meta_model
+from swinkit.models.scale import TrainingScale
 from swinkit.weights import sources
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, prefix_errors
 
@@ -87,7 +88,7 @@ def parse(record: dict[str, Any]) -> Checkpoint:
         if task not in _TASKS:
             raise Unusable(f"its task is {task!r:.60}, which this swinkit does not know. Upgrade swinkit.")
         config = _parse_config("architecture", record["architecture"], task)
-        preprocessing = _from_all_fields(Preprocessing, validate("preprocessing", record["preprocessing"], dict))
+        preprocessing = _parse_preprocessing(record["preprocessing"])
         labels, label_ids = (validate(key, record[key], tuple[str, ...] | None) for key in ("labels", "label_ids"))
         multi_label = validate("multi_label", record["multi_label"], bool)
         return Checkpoint(config, {}, preprocessing, labels, label_ids, multi_label)
@@ -105,7 +106,16 @@ def _migrate(record: dict[str, Any]) -> dict[str, Any]:
     architecture = validate("architecture", record["architecture"], dict)
     if version < 2 and architecture.get("head") == "atss":
         architecture = {name: value for name, value in architecture.items() if name not in _RCNN_FIELDS_OF_VERSION_1}
-    return record | {"architecture": architecture}
+    preprocessing = validate("preprocessing", record["preprocessing"], dict)
+    if version < 2:
+        preprocessing = preprocessing | {"scale": None}
+    return record | {"architecture": architecture, "preprocessing": preprocessing}
+
+
+def _parse_preprocessing(record: dict[str, Any]) -> Preprocessing:
+    if (scale := validate("scale", record["scale"], dict | None)) is not None:
+        record = record | {"scale": _from_all_fields(TrainingScale, scale)}
+    return _from_all_fields(Preprocessing, record)
 
 
 def _parse_config(key: str, value: Any, task: str) -> Config:
