@@ -16,6 +16,7 @@ from torch import nn
 
 import swinkit
 from swinkit import SwinkitError
+from swinkit.models.image_record import ImageRecord
 
 # Format version 1. Users hold such folders, so nothing down to `test_version_1` may change.
 SHARED = '"in_channels": 2, "num_classes": 3, "image_size": [8, 12], "mlp_ratio": 2.0, "qkv_bias": true, '
@@ -247,3 +248,17 @@ def test_a_model_that_would_not_load_is_not_saved(tmp_path, change, message):
     with pytest.raises(SwinkitError, match=message):
         swinkit.save(model, tmp_path / "m")
     assert not any(tmp_path.iterdir())
+
+
+def test_the_image_record_outlasts_a_new_head_and_the_regress_task_does_not(tmp_path):
+    model = tiny_swin()
+    model.task, model.image_record = "regress", ImageRecord(b"abcdefghijkl", b"mnopqr")
+    swinkit.save(model, tmp_path / "a")
+    loaded = swinkit.load(swinkit.convert(tmp_path / "a", tmp_path / "b", to="swinkit"))
+    assert (loaded.task, loaded.image_record) == ("regress", model.image_record)
+    headless = swinkit.load(tmp_path / "a", num_classes=0)
+    assert (headless.task, headless.image_record) == ("classify", model.image_record)
+    config = tmp_path / "a" / "config.json"
+    config.write_text(config.read_text().replace("bW5vcHFy", "bW5v"))
+    with pytest.raises(SwinkitError, match="image_record is cut off"):
+        swinkit.load(tmp_path / "a")

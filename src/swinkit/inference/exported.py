@@ -35,7 +35,7 @@ class Exported(Network):
     def __init__(self, path: Path, open_session: Callable[[Path], runtimes.Session] = runtimes.onnxruntime) -> None:
         described, (batch, _, height, width), self._outputs = _read(path)
         super().__init__(described.config)
-        self.task = described.config.task  # type: ignore[misc]
+        self.task, self.image_record = described.task, described.image_record
         self.labels, self.label_ids, self.multi_label = described.labels, described.label_ids, described.multi_label
         self.preprocessing, self.source = described.preprocessing, path
         self.fixed_batch, self.fixed_size = batch or None, (height, width) if height and width else None

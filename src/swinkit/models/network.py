@@ -1,19 +1,20 @@
 """What every model has besides its layers."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from swinkit.models.image_record import ImageRecord
 from swinkit.models.preprocessing import Preprocessing
 
 
 class Network(nn.Module):
     """Its input is normalised float NCHW of any height and width."""
 
-    task: ClassVar[str]
+    task: str  # its config's, or "regress" for a backbone whose outputs are numbers instead of class scores
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -23,6 +24,7 @@ class Network(nn.Module):
         self.multi_label = False  # whether a classifier's scores are sigmoids instead of a softmax
         self.preprocessing = Preprocessing(size=config.image_size, resize=None).for_new_channels(config.in_channels)
         self.source: Path | None = None  # the file or folder it was loaded from
+        self.image_record: ImageRecord | None = None  # None unless `train` made it
 
 
 def meta_model(config: Any) -> Any:

@@ -33,7 +33,7 @@ def info(
         "model": type(model).__name__ if isinstance(model, nn.Module) else str(model),
         "source": preset and preset.source,
         "licence": preset and preset.licence,
-        "task": config.task,
+        "task": outline.task,
         "architecture": saved.describe(config),
         "preprocessing": asdict(preprocessing),
         "size": preprocessing.size,

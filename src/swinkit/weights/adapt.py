@@ -9,7 +9,7 @@ from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit._validation import to_tuple
 from swinkit.data.preprocess import override_preprocessing
-from swinkit.models import DenseConfig, Preprocessing
+from swinkit.models import BackboneConfig, DenseConfig, Preprocessing
 from swinkit.models.backbones.base import init_linear
 from swinkit.models.network import meta_model
 from swinkit.weights import imagenet
@@ -20,9 +20,15 @@ from swinkit.weights.transfer_classes import match_22k_to_1k, rows_per_class, tr
 
 def apply(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
     if isinstance(checkpoint.config, DenseConfig):
-        return _apply_to_dense(checkpoint, checkpoint.config, overrides)
+        adapted = _apply_to_dense(checkpoint, checkpoint.config, overrides)
+    else:
+        adapted = _apply_to_backbone(checkpoint, checkpoint.config, overrides)
+    return replace(adapted, image_record=checkpoint.image_record)  # under a new head, the backbone has still seen them
+
+
+def _apply_to_backbone(checkpoint: Checkpoint, old: BackboneConfig, overrides: Overrides) -> Checkpoint:
     state = dict(checkpoint.state)
-    config = checkpoint.config.adapt(state, overrides.for_backbone())
+    config = old.adapt(state, overrides.for_backbone())
     preprocessing = override_preprocessing(checkpoint.preprocessing, size=overrides.size)
     checkpoint = replace(checkpoint, config=config, state=state, preprocessing=preprocessing)
     if overrides.in_channels is not None and overrides.in_channels != config.in_channels:

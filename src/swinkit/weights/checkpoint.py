@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.models import Config, DenseConfig, Network, Preprocessing
+from swinkit.models.image_record import ImageRecord
 from swinkit.models.network import meta_model
 from swinkit.optimizing import refuse_frozen
 
@@ -40,12 +41,18 @@ class Checkpoint:
     label_ids: tuple[str, ...] | None = None
     multi_label: bool = False
     source: Path | None = None  # the local folder or file that it was read from
+    image_record: ImageRecord | None = None
+    regresses: bool = False  # its linear head gives the numbers that `labels` names
 
     def __post_init__(self) -> None:
         self.preprocessing.check(self.config.in_channels)
         for name, names in (("labels", self.labels), ("label_ids", self.label_ids)):
             if names is not None and len(names) != self.config.num_classes:
                 raise UsageError(f"There are {len(names)} {name} for a head of {self.config.num_classes} classes.")
+
+    @property
+    def task(self) -> str:
+        return "regress" if self.regresses else self.config.task
 
     def to_model(self) -> Network:
         """The tensors are copied: a reader's may be views of a mapped file, or of each other."""
@@ -55,6 +62,7 @@ class Checkpoint:
         model.load_state_dict({key: tensor.to(dtypes[key], **copy) for key, tensor in self.state.items()}, assign=True)
         model.preprocessing, model.multi_label = self.preprocessing, self.multi_label
         model.labels, model.label_ids, model.source = self.labels, self.label_ids, self.source
+        model.task, model.image_record = self.task, self.image_record
         return model.eval()
 
     def backbone(self) -> "Checkpoint":
@@ -86,7 +94,8 @@ class Checkpoint:
         check_tensors(state, expected.state_dict())
         counts = model.config.num_classes, config.num_classes
         labels, label_ids = (names_of_head(names, *counts) for names in (model.labels, model.label_ids))
-        return Checkpoint(config, state, model.preprocessing, labels, label_ids, bool(model.multi_label))
+        checkpoint = Checkpoint(config, state, model.preprocessing, labels, label_ids, bool(model.multi_label))
+        return replace(checkpoint, image_record=model.image_record, regresses=model.task == "regress")
 
 
 def _actual_config(config: Config, layers: dict[str, nn.Module]) -> Config:

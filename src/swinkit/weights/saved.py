@@ -1,6 +1,6 @@
 """Our own format: a folder of model.safetensors and config.json. Every later release must read what this writes."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,12 +13,13 @@ from swinkit._validation import Positive, from_fields, validate
 from swinkit.models import BackboneConfig, Config, DenseConfig, Preprocessing
 from swinkit.models.backbones import BACKBONES
 from swinkit.models.heads import HEADS, config_class, heads_for
+from swinkit.models.image_record import ImageRecord
 from swinkit.models.network import meta_model
 from swinkit.models.scale import TrainingScale
 from swinkit.weights import sources
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, prefix_errors
 
-_TASKS = (BackboneConfig.task, *dict.fromkeys(head.task for head in HEADS.values()))
+_TASKS = (BackboneConfig.task, "regress", *dict.fromkeys(head.task for head in HEADS.values()))
 
 T = TypeVar("T")
 
@@ -46,12 +47,13 @@ def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """What config.json holds."""
     return {
         "format_version": FORMAT_VERSION,
-        "task": checkpoint.config.task,
+        "task": checkpoint.task,
         "architecture": describe(checkpoint.config),
         "preprocessing": asdict(from_fields(Preprocessing, vars(checkpoint.preprocessing))),
         "multi_label": checkpoint.multi_label,
         "labels": checkpoint.labels,
         "label_ids": checkpoint.label_ids,
+        **({"image_record": checkpoint.image_record.to_json()} if checkpoint.image_record else {}),
     }
 
 
@@ -91,7 +93,9 @@ def parse(record: dict[str, Any]) -> Checkpoint:
         preprocessing = _parse_preprocessing(record["preprocessing"])
         labels, label_ids = (validate(key, record[key], tuple[str, ...] | None) for key in ("labels", "label_ids"))
         multi_label = validate("multi_label", record["multi_label"], bool)
-        return Checkpoint(config, {}, preprocessing, labels, label_ids, multi_label)
+        image_record = ImageRecord.from_json(record["image_record"]) if "image_record" in record else None
+        checkpoint = Checkpoint(config, {}, preprocessing, labels, label_ids, multi_label)
+        return replace(checkpoint, image_record=image_record, regresses=task == "regress")
     except KeyError as error:
         raise Unusable(f"config.json lacks {error}.") from None
     except UsageError as error:

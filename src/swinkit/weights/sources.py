@@ -22,7 +22,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
-MAX_JSON_BYTES = 64 * 2**20
+MAX_JSON_BYTES = 256 * 2**20  # a config.json takes 8 bytes for each image that its model was trained on
 
 
 def local_folder(path: Path) -> Folder:

@@ -207,3 +207,7 @@ def test_a_bad_target_is_refused(change, message):
     image, target = scene(*OBJECTS)
     with pytest.raises(UsageError, match=message):
         tiny_detector(masks=True).losses([image], None, [target | change])
+
+
+def test_a_batch_of_no_images_gives_no_results():
+    assert tiny_detector().eval()(torch.zeros(0, 3, 64, 64)) == []

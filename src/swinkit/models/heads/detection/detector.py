@@ -127,6 +127,8 @@ class Detector(DenseNetwork):
         An image whose features are not finite gives a detection that scores NaN, so that it does not look empty.
         """
         x, sizes = _batch(x, sizes)
+        if not len(x):
+            return []
         found = self._detect(x, sizes, min_score, max_detections)
         results = []
         for image, size in enumerate(sizes.long().tolist()):
