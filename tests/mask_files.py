@@ -3,7 +3,14 @@
 import numpy as np
 from PIL import Image
 
+from swinkit.data.layouts.choosing import read_data
+from swinkit.data.options import DataOptions
+
 NAMES = ("ground", "green", "blue")
+
+
+def read_masks(path, ignore_index=None, classes=None):
+    return read_data(path, "segment", DataOptions(ignore_index=ignore_index), model_classes=classes)
 
 
 def blocks(values, seed=0, shape=(24, 32)):

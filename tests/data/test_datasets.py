@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from image_files import touch
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.data.datasets import read_dataset, training_splits
-from swinkit.data.samples import Collector
+from swinkit.data.collector import Collector
+from swinkit.data.datasets import training_splits
+from swinkit.data.layouts.choosing import read_data
 
 
 def listing(data):
@@ -31,7 +32,7 @@ def collected(rows):
 
 def test_class_folders_without_the_clutter(tmp_path):
     clutter = [".ipynb_checkpoints/a.jpg", "__MACOSX/cat/._a.jpg", "cat/._a.jpg", "cat/Thumbs.db", "cat/@eaDir/a.jpg"]
-    data = read_dataset(touch(tmp_path, ["cat/a.JPG", "cat/2024/b.png", "犬/c.tiff", "notes.txt", *clutter]))
+    data = read_data(touch(tmp_path, ["cat/a.JPG", "cat/2024/b.png", "犬/c.tiff", "notes.txt", *clutter]))
     assert listing(data) == {"cat/a.JPG": ("all", "cat"), "cat/2024/b.png": ("all", "cat"), "犬/c.tiff": ("all", "犬")}
     assert pickle.loads(pickle.dumps(data.splits["all"]))[0] == str(tmp_path / "cat" / "a.JPG")
 
@@ -39,7 +40,7 @@ def test_class_folders_without_the_clutter(tmp_path):
 @pytest.mark.parametrize("val", ["val", "valid", "Validation"])
 def test_classes_match_by_name_across_splits(tmp_path, caplog, val):
     names = ["Train/1/a.jpg", "Train/2/a.jpg", "Train/10/a.jpg", f"{val}/10/a.jpg", "test/2/a.jpg"]
-    data = training_splits(read_dataset(touch(tmp_path, names)))
+    data = training_splits(read_data(touch(tmp_path, names)))
     assert data.classes == ("1", "2", "10")
     assert (data.splits["val"].labels.tolist(), data.splits["test"].labels.tolist()) == ([[2]], [[1]])
     assert "val split has no image of '1', '2'" in caplog.text
@@ -47,15 +48,15 @@ def test_classes_match_by_name_across_splits(tmp_path, caplog, val):
 
 def test_spellings_of_one_class_are_merged_but_single_letters_are_not(tmp_path):
     names = ["train/café/a.jpg", f"val/{unicodedata.normalize('NFD', 'Café')}/a.jpg", "train/a/a.jpg", "val/A/a.jpg"]
-    assert read_dataset(touch(tmp_path, names)).classes == ("A", "a", "café")
+    assert read_data(touch(tmp_path, names)).classes == ("A", "a", "café")
 
 
 def test_a_class_called_train(tmp_path):
-    assert read_dataset(touch(tmp_path, ["train/a.jpg", "car/a.jpg"])).classes == ("car", "train")
+    assert read_data(touch(tmp_path, ["train/a.jpg", "car/a.jpg"])).classes == ("car", "train")
 
 
 def test_an_archive_s_outer_folder_is_stepped_into(tmp_path):
-    data = read_dataset(touch(tmp_path, ["pets/train/cat/a.jpg", "pets/val/dog/a.jpg"]))
+    data = read_data(touch(tmp_path, ["pets/train/cat/a.jpg", "pets/val/dog/a.jpg"]))
     assert listing(data) == {"train/cat/a.jpg": ("train", "cat"), "val/dog/a.jpg": ("val", "dog")}
 
 
@@ -70,19 +71,19 @@ def test_an_archive_s_outer_folder_is_stepped_into(tmp_path):
     ],
 )
 def test_splits_as_downloads_name_them_are_not_classes(tmp_path, train, test):
-    data = read_dataset(touch(tmp_path, [f"{split}/{name}/a.jpg" for split in (train, test) for name in "xy"]))
+    data = read_data(touch(tmp_path, [f"{split}/{name}/a.jpg" for split in (train, test) for name in "xy"]))
     assert sorted(listing(data).values()) == [("test", "x"), ("test", "y"), ("train", "x"), ("train", "y")]
     assert data.splits["test"][0] == str(tmp_path / test / "x" / "a.jpg")
 
 
 def test_classes_with_a_split_s_word_in_their_names(tmp_path):
-    data = read_dataset(touch(tmp_path, ["bullet_train/images/a.jpg", "test_tube/images/a.jpg"]))
+    data = read_data(touch(tmp_path, ["bullet_train/images/a.jpg", "test_tube/images/a.jpg"]))
     assert data.classes == ("bullet_train", "test_tube")
 
 
 def test_what_is_left_out_is_said(tmp_path, caplog):
     names = ["train/cat/a.jpg", "train/dog/a.jpg", "train/fox/a.txt", "test/1.jpg", "extra/cat/a.jpg"]
-    data = read_dataset(touch(tmp_path, names))
+    data = read_data(touch(tmp_path, names))
     assert (list(data.splits), data.classes) == (["train"], ("cat", "dog"))
     assert all(part in caplog.text for part in ("fox holds no images", "test: 1 of its images", "extra is not named"))
 
@@ -103,7 +104,7 @@ def test_what_is_left_out_is_said(tmp_path, caplog):
 )
 def test_layouts_that_cannot_be_trained_on(tmp_path, names, message):
     with pytest.raises(SwinkitError, match=message):
-        training_splits(read_dataset(touch(tmp_path, names)))
+        training_splits(read_data(touch(tmp_path, names)))
 
 
 def test_links_loops_and_undecodable_names(tmp_path):
@@ -113,12 +114,12 @@ def test_links_loops_and_undecodable_names(tmp_path):
     (root / "cat" / "up").symlink_to(root)
     (root / "cat" / "knot").symlink_to("knot")
     os.mkfifo(root / "cat" / "pipe.jpg")
-    assert set(listing(read_dataset(root))) == {"cat/a.jpg", odd, "dog/b.jpg"}
+    assert set(listing(read_data(root))) == {"cat/a.jpg", odd, "dog/b.jpg"}
 
 
 def test_validation_comes_from_train_and_never_from_test(tmp_path):
     names = [f"{split}/{label}/{index}.jpg" for split in ("train", "test") for label in "ab" for index in range(5)]
-    data = training_splits(read_dataset(touch(tmp_path, names)))
+    data = training_splits(read_data(touch(tmp_path, names)))
     assert {split: len(samples) for split, samples in data.splits.items()} == {"train": 8, "val": 2, "test": 10}
     assert all("/train/" in path for path in data.splits["val"])
     with pytest.raises(UsageError, match="val_fraction"):
@@ -173,5 +174,5 @@ def test_a_listing_keeps_no_object_for_each_image():
 
 @pytest.mark.slow
 def test_real_folders(real_data):
-    data = read_dataset(real_data("ants-bees"))
+    data = read_data(real_data("ants-bees"))
     assert (data.classes, len(data.splits["train"]), len(data.splits["val"])) == (("ants", "bees"), 245, 153)

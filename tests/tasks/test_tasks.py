@@ -25,7 +25,7 @@ PIXELS = np.arange(16 * 16 * 3, dtype=np.uint8).reshape(16, 16, 3)
 @pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 def test_every_task_has_every_part(task):
     data = task.data
-    assert all(map(callable, (data.recognises, data.read, data.describe, data.draw)))
+    assert all(map(callable, (data.describe, data.draw)))
     assert all(map(callable, (task.training, task.prediction, task.evaluate, task.export.unlabelled_input)))
     assert set(task.train_options) <= OPTIONS.keys()
 

@@ -8,7 +8,8 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 import swinkit
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.data.datasets import read_dataset, save_held_out, training_splits
+from swinkit.data.datasets import save_held_out, training_splits
+from swinkit.data.layouts.choosing import read_data
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def test_the_default_split_is_val_then_test_then_train(model, tmp_path):
 
 def test_unsplit_data_is_scored_on_what_the_run_held_out(model, tmp_path):
     data, run = write_images(tmp_path / "data", images("", 10)), tmp_path / "run"
-    held = training_splits(read_dataset(data), seed=3).splits["val"]
+    held = training_splits(read_data(data), seed=3).splits["val"]
     swinkit.save(model, run / "best")
     save_held_out(held, run)
     for index, path in enumerate(held):

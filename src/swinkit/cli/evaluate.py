@@ -10,7 +10,7 @@ _MAX_ROWS = 20
 _RANKS_CLASSES = ("f1", "iou", "box_ap")
 
 
-@options.with_flags(options.SEGMENTING, options.RUNTIME, options.RUNNING, options.OVERRIDES)
+@options.with_flags(options.DATA, options.SEGMENTING, options.RUNTIME, options.RUNNING, options.OVERRIDES)
 def evaluate(
     data: options.Data,
     model: options.Model = options.DEFAULT_MODEL,
@@ -20,16 +20,13 @@ def evaluate(
             metavar="train|val|test|all", help="Default: val, else test, else what the run held out, else all."
         ),
     ] = None,
-    ignore_index: options.IgnoreIndex = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a detector's COCO results.")] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
     **shared: Any,
 ) -> None:
     """Score a model on labelled images."""
-    report = swinkit.evaluate(
-        model, data, split=split, ignore_index=ignore_index, out=out, overwrite=overwrite, **shared
-    )
+    report = swinkit.evaluate(model, data, split=split, out=out, overwrite=overwrite, **shared)
     if json:
         output.print_json(report)
     else:

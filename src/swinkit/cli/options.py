@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from swinkit.data.options import DATA_OPTIONS
+
 DEFAULT_MODEL = "swin_t"
 
 
@@ -33,7 +35,7 @@ def _numbers(kind: type, example: str) -> Callable[[str], Any]:
 
 Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")]
 Data = Annotated[
-    str, typer.Argument(metavar="DATA", help="Class folders, a CSV file, images with masks, or COCO, VOC or YOLO.")
+    str, typer.Argument(metavar="DATA", help="Class folders, a table, images with masks, or a labelling tool's files.")
 ]
 # A flag with a parser is typed Any, since typer would read a tuple as several words.
 Model = Annotated[
@@ -69,10 +71,6 @@ Workers = Annotated[
 Range = Annotated[
     tuple[float, float] | None,
     typer.Option("--range", metavar="LO HI", help="The stored values that become black and white."),
-]
-IgnoreIndex = Annotated[
-    str | None,
-    typer.Option("--ignore-index", metavar="N", help="The mask value, or colour as #rrggbb, of unlabelled pixels."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")]
@@ -116,6 +114,14 @@ OVERRIDES = {  # of `swinkit.load`
     "std": Annotated[Any, _override("The normalising deviation of every channel, or of each.", **PER_CHANNEL)],
 }
 
+
+def _data_flag(name: str) -> Any:
+    metavars = {"images": "DIR", "masks": "DIR", "rle_order": "columns|rows", "ignore_index": "N"}
+    help = DATA_OPTIONS[name].__metadata__[-1]
+    return Annotated[str | None, typer.Option(help=help, metavar=metavars.get(name, "NAME"), rich_help_panel="Data")]
+
+
+DATA = {name: _data_flag(name) for name in DATA_OPTIONS}
 
 RUNNING = {
     "size": Size,

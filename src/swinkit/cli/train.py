@@ -19,7 +19,6 @@ _SPECIAL: dict[str, tuple[Any, dict[str, Any]]] = {
     "range": (tuple[float, float], {"metavar": "LO HI"}),
     "scales": (tuple[float, float], {"metavar": "LO HI"}),
     "step_epochs": (Any, shared.PER_STAGE),
-    "ignore_index": (str, {"metavar": "N"}),
     "class_weights": (str, {"metavar": "WEIGHTS"}),
 }
 
@@ -43,7 +42,7 @@ def _plain_type(hint: Any) -> Any:
     return _plain_type(get_args(hint)[0]) if get_origin(hint) in (Annotated, Union) else hint
 
 
-@shared.with_flags({name: _flag(name, option) for name, option in OPTIONS.items()})
+@shared.with_flags({name: shared.DATA.get(name) or _flag(name, option) for name, option in OPTIONS.items()})
 def train(
     data: shared.Data,
     out: Annotated[Path, typer.Option("--out", metavar="RUN", help="The folder that keeps the run.")],

@@ -1,7 +1,6 @@
 """Opening a data set, and holding part of it out for validation."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -9,27 +8,15 @@ from typing import TypeVar
 import numpy as np
 
 from swinkit._errors import SwinkitError, UsageError, quote_some
-from swinkit._files import atomic_path, expand_home
+from swinkit._files import atomic_path
 from swinkit._log import log
 from swinkit._numbers import round_to_two_digits
-from swinkit.data.files import report_os_errors
 from swinkit.data.images import SceneWindow, Source
-from swinkit.data.layouts.folders import read_folders
-from swinkit.data.layouts.table import read_table
 from swinkit.data.samples import LabelledData, Samples
 
 D = TypeVar("D", bound=LabelledData)
 
 HELD_OUT = "held_out.json"  # in a run folder
-
-
-def read_dataset(path: str | os.PathLike[str]) -> LabelledData:
-    """List class folders or a CSV file. No image is opened."""
-    path = expand_home(path)
-    if not Path(path).exists():
-        raise SwinkitError(f"{path} does not exist.")
-    with report_os_errors(path):
-        return read_folders(path) if Path(path).is_dir() else read_table(path)
 
 
 def default_val_fraction(data: LabelledData) -> float:

@@ -1,11 +1,12 @@
 """Finding the images in folders."""
 # Paths stay strings here, since a million Path objects would be slow.
-# ruff: noqa: PTH112, PTH118
+# ruff: noqa: PTH112, PTH113, PTH118
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from swinkit._errors import SwinkitError
 from swinkit.data.readers import READERS
@@ -29,21 +30,35 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def list_folder(folder: str) -> tuple[list[str], list[str]]:
-    """The names of a folder's images and of its subfolders, sorted, without hidden and system ones."""
-    images, folders = [], []
+class Listing(NamedTuple):
+    """The sorted names in a folder, without hidden and system ones."""
+
+    images: list[str]
+    folders: list[str]
+    others: list[str]  # files
+
+
+def scan_folder(folder: str) -> Listing:
+    images, folders, others = [], [], []
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name.lower()
             if name.startswith(".") or name in _SYSTEM_NAMES:
                 continue
-            # A broken link is kept, so that reading it reports the error. Unlike entry.is_dir, isdir never raises.
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            # Unlike the entry's own methods, isdir and isfile do not raise on a link that loops.
+            is_link = entry.is_symlink()
+            if os.path.isdir(entry) if is_link else entry.is_dir():
                 folders.append(entry.name)
-            elif name.endswith(IMAGE_SUFFIXES) and (entry.is_symlink() or entry.is_file()):
+            elif name.endswith(IMAGE_SUFFIXES) and (is_link or entry.is_file()):  # reading a broken link reports it
                 images.append(entry.name)
-    images.sort()
-    return images, sorted(folders)
+            elif os.path.isfile(entry) if is_link else entry.is_file():
+                others.append(entry.name)
+    return Listing(sorted(images), sorted(folders), sorted(others))
+
+
+def list_folder(folder: str) -> tuple[list[str], list[str]]:
+    """The names of a folder's images and of its subfolders."""
+    return scan_folder(folder)[:2]
 
 
 def subfolders(folder: str) -> list[str]:

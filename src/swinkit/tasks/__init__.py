@@ -8,7 +8,6 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from swinkit._errors import UsageError, suggest
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from swinkit.data.preprocess import ImageLoader
-    from swinkit.data.samples import LabelledData, Samples
+    from swinkit.data.samples import Samples
     from swinkit.tasks.exportable import ExportRules
     from swinkit.tasks.predictor import Predictor
     from swinkit.tasks.trainable import TrainingTask
@@ -25,11 +24,6 @@ if TYPE_CHECKING:
 
 class DataModule(Protocol):
     """A task's `data.py`."""
-
-    read: Callable[..., "LabelledData"]  # takes a path, and the task's own options as keywords
-
-    def recognises(self, path: str) -> bool:
-        """Whether the names of the files and folders show that the data is for this task."""
 
     def describe(self, dataset: Any) -> dict[str, Any]:
         """What the task adds to `check`'s report. "notes" are sentences for a terminal; the rest is for JSON."""
@@ -42,7 +36,6 @@ class DataModule(Protocol):
 class Task:
     name: str  # of its package, and in `--task` and config.json
     noun: str
-    labels: str  # what its data holds, in a word or two
     is_dense: bool  # its model is a head on feature maps, and so has no single vector for `embed` or `explain`
     train_options: tuple[str, ...]  # those that it takes and some other task does not
     sizing: str  # how an image becomes the model's input, in `info`'s words
@@ -54,7 +47,7 @@ class Task:
 
     @property
     def training(self) -> Callable[..., "TrainingTask[Any, Any]"]:
-        """Takes what `data.read` gave, and the options."""
+        """Takes what its layout read, and the options."""
         return self._module("training").Training
 
     @property
@@ -64,7 +57,7 @@ class Task:
 
     @property
     def evaluate(self) -> Callable[..., dict[str, Any]]:
-        """Takes a Runner, the data's path, a split and the task's own options. Gives what `eval --json` prints."""
+        """Takes a Runner, the data's path and options, a split and its own options. Gives what `eval --json` prints."""
         return self._module("evaluation").evaluate
 
     @property
@@ -89,7 +82,6 @@ _TASKS = (
     Task(
         name="classify",
         noun="classification",
-        labels="classes",
         is_dense=False,
         train_options=(
             "crop_scale",
@@ -107,7 +99,6 @@ _TASKS = (
     Task(
         name="segment",
         noun="segmentation",
-        labels="masks",
         is_dense=True,
         train_options=("head_width", "resize", "scales", "label_smoothing", "class_weights", "dice", "ignore_index"),
         sizing="the training crop; images keep their resolution",
@@ -116,7 +107,6 @@ _TASKS = (
     Task(
         name="detect",
         noun="detection",
-        labels="boxes",
         is_dense=True,
         train_options=("head", "head_width", "crop_scale", "scales"),
         sizing="images are scaled to fit, in either orientation",
@@ -124,7 +114,6 @@ _TASKS = (
     ),
 )
 TASKS = {task.name: task for task in _TASKS}
-DEFAULT_TASK = TASKS["classify"]  # of data that no task recognises
 
 
 def tasks_that_take(train_option: str) -> list[str]:
@@ -132,14 +121,7 @@ def tasks_that_take(train_option: str) -> list[str]:
     return [task.name for task in _TASKS if train_option in task.train_options]
 
 
-def choose_task(name: str | None, path: str) -> Task:
-    """The task of this name, or else the one that recognises the data."""
-    if name:
-        if name.lower() not in TASKS:
-            raise UsageError(f"task must be one of {', '.join(TASKS)}, not {name!r}.{suggest(name.lower(), TASKS)}")
-        return TASKS[name.lower()]
-    found = [task for task in _TASKS if Path(path).exists() and task.data.recognises(path)]
-    if len(found) > 1:
-        labels, flags = " and ".join(task.labels for task in found), [f"--task {task.name}" for task in found]
-        raise UsageError(f"{path} holds both {labels}. Choose with {' or '.join(flags)}.")
-    return found[0] if found else DEFAULT_TASK
+def task_named(name: str) -> Task:
+    if name.lower() not in TASKS:
+        raise UsageError(f"task must be one of {', '.join(TASKS)}, not {name!r}.{suggest(name.lower(), TASKS)}")
+    return TASKS[name.lower()]

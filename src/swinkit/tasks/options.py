@@ -6,7 +6,6 @@ whose typed groups the loop and the tasks read. A field with no default here get
 
 import math
 import os
-import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields
@@ -20,6 +19,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from swinkit._errors import UsageError, suggest
 from swinkit._validation import Rate, validate
+from swinkit.data.options import DataOptions
 
 _OTHER_NAMES = {"learning_rate": "lr", "img_size": "size", "image_size": "size", "imgsz": "size", "amp": "precision"}
 
@@ -31,13 +31,6 @@ def _must_be(expected: str, test: Callable[[Any], bool]) -> AfterValidator:
         return value
 
     return AfterValidator(check)
-
-
-def _mask_value(value: Any) -> int | str:
-    text = str(value).strip().lower()
-    if not re.fullmatch(r"-?[0-9]{1,10}|#[0-9a-f]{6}", text):
-        raise ValueError("a whole number, or a colour as #rrggbb")
-    return text if text.startswith("#") else int(text)
 
 
 def _class_weights(value: Any) -> str | dict[str, float]:
@@ -82,7 +75,6 @@ ModelSource = Annotated[
         "a preset, a Hub id, a path or a model", lambda value: isinstance(value, str) or hasattr(value, "state_dict")
     ),
 ]
-MaskValue = Annotated[int | str, BeforeValidator(_mask_value)]
 ClassWeights = Annotated[str | dict[str, float], BeforeValidator(_class_weights)]
 
 
@@ -165,7 +157,6 @@ class Regularization:
     ema: Annotated[Rate, "Evaluate and save an average of the weights with this decay; 0 for none."] = 0.0
     class_weights: Annotated[ClassWeights, "none, balanced, or as cat=2,dog=0.5."] = "none"
     dice: Annotated[NonNegative, "The weight of the Dice loss beside cross-entropy; 0 for none."] = 0.0
-    ignore_index: Annotated[MaskValue | None, "The mask value, or colour as #rrggbb, of unlabelled pixels."] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,6 +199,7 @@ class Machine:
 class TrainOptions:
     """A run's options, with every default resolved. Those that are None do not apply to the run."""
 
+    data: DataOptions
     network: ModelOptions
     tuning: Tuning
     optimization: Optimization

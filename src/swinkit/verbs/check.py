@@ -15,13 +15,14 @@ from swinkit._numbers import evenly_spaced
 from swinkit._progress import with_progress
 from swinkit.data.datasets import training_splits
 from swinkit.data.images import Source, name_of
+from swinkit.data.layouts.choosing import choose_layout
+from swinkit.data.options import DataOptions
 from swinkit.data.preprocess import ImageLoader, fit_bands, override_preprocessing
 from swinkit.data.samples import LabelledData, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
 from swinkit.models import Preprocessing
-from swinkit.tasks import DataModule, choose_task
+from swinkit.tasks import DataModule, task_named
 from swinkit.tasks.drawing import save_picture
-from swinkit.tasks.options import parse_option
 
 PICTURES = 12  # of each split
 
@@ -32,20 +33,19 @@ def check(
     task: str | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
-    ignore_index: int | str | None = None,
     val_fraction: float | None = None,
     seed: int = 0,
     range: Sequence[float] | None = None,
     workers: int | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Decode every image of a data set, and report what training would use and skip, as `check --json` prints it.
 
     `out` names a folder for some images of each split, drawn with their labels as training reads them.
     """
     workers, folder = pick_workers(workers), None if out is None else check_folder(Path(expand_home(out)), overwrite)
-    path = expand_home(data)
-    chosen = choose_task(task, path)
-    given = chosen.call(chosen.data.read, path, ignore_index=parse_option("ignore_index", ignore_index))
+    reading = choose_layout(data, task and task_named(task).name, DataOptions.parse(options))
+    chosen, given = task_named(reading.task), reading.read()
     dataset = training_splits(given, val_fraction=val_fraction, seed=seed)
     channels, ranges = fit_bands(dataset.splits["train"])
     preprocessing = override_preprocessing(

@@ -9,11 +9,11 @@ import torch
 
 from swinkit._errors import SwinkitError, UsageError, suggest
 from swinkit._files import expand_home
+from swinkit.data.options import DATA_OPTIONS, DataOptions
 from swinkit.data.samples import SPLIT_NAMES
 from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
 from swinkit.tasks import TASKS
-from swinkit.tasks.options import parse_option
 from swinkit.verbs.overrides import check_overrides
 
 
@@ -22,7 +22,6 @@ def evaluate(
     data: str | os.PathLike[str],
     *,
     split: str | None = None,
-    ignore_index: int | str | None = None,
     resize: int | None = None,
     tile: int | None = None,
     scales: float | Sequence[float] | None = None,
@@ -48,12 +47,11 @@ def evaluate(
         raise UsageError(f"split must be train, val, test or all, not {split!r}.{suggest(split, known)}")
     if not Path(path := expand_home(data)).exists():
         raise SwinkitError(f"{path} does not exist.")
+    data_options = DataOptions.parse(overrides)
+    overrides = {name: value for name, value in overrides.items() if name not in DATA_OPTIONS}
     check_overrides(evaluate, overrides)
     options = RunOptions(device, precision, batch_size, workers, runtime)
     runner = Runner(model, options, size=size, range=range, overrides=overrides)
     task, split = TASKS[runner.model.task], split and known[split.lower()]
     segmenting = {"resize": resize, "tile": tile, "scales": scales, "flip": flip}
-    ignore_index = parse_option("ignore_index", ignore_index)
-    return task.call(
-        task.evaluate, runner, path, split, ignore_index=ignore_index, out=out, overwrite=overwrite, **segmenting
-    )
+    return task.call(task.evaluate, runner, path, data_options, split, out=out, overwrite=overwrite, **segmenting)

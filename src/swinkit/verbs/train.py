@@ -12,7 +12,9 @@ from swinkit import weights
 from swinkit._device import is_out_of_memory, pick_device
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import expand_home
-from swinkit.tasks import choose_task
+from swinkit.data.layouts.choosing import choose_layout
+from swinkit.data.options import DataOptions
+from swinkit.tasks import task_named
 from swinkit.tasks.options import FlatOptions, read_config
 from swinkit.tasks.trainable import Evaluation, Split, TrainingTask
 from swinkit.training import defaults, report, schedule
@@ -104,10 +106,13 @@ def _set_up(data: str, options: FlatOptions, run: RunFolder, stack: ExitStack) -
 
 
 def _read_data(data: str, options: FlatOptions) -> tuple[FlatOptions, TrainingTask]:
-    task = choose_task(options.task, data)
+    if options.task:
+        defaults.check_task(options, task_named(options.task))
+    reading = choose_layout(data, options.task, DataOptions.parse(options.given()))
+    task = task_named(reading.task)
     options = options.replace(task=task.name)
     defaults.check_task(options, task)
-    return options, task.training(task.call(task.data.read, data, ignore_index=options.ignore_index), options)
+    return options, task.training(reading.read(), options)
 
 
 def _check_unchanged(before: dict[str, Any], now: dict[str, Any], run: Path) -> None:

@@ -2,12 +2,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mask_files import blocks, save, with_palette, write_masks, write_scenes
+from mask_files import blocks, read_masks, save, with_palette, write_masks, write_scenes
 from PIL import ExifTags, Image, ImageOps
 
 from swinkit import SwinkitError
-from swinkit.data.layouts.masks import holds_masks, list_pairs
-from swinkit.data.masks.dataset import read_masks
+from swinkit.data.layouts.choosing import choose_layout
 
 
 def touch(root, *names):
@@ -18,7 +17,8 @@ def touch(root, *names):
 
 
 def pairs_in(root):
-    _, pairs = list_pairs(str(root))
+    pairs = []
+    choose_layout(root).parts[0].evidence.add(pairs)
     return [(split, *(name and Path(name).relative_to(root).as_posix() for name in names)) for split, *names in pairs]
 
 
@@ -44,7 +44,7 @@ def pairs_in(root):
     ],
 )
 def test_layouts_and_names(tmp_path, split, image, mask):
-    assert holds_masks(touch(tmp_path, image, mask, ".DS_Store"))
+    touch(tmp_path, image, mask, ".DS_Store")
     assert pairs_in(tmp_path) == [(split, image, mask)]
 
 
@@ -59,9 +59,8 @@ def test_layouts_and_names(tmp_path, split, image, mask):
     ],
 )
 def test_other_data_holds_no_masks(tmp_path, names):
-    assert not holds_masks(touch(tmp_path, *names))
-    assert not holds_masks(str(tmp_path / names[0]))
-    with pytest.raises(SwinkitError, match="images/train beside masks/train"):
+    touch(tmp_path, *names)
+    with pytest.raises(SwinkitError, match="labels to segment"):
         read_masks(str(tmp_path))
 
 
@@ -73,7 +72,7 @@ def test_an_equal_name_comes_before_an_ending(tmp_path):
 @pytest.mark.parametrize(("other", "message"), [("masks/a.tif", "could be the mask of"), ("images/a.png", "or of")])
 def test_a_doubtful_pair_is_refused(tmp_path, other, message):
     with pytest.raises(SwinkitError, match=message):
-        list_pairs(touch(tmp_path, "images/a.jpg", "masks/a.png", other))
+        pairs_in(touch(tmp_path, "images/a.jpg", "masks/a.png", other))
 
 
 def test_what_is_left_over_is_named(tmp_path, caplog):

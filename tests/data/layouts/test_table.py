@@ -1,14 +1,15 @@
 import pytest
 
 from swinkit._errors import SwinkitError
-from swinkit.data.datasets import read_dataset, training_splits
+from swinkit.data.datasets import training_splits
+from swinkit.data.layouts.choosing import read_data
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "data.csv").write_bytes(text.encode(encoding))
-        return read_dataset(tmp_path / "data.csv")
+        return read_data(tmp_path / "data.csv")
 
     return read
 

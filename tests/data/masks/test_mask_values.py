@@ -3,12 +3,11 @@ import pytest
 import tifffile
 from hypothesis import given
 from hypothesis.extra.numpy import arrays
-from mask_files import NAMES, blocks, with_palette, write_masks
+from mask_files import NAMES, blocks, read_masks, with_palette, write_masks
 from PIL import Image, ImageDraw
 
 from swinkit import SwinkitError
 from swinkit.data.masks.class_lists import read_class_list
-from swinkit.data.masks.dataset import read_masks
 from swinkit.data.masks.decoding import histogram, show_code
 
 BLACK, RED, TEAL, WHITE = (0, 0, 0), (200, 0, 0), (0, 128, 128), (255, 255, 255)

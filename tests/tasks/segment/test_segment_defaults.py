@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import train_options
-from mask_files import blocks, write_masks
+from mask_files import blocks, read_masks, write_masks
 
-from swinkit.data.masks.dataset import read_masks
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models import Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.heads.upernet import UperNet

@@ -1,9 +1,17 @@
-"""One file for each way of laying out a data set.
+"""One file for each way of laying out a data set. To add one, write its `find` and list it in LAYOUTS.
 
-`folders` and `table` give images with classes, and `masks` pairs images with masks. The others annotate objects: to
-add one of those, write a module that follows AnnotationFormat and list it in ANNOTATION_FORMATS.
+`evidence` says what a `find` reports, and `choosing` picks among the reports.
 """
 
-from swinkit.data.layouts.objects import holds_objects, read_objects
+from swinkit.data.layouts import folders, masks, objects, table
+from swinkit.data.layouts.evidence import Layout
+from swinkit.data.layouts.objects import holds_objects as holds_objects
+from swinkit.data.layouts.objects import read_objects as read_objects
 
-__all__ = ["holds_objects", "read_objects"]
+# By the name that --layout takes. Of several that give the same images and labels, the first is read.
+LAYOUTS: dict[str, Layout] = {
+    "folders": folders.find,
+    "table": table.find,
+    "masks": masks.find,
+    **objects.LAYOUTS,
+}

@@ -4,14 +4,19 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from swinkit._errors import SwinkitError
 from swinkit._log import log
 from swinkit.data.files import list_folder, walk
+from swinkit.data.layouts.evidence import Evidence, Strength
+from swinkit.data.masks.class_lists import find_class_list
+from swinkit.data.masks.dataset import MaskDataset, Pair, scan_pairs
 from swinkit.data.samples import SPLIT_NAMES
+from swinkit.data.survey import Survey
 from swinkit.data.text import read_lines
 
 # Folder names without their punctuation, the preferred first.
@@ -22,35 +27,36 @@ _IMAGE_ENDING = re.compile(r"[-_. ](image|img|rgb|sat)$")
 _PREFIX = re.compile(r"(?<![^/])(mask|label|gt|seg|image|img)[-_. ]?(?=[^/]+$)")
 
 
-class Pair(NamedTuple):
-    split: str
-    image: str
-    mask: str | None
-
-
 class _Folders(NamedTuple):
     split: str  # empty for a folder that lies beside the splits but is not named as one
     images: Path
     masks: Path | None
 
 
-def holds_masks(path: str) -> bool:
-    try:
-        return Path(path).is_dir() and any(part.masks for part in _find_folders(_unwrap(Path(path))))
-    except OSError:
-        return False
-
-
-def list_pairs(path: str) -> tuple[Path, list[Pair]]:
-    """The data's own folder, and its images in a fixed order."""
-    root = _unwrap(Path(path))
-    parts = _find_folders(root) if root.is_dir() else []
-    if not any(part.masks for part in parts):
-        raise SwinkitError(
-            f"{path} holds no images with masks. Lay it out as images/train beside masks/train, "
-            "as train/images beside train/masks, as images beside masks, or as Pascal VOC does."
+def find(survey: Survey) -> Iterator[Evidence]:
+    root = _unwrap(Path(survey.path))
+    parts = _find_folders(root) if survey.is_folder else []
+    if folders := list(dict.fromkeys(part.masks for part in parts if part.masks)):
+        yield Evidence(
+            task="segment",
+            strength=Strength.STRONG,
+            summary="the masks in " + ", ".join(folder.relative_to(root).as_posix() for folder in folders),
+            root=root,
+            files=folders,
+            add=partial(_add_pairs, root, parts),
+            read=read_masks,
         )
+
+
+def read_masks(survey: Survey, parts: Sequence[Evidence]) -> MaskDataset:
     pairs: list[Pair] = []
+    for part in parts:
+        part.add(pairs)
+    listed = find_class_list(parts[0].root) or survey.model_classes
+    return scan_pairs(survey.path, parts[0].root, pairs, listed, survey.options.ignore_index)
+
+
+def _add_pairs(root: Path, parts: list[_Folders], pairs: list[Pair]) -> None:
     for split, images, masks in parts:
         if not split:
             log.warning(f"{images} is not named train, val or test, and is left out.")
@@ -60,7 +66,6 @@ def list_pairs(path: str) -> tuple[Path, list[Pair]]:
             pairs += _split_by_image_sets(root, images, list(_pair_by_name(split, images, masks)))
         else:
             pairs += _pair_by_name(split, images, masks)
-    return root, pairs
 
 
 def _unwrap(folder: Path) -> Path:

@@ -1,6 +1,8 @@
 """The formats that annotate objects. To add one, follow AnnotationFormat and list it in ANNOTATION_FORMATS."""
 
 import os
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Protocol
@@ -10,9 +12,11 @@ from swinkit._files import expand_home
 from swinkit._log import log
 from swinkit.data.files import report_os_errors
 from swinkit.data.layouts import coco, voc, yolo
+from swinkit.data.layouts.evidence import Evidence, Strength
 from swinkit.data.objects.annotations import ObjectDataset
 from swinkit.data.objects.builder import Builder
 from swinkit.data.objects.search import candidate_files, read_head, root_of
+from swinkit.data.survey import Survey
 
 _FILES_TRIED = 20  # for each format in each folder
 
@@ -49,6 +53,34 @@ def formats_in(path: Path) -> list[AnnotationFormat]:
             if format not in found and any(map(format.recognises, non_empty)):
                 found.append(format)
     return sorted(found, key=ANNOTATION_FORMATS.index)
+
+
+def _find(format: AnnotationFormat, survey: Survey) -> Iterator[Evidence]:
+    path = Path(survey.path)
+    if format in survey.once(_formats_in):
+        yield Evidence(
+            task="detect",
+            strength=Strength.STRONG,
+            summary=f"{format.NAME} annotations",
+            root=root_of(path),
+            files=[path],
+            add=partial(format.read, path),
+            read=partial(_read, format.NAME),
+        )
+
+
+def _formats_in(survey: Survey) -> list[AnnotationFormat]:
+    return formats_in(Path(survey.path))
+
+
+def _read(format: str, survey: Survey, parts: Sequence[Evidence]) -> ObjectDataset:
+    builder = Builder(parts[0].root)
+    for part in parts:
+        part.add(builder)
+    return builder.finish(survey.path, format)
+
+
+LAYOUTS = {name: partial(_find, format) for name, format in {"coco": coco, "voc": voc, "yolo": yolo}.items()}
 
 
 def holds_objects(path: str | os.PathLike[str]) -> bool:

@@ -5,13 +5,17 @@ import os
 import posixpath
 import re
 from array import array
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 from swinkit._errors import SwinkitError, suggest
 from swinkit._log import log
-from swinkit.data.samples import SPLIT_NAMES, Collector, LabelledData, class_key
+from swinkit.data.collector import Collector
+from swinkit.data.layouts.evidence import Evidence, Strength
+from swinkit.data.samples import SPLIT_NAMES, LabelledData, class_key
+from swinkit.data.survey import Survey
 from swinkit.data.text import header_key, open_text
 
 _PLURALS = ("labels", "classes", "categories", "tags")
@@ -23,6 +27,20 @@ _COLUMNS = {  # the headers of each column, in order of preference, with no case
 }
 _MISSING_MARKERS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
 _HEADER_WITHIN = 50  # lines
+
+
+def find(survey: Survey) -> Iterator[Evidence]:
+    path = Path(survey.path)
+    if not survey.is_folder and path.suffix.lower() not in (".json", ".yaml", ".yml"):
+        yield Evidence(
+            task="classify",
+            strength=Strength.GOOD,
+            summary=f"the table {path.name}",
+            root=path.parent,
+            files=[path],
+            add=lambda _: None,
+            read=lambda survey, _: read_table(survey.path),
+        )
 
 
 def read_table(path: str) -> LabelledData:

@@ -11,10 +11,8 @@ import numpy as np
 from swinkit._errors import SwinkitError
 from swinkit._log import log
 from swinkit._progress import with_progress
-from swinkit.data.files import report_os_errors
 from swinkit.data.images import Source, UnreadableImage, name_of, read_orientation, read_size
-from swinkit.data.layouts.masks import Pair, list_pairs
-from swinkit.data.masks.class_lists import ClassList, find_class_list
+from swinkit.data.masks.class_lists import ClassList
 from swinkit.data.masks.coding import IGNORED, Coding, MaskHistogram, infer_coding
 from swinkit.data.masks.decoding import histogram, read_mask
 from swinkit.data.readers.orientation import Steps, make_upright, steps_for
@@ -22,6 +20,12 @@ from swinkit.data.samples import SPLITS, LabelledData, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
 
 _MAX_WARNINGS = 10  # about files that are left out
+
+
+class Pair(NamedTuple):
+    split: str
+    image: str
+    mask: str | None
 
 
 @dataclass(frozen=True)
@@ -64,11 +68,9 @@ class _ScannedPair(NamedTuple):
     is_sideways: bool  # the mask has the shape of the image before its EXIF rotation
 
 
-def read_masks(path: str, ignore_index: int | str | None = None, classes: ClassList | None = None) -> MaskDataset:
-    """`classes` is used where the data has no class list of its own."""
-    with report_os_errors(path):
-        root, pairs = list_pairs(path)
-        listed = find_class_list(root) or classes
+def scan_pairs(
+    path: str, root: Path, pairs: list[Pair], listed: ClassList | None, ignore_index: int | str | None
+) -> MaskDataset:
     entries, skipped = _scan(pairs)
     _report_skipped(path, pairs, entries, [error for _, error in skipped])
     coding = infer_coding([entry.stats for entry in entries], listed, ignore_index)

@@ -1,23 +1,13 @@
-"""Reading images with classes, and what `check` shows of them."""
+"""What `check` shows of images with classes."""
 
 from typing import Any
 
 from PIL import Image
 
-from swinkit.data.datasets import read_dataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import LabelledData, Samples
 from swinkit.tasks.classify.drawing import PICTURE_SIDE, draw_labels
 from swinkit.tasks.classify.results import Label
-
-
-def read(path: str) -> LabelledData:
-    return read_dataset(path)
-
-
-def recognises(path: str) -> bool:
-    """Any folder of folders passes for classes, so that is no evidence. Classification is the default instead."""
-    return False
 
 
 def describe(dataset: LabelledData) -> dict[str, Any]:

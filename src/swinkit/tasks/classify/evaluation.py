@@ -8,8 +8,10 @@ import numpy as np
 
 from swinkit._errors import SwinkitError
 from swinkit._progress import with_progress
-from swinkit.data.datasets import choose_split, read_dataset
+from swinkit.data.datasets import choose_split
 from swinkit.data.images import name_of
+from swinkit.data.layouts.choosing import read_data
+from swinkit.data.options import DataOptions
 from swinkit.data.samples import LabelledData, Samples
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
@@ -18,8 +20,8 @@ from swinkit.tasks.classify.results import scores_of
 from swinkit.tasks.matching import class_names, match_classes
 
 
-def evaluate(runner: Runner, data: str, split: str | None) -> dict[str, Any]:
-    dataset = read_dataset(data)
+def evaluate(runner: Runner, data: str, data_options: DataOptions, split: str | None) -> dict[str, Any]:
+    dataset = read_data(data, "classify", data_options)
     split, samples = choose_split(dataset, split, runner.model.source)
     return {"split": split, **_score(runner, dataset, samples)}
 

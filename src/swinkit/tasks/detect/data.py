@@ -1,24 +1,15 @@
-"""Reading annotated objects, and what `check` shows of them."""
+"""What `check` shows of annotated objects."""
 
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from swinkit.data.layouts import holds_objects, read_objects
 from swinkit.data.objects.annotations import ObjectDataset
 from swinkit.data.objects.loading import load_example
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
 from swinkit.tasks.detect.drawing import PICTURE_SIDE, draw_objects
-
-
-def recognises(path: str) -> bool:
-    return holds_objects(path)
-
-
-def read(path: str) -> ObjectDataset:
-    return read_objects(path)
 
 
 def describe(dataset: ObjectDataset) -> dict[str, Any]:

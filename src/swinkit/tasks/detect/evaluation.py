@@ -13,8 +13,9 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path, expand_home, refuse_existing
 from swinkit._progress import with_progress
 from swinkit.data.datasets import choose_split
-from swinkit.data.layouts import read_objects
+from swinkit.data.layouts.choosing import read_data
 from swinkit.data.objects.annotations import Annotations
+from swinkit.data.options import DataOptions
 from swinkit.data.samples import Samples
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
@@ -27,10 +28,16 @@ from swinkit.weights.transfer_classes import match_names
 
 
 def evaluate(
-    runner: Runner, data: str, split: str | None, *, out: str | os.PathLike[str] | None = None, overwrite: bool = False
+    runner: Runner,
+    data: str,
+    data_options: DataOptions,
+    split: str | None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     file = None if out is None else _results_file(out, overwrite)
-    dataset = read_objects(data)
+    dataset = read_data(data, "detect", data_options)
     split, samples = choose_split(dataset, split, runner.model.source)
     annotations = dataset.annotations
     if file and len(set(map(annotations.image_id, samples.rows))) < len(samples):

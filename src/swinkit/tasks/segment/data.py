@@ -1,13 +1,12 @@
-"""Reading images with masks, and what `check` shows of them."""
+"""What `check` shows of images with masks."""
 
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from swinkit.data.layouts.masks import holds_masks
 from swinkit.data.masks.coding import IGNORED
-from swinkit.data.masks.dataset import MaskDataset, read_masks
+from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.masks.decoding import histogram
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
@@ -15,14 +14,6 @@ from swinkit.tasks.segment.drawing import overlay, percent, picture_of, side_by_
 from swinkit.tasks.segment.results import Classes
 
 _SIDE = 640
-
-
-def recognises(path: str) -> bool:
-    return holds_masks(path)
-
-
-def read(path: str, *, ignore_index: int | str | None = None) -> MaskDataset:
-    return read_masks(path, ignore_index)
 
 
 def describe(dataset: MaskDataset) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from swinkit._log import log
 from swinkit._progress import with_progress
 from swinkit.data.datasets import choose_split, run_folder_of
 from swinkit.data.images import UnreadableImage
+from swinkit.data.layouts.choosing import read_data
 from swinkit.data.masks.class_lists import ClassList
 from swinkit.data.masks.coding import BINARY
-from swinkit.data.masks.dataset import MaskDataset, read_masks
+from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.masks.decoding import parse_code
+from swinkit.data.options import DataOptions
 from swinkit.data.samples import Samples, class_key
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
@@ -33,9 +36,9 @@ _ADE20K = ["wall", "building", "sky"]  # its first classes
 def evaluate(
     runner: Runner,
     data: str,
+    data_options: DataOptions,
     split: str | None,
     *,
-    ignore_index: int | str | None = None,
     resize: int | None = None,
     tile: int | None = None,
     scales: float | Sequence[float] | None = None,
@@ -45,8 +48,9 @@ def evaluate(
     options: dict[str, Any] = {"resize": resize, "tile": tile, "scales": scales, "flip": flip}
     segmenter = Segmenter(model, runner.loader.preprocessing, batch_size=runner.batch_size, **options)
     names = Classes.of(model, segmenter.classes).names
-    ignore_index = _ignore_index_of_run(model.source) if ignore_index is None else ignore_index
-    dataset = read_masks(data, ignore_index, _class_list(model, names))
+    if data_options.ignore_index is None:
+        data_options = replace(data_options, ignore_index=_ignore_index_of_run(model.source))
+    dataset = read_data(data, "segment", data_options, model_classes=_class_list(model, names))
     split, samples = choose_split(dataset, split, model.source)
     to_model = _match_mask_classes(dataset, samples, model, names)
 

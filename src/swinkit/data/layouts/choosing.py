@@ -1,0 +1,238 @@
+"""The one place that decides how a data set is read, from the evidence that the layouts report."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from swinkit._errors import SwinkitError, UsageError, suggest
+from swinkit._files import expand_home
+from swinkit._log import log
+from swinkit.data.files import report_os_errors
+from swinkit.data.layouts import LAYOUTS
+from swinkit.data.layouts.agreement import best_of_agreeing
+from swinkit.data.layouts.evidence import Evidence, Strength
+from swinkit.data.layouts.unused import unused_files
+from swinkit.data.options import DataOptions, flag
+from swinkit.data.samples import LabelledData
+from swinkit.data.survey import Survey
+
+RELEASED = {"released": True}  # the record of a run that began before runs kept one
+_RELEASED_LAYOUTS = {"classify": ("folders", "table"), "segment": ("masks",), "detect": ("coco", "voc", "yolo")}
+_HOW_TO_LAY_OUT = (
+    "Put each class in a folder of its own, or give a table of images and labels, images with masks "
+    "(--images DIR --masks DIR), or the files that a labelling tool exports."
+)
+
+
+class _Found(NamedTuple):
+    layout: str
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The chosen way to read a data set."""
+
+    survey: Survey
+    parts: Sequence[_Found]  # each gives other splits
+    unused: Sequence[str] = ()  # what looks like labels and is not read
+
+    @property
+    def task(self) -> str:
+        return self.parts[0].evidence.task
+
+    @property
+    def layouts(self) -> list[str]:
+        return list(dict.fromkeys(part.layout for part in self.parts))
+
+    @property
+    def summary(self) -> str:
+        return " and ".join(part.evidence.summary for part in self.parts)
+
+    def read(self) -> LabelledData:
+        """Say what was chosen, and list the images with their labels."""
+        log.info(f"The labels are read from {self.summary}, to {self.task}.")
+        for what in self.unused:
+            log.warning(f"Not used: {what}.")
+        parts = [part.evidence for part in self.parts]
+        with report_os_errors(self.survey.path):
+            return parts[0].read(self.survey, parts)
+
+    def record(self) -> dict[str, Any]:
+        """JSON from which `choose_layout` makes the same choice again, whatever has since appeared beside the data."""
+        if self.survey.as_released:
+            return RELEASED
+        parts = [
+            {"layout": layout, "file": _file_of(evidence, self.survey), "options": dict(evidence.options)}
+            for layout, evidence in self.parts
+        ]
+        return {"task": self.task, "parts": parts}
+
+
+def read_data(
+    path: str | os.PathLike[str], task: str | None = None, options: DataOptions | None = None, **more: Any
+) -> Any:
+    """The task's kind of LabelledData."""
+    return choose_layout(path, task, options, **more).read()
+
+
+def choose_layout(
+    path: str | os.PathLike[str],
+    task: str | None = None,
+    options: DataOptions | None = None,
+    *,
+    record: Mapping[str, Any] | None = None,
+    model_classes: Any = None,
+) -> Reading:
+    """The reading with the strongest evidence, or the one that `record` names. A tie is refused."""
+    path, options = expand_home(path), options or DataOptions()
+    if options.layout and options.layout not in LAYOUTS:
+        known = ", ".join(LAYOUTS)
+        raise UsageError(f"layout must be one of {known}, not {options.layout!r}.{suggest(options.layout, LAYOUTS)}")
+    if not os.path.exists(path):  # noqa: PTH110 (unlike Path.exists, it never raises)
+        raise SwinkitError(f"{path} does not exist.")
+    survey = Survey(path, task, options, as_released=record == RELEASED, model_classes=model_classes)
+    with report_os_errors(path):
+        if survey.is_folder:
+            os.scandir(path).close()
+        reading = _choose(survey) if record is None else Reading(survey, _recorded_parts(survey, record))
+    if options.ignore_index is not None and reading.task != "segment":
+        raise UsageError(f"ignore_index is for --task segment, and {path} is read to {reading.task}.")
+    return reading
+
+
+def _choose(survey: Survey) -> Reading:
+    found, errors = [], []
+    for layout, find in LAYOUTS.items():
+        try:
+            found += [_Found(layout, evidence) for evidence in find(survey)]
+        except SwinkitError as error:
+            if survey.options.layout in (None, layout):
+                errors.append(error)
+    fitting = [each for each in found if _is_asked_for(each, survey)]
+    if errors and all(each.evidence.strength == Strength.WEAK for each in fitting):
+        raise errors[0]
+    if not fitting:
+        _refuse_for_lack_of_labels(survey, found)
+
+    parts: list[_Found] = []
+    while fitting:
+        parts.append(best := _strongest(survey, fitting))
+        fitting = [each for each in fitting if _gives_other_splits(each.evidence, best.evidence)]
+    unused = _unused(survey, found, parts)
+    is_asked_for = survey.options.layout or survey.task
+    if unused and parts[0].evidence.strength == Strength.WEAK and not is_asked_for:
+        raise UsageError(
+            f"{survey.path} has labels that could not be read or matched to its images: {'; '.join(unused)}. "
+            f"To read {parts[0].evidence.summary} instead, give --layout {parts[0].layout}."
+        )
+    return Reading(survey, parts, unused)
+
+
+def _is_asked_for(found: _Found, survey: Survey) -> bool:
+    return (
+        survey.task in (None, found.evidence.task)
+        and survey.options.layout in (None, found.layout)
+        and not _ignored_options(found.evidence, survey)
+    )
+
+
+def _ignored_options(evidence: Evidence, survey: Survey) -> list[str]:
+    return [name for name in survey.options.given() if name not in ("layout", "ignore_index", *evidence.takes)]
+
+
+def _are_rivals(one: Evidence, other: Evidence) -> bool:
+    return not _gives_other_splits(one, other)
+
+
+def _gives_other_splits(one: Evidence, other: Evidence) -> bool:
+    are_apart = "all" not in (*one.splits, *other.splits) and set(one.splits).isdisjoint(other.splits)
+    return are_apart and (one.task, one.read) == (other.task, other.read)
+
+
+def _strongest(survey: Survey, found: Sequence[_Found]) -> _Found:
+    first = max(found, key=lambda each: (each.evidence.strength, not {"train", "all"}.isdisjoint(each.evidence.splits)))
+    tied = [
+        each
+        for each in found
+        if each.evidence.strength == first.evidence.strength and _are_rivals(each.evidence, first.evidence)
+    ]
+    if len(tied) == 1:
+        return first
+    if (index := best_of_agreeing(survey, [each.evidence for each in tied])) is not None:
+        return tied[index]
+    lines = [f"  {_selector(each, tied)}: {each.evidence.summary}, to {each.evidence.task}" for each in tied]
+    raise UsageError("\n".join([f"{survey.path} can be read in {len(tied)} ways. Choose one:", *lines]))
+
+
+def _selector(found: _Found, among: Sequence[_Found]) -> str:
+    """What a user types to get this reading and none of the others."""
+    evidence, words = found.evidence, []
+    rivals = [each for each in among if each is not found]
+    if any(each.evidence.task != evidence.task for each in rivals):
+        words.append(f"--task {evidence.task}")
+    rivals = [each for each in rivals if each.evidence.task == evidence.task]
+    if any(each.layout != found.layout for each in rivals):
+        words.append(f"--layout {found.layout}")
+    rivals = [each for each in rivals if each.layout == found.layout]
+    if rivals and evidence.files[0].is_file():
+        return f"{shlex.quote(str(evidence.files[0]))} as the data"
+    for name, value in evidence.options.items():
+        if any(each.evidence.options.get(name) != value for each in rivals):
+            words.append(f"{flag(name)} {shlex.quote(str(value))}")
+    return " ".join(words)
+
+
+def _unused(survey: Survey, found: Sequence[_Found], parts: Sequence[_Found]) -> list[str]:
+    """The other readings, and then the files that look like labels and that no layout could read."""
+    unused, seen = [], {file for part in parts for file in part.evidence.files}
+    for other in found:
+        has_own_files = not seen.issuperset(other.evidence.files)
+        if has_own_files and other.evidence.strength > Strength.WEAK:
+            unused.append(f"{other.evidence.summary} (to use that, give {_selector(other, [other, *parts])})")
+            seen.update(other.evidence.files)
+    return unused + unused_files(survey, seen)
+
+
+def _refuse_for_lack_of_labels(survey: Survey, found: Sequence[_Found]) -> NoReturn:
+    path, options = survey.path, survey.options
+    for layout, evidence in found:
+        if survey.task in (None, evidence.task) and options.layout in (None, layout):
+            ignored = " and ".join(map(flag, _ignored_options(evidence, survey)))
+            raise UsageError(f"{path} holds {evidence.summary}, for which {ignored} does nothing.")
+    wanted = f" to {survey.task}" * bool(survey.task) + f" in the layout {options.layout}" * bool(options.layout)
+    others = [f"{evidence.summary}, to {evidence.task}" for _, evidence in found]
+    if others:
+        raise SwinkitError(f"{path} holds no labels{wanted}. It has {'; '.join(others)}.")
+    unread = unused_files(survey, set())
+    cause = f" These could not be read or matched to its images: {'; '.join(unread)}." if unread else ""
+    raise SwinkitError(f"{path} has no class folders, and no other labels{wanted}.{cause} {_HOW_TO_LAY_OUT}")
+
+
+def _file_of(evidence: Evidence, survey: Survey) -> str:
+    """What tells one file's evidence from another's, wherever the data is moved."""
+    is_in_folder = survey.is_folder and len(evidence.files) == 1 and evidence.files[0].is_file()
+    return Path(os.path.relpath(evidence.files[0], survey.path)).as_posix() if is_in_folder else ""
+
+
+def _recorded_parts(survey: Survey, record: Mapping[str, Any]) -> list[_Found]:
+    if survey.as_released:
+        parts = [next(_find_all(survey, _RELEASED_LAYOUTS[str(survey.task)]), None)]
+    else:
+        parts = [_find_again(replace(survey, task=record["task"]), **part) for part in record["parts"]]
+    if None in parts:
+        raise SwinkitError(f"{survey.path} no longer holds the labels that the run was started on.")
+    return list(filter(None, parts))
+
+
+def _find_again(survey: Survey, layout: str, file: str, options: Mapping[str, Any]) -> _Found | None:
+    survey = replace(survey, options=DataOptions.parse({**survey.options.given(), **options, "layout": layout}))
+    found = _find_all(survey, [layout] if layout in LAYOUTS else [])
+    return next((each for each in found if not file or file == _file_of(each.evidence, survey)), None)
+
+
+def _find_all(survey: Survey, layouts: Sequence[str]) -> Iterator[_Found]:
+    return (_Found(name, each) for name in layouts for each in LAYOUTS[name](survey) if each.task == survey.task)

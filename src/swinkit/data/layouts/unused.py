@@ -1,0 +1,52 @@
+"""Files that look like labels by their names, so that none is passed over in silence."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from swinkit.data.files import Listing
+from swinkit.data.survey import Survey
+
+_TABLES = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet")
+_ANNOTATIONS = (".json", ".geojson", ".xml", ".txt", ".mat", ".npy")
+_LABEL_WORD = re.compile(r"annot|label|truth|bbox|boxes|instances", re.I)
+# These name the classes, and label no image.
+_CLASS_LIST = re.compile(r"_?(class(es|_?names|_dict)|label(s\.txt|_?map|_?names|_colors)|darknet)", re.I)
+_SHOWN = 5
+
+
+def unused_files(survey: Survey, used: set[Path]) -> list[str]:
+    """A phrase for each table that is not in `used`, and for each kind of annotation file outside its folders."""
+    if not survey.is_folder:
+        return []
+    tables: list[Path] = []
+    annotations: dict[str, list[Path]] = defaultdict(list)
+    for folder, listing in survey.folders.items():
+        is_in_used = not used.isdisjoint([Path(folder), *Path(folder).parents]) if listing.others else False
+        for name in _label_files(listing, survey, tables_only=is_in_used):
+            path = Path(folder, name)
+            if path not in used:
+                (tables if name.lower().endswith(_TABLES) else annotations[path.suffix.lower()]).append(path)
+    kinds = [[table] for table in tables] if len(tables) <= _SHOWN else [tables]
+    return [
+        os.path.relpath(paths[0], survey.path) + f" and {len(paths) - 1:,} more such files" * (len(paths) > 1)
+        for paths in (*kinds, *annotations.values())
+    ]
+
+
+def _label_files(listing: Listing, survey: Survey, *, tables_only: bool) -> Iterator[str]:
+    for name in listing.others:
+        if name.lower().endswith(_TABLES):
+            is_label_file = True
+        elif name.lower().endswith(_ANNOTATIONS) and not tables_only:
+            is_label_file = bool(_LABEL_WORD.search(name)) or name.partition(".")[0] in survey.once(_image_stems)
+        else:
+            continue
+        if is_label_file and not _CLASS_LIST.match(name):
+            yield name
+
+
+def _image_stems(survey: Survey) -> set[str]:
+    return {name.partition(".")[0] for listing in survey.folders.values() for name in listing.images}

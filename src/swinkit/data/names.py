@@ -1,0 +1,45 @@
+"""What the names of folders say about their contents."""
+
+import re
+from collections.abc import Collection
+
+from swinkit.data.samples import SPLIT_NAMES
+
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "pngimages", "trainimages", "testimages"}
+_BATCH_WORDS = {"batch", "shard", "chunk", "fold"}
+_FILLER_WORDS = {*SPLIT_NAMES, "all", "raw", "data", "dataset", "set", "dir", "part", "jpg", "jpeg", "png", "resized"}
+# Before a number, these name a class: c0, grade_2, or a WordNet id such as n01440764.
+_CLASS_WORDS = {"c", "n", "class", "cls", "cat", "category", "label", "grade", "level", "stage", "type", "digit"}
+
+
+def words_of(name: str) -> list[str]:
+    """In lower case. Digits and punctuation part them."""
+    return re.findall(r"[^\W\d_]+", name.lower())
+
+
+def are_containers(names: Collection[str]) -> bool:
+    """Whether sibling folders only store files: one is called images, or all are like data_1 and batch2."""
+    words = [set(words_of(name)) for name in names]
+    if any(each & _IMAGE_WORDS and each <= _IMAGE_WORDS | _FILLER_WORDS for each in words):
+        return True
+    plain = _BATCH_WORDS | _FILLER_WORDS
+    return all(each <= plain and each & {*_BATCH_WORDS, *SPLIT_NAMES, "data", "dataset"} for each in words)
+
+
+def are_splits(names: Collection[str]) -> bool:
+    """Whether two sibling folders differ only in a split's name, as train_photos and test_photos do."""
+    splits: dict[tuple[str, ...], set[str]] = {}
+    for words in map(words_of, names):
+        rest = tuple(word for word in words if word not in SPLIT_NAMES)
+        splits.setdefault(rest, set()).update(SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES)
+    return any(len(each) > 1 for each in splits.values())
+
+
+def are_ids(names: Collection[str]) -> bool:
+    """Whether sibling folders are numbered as patients or videos are, and not as classes."""
+    if all(re.fullmatch(r"[0-9]{1,18}", name) for name in names):
+        return max(map(int, names)) > 2 * len(names) + 10
+    if all(re.fullmatch(r"[0-9a-fA-F.-]{8,}", name) for name in names):
+        return True
+    starts = {re.split(r"[\W\d_]", name.lower())[0] for name in names}
+    return len(starts) == 1 and not starts & {"", *_CLASS_WORDS} and all(re.search(r"\d", name) for name in names)
