@@ -1,6 +1,7 @@
 import gc
 import os
 import tarfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -64,3 +65,20 @@ def require_hub_model():
             pytest.skip("there is no connection to the Hugging Face Hub")
 
     return require
+
+
+@pytest.fixture
+def full_disk():
+    """Inside `with full_disk(size):`, the system refuses to let any file grow beyond that many bytes."""
+    resource = pytest.importorskip("resource")
+
+    @contextmanager
+    def limit(size):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limit

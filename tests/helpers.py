@@ -1,7 +1,10 @@
 """Small models for tests."""
 
+from itertools import islice
+
 import torch
 
+from swinkit.inference.streams import start
 from swinkit.models import SwinConfig, ViTConfig, build
 from swinkit.tasks.options import FlatOptions
 
@@ -32,3 +35,10 @@ def train_options(**given):
     rates = {"lr": 1.0, "head_lr": 1.0, "head_weight_decay": 0.0, "warmup_epochs": 0, "drop_path": 0.0}
     run = {"task": "classify", "size": (8, 8), "epochs": 1, "batch_size": 1, "val_fraction": 0.2, "metric": "top1"}
     return FlatOptions(**given).with_defaults(**rates, **run, device="cpu", precision="fp32", workers=0).grouped()
+
+
+def stop_after(count, verb, *args, **options):
+    """Interrupt `predict` or `embed` after so many results."""
+    results = start(verb, *args, **options).results
+    assert len(list(islice(results, count))) == count
+    results.close()

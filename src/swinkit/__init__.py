@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from swinkit.verbs.explain import explain
     from swinkit.verbs.export import export
     from swinkit.verbs.info import info
+    from swinkit.verbs.load import load
     from swinkit.verbs.optimize import optimize
     from swinkit.verbs.predict import predict
     from swinkit.verbs.train import train
-    from swinkit.weights import create, load, save
+    from swinkit.weights import create, save
 
 __all__ = [
     "SwinkitError",
@@ -42,7 +43,7 @@ def __getattr__(name: str) -> Any:
     """Import a verb on first use, so that `swinkit --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'swinkit' has no attribute {name!r}")
-    home = "weights" if name in ("create", "load", "save") else f"verbs.{name}"
+    home = "weights" if name in ("create", "save") else f"verbs.{name}"
     return getattr(import_module(f"swinkit.{home}"), name)
 
 

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import signal
@@ -52,6 +53,19 @@ def test_predict_escapes_markup_and_control_characters_in_names(run, tmp_path):
     assert len(list((tmp_path / "pictures").rglob("*.png"))) == 4
 
 
+def test_a_line_break_in_a_name_cannot_pass_for_another_message(run, tmp_path):
+    (tmp_path / "data/b\nerror: fake.png").touch()
+    assert "error: data/b\\nerror: fake.png: the file is empty" in run("predict data --model model")[2].splitlines()
+
+
+def test_a_list_on_standard_input_and_all_the_scores(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(os.fsencode(f"data/dog\n{ODD_NAME}\n"))))
+    status, out, _ = run("predict --list - --model model --json --scores")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert (status, [line["path"] for line in lines]) == (0, ["data/dog/a.png", "data/dog/b.png", ODD_NAME])
+    assert lines[0]["scores"] == {label["label"]: label["score"] for label in lines[0]["labels"]}
+
+
 def test_embed_writes_an_archive_and_overwrites_only_when_asked(run):
     assert run("embed data gone.png --model model --out e.npz")[0] == 1
     assert np.load("e.npz")["vectors"].shape == (4, 32)
@@ -74,7 +88,7 @@ def test_reports_as_json_and_as_text(run, tmp_path, command):
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
-        ("predict --model model", 2, "Missing argument"),
+        ("predict --model model", 2, "Name the images"),
         ("predict data --model model --size big", 2, "not a size"),
         ("predict data --model model --heads a,b", 2, "one number"),
         ("predict data --model model --range 9 1", 2, "range takes"),
@@ -102,7 +116,7 @@ def test_help_does_not_import_torch():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["closed pipe", "Ctrl-C"])
-def test_stopping_early_prints_no_error_and_leaves_no_partial_csv(tmp_path, how):
+def test_stopping_early_prints_no_error_and_leaves_only_the_journal(tmp_path, how):
     command = [sys.executable, "-m", "swinkit", "predict", *["data"] * 5000, "--model", "model", "--csv", "t.csv"]
     with subprocess.Popen(
         command,
@@ -116,4 +130,4 @@ def test_stopping_early_prints_no_error_and_leaves_no_partial_csv(tmp_path, how)
             process.stdout.read()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 130 if how == "Ctrl-C" else 1)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "model"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "model", "t.csv.partial.jsonl"]

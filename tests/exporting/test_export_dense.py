@@ -47,14 +47,15 @@ def test_a_detector_matches_the_source_model(head, masks, min_stride, tmp_path):
     model.labels, model.preprocessing = ("green", "blue", "red"), Preprocessing(size=(64, 96), resize=None)
     swinkit.export(model, path)
     images = write_coco(tmp_path / "data", val=3) / "val"
-    expected = list(swinkit.predict(model, images, min_score=0.05))
-    assert all(result.boxes for result in expected)
+    scores = sorted(box.score for result in swinkit.predict(model, images, min_score=0) for box in result.boxes)
+    between_two = sum(scores[len(scores) // 2 :][:2]) / 2
     for runtime in RUNTIMES:
-        for ours, theirs in zip(expected, swinkit.predict(path, images, min_score=0.05, runtime=runtime), strict=True):
-            assert [box.label for box in theirs.boxes] == [box.label for box in ours.boxes]
-            rows = [[(*box.xyxy, 100 * box.score) for box in result.boxes] for result in (theirs, ours)]
-            np.testing.assert_allclose(*rows, atol=0.05)
-            if masks:
+        loaded = swinkit.load(path, runtime=runtime)
+        for options in {}, {"min_score": 0}, {"min_score": between_two}, {"min_score": 0.05, "size": (48, 64)}:
+            expected = list(swinkit.predict(model, images, **options))
+            assert not options or any(result.boxes for result in expected)
+            for ours, theirs in zip(expected, swinkit.predict(loaded, images, **options), strict=True):
+                assert [box.label for box in theirs.boxes] == [box.label for box in ours.boxes]
+                rows = [[(*box.xyxy, 100 * box.score) for box in result.boxes] for result in (theirs, ours)]
+                np.testing.assert_allclose(*rows, atol=0.05)
                 assert [box.mask for box in theirs.boxes] == [box.mask for box in ours.boxes]
-    with pytest.raises(swinkit.SwinkitError, match="min_score is too low"):
-        list(swinkit.predict(path, images, min_score=0.01))

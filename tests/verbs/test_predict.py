@@ -130,6 +130,28 @@ def test_the_csv_is_written_without_iterating_and_escapes_spreadsheet_formulas(m
         swinkit.predict(model, "gone.png", csv="t.csv")
 
 
+def test_scores_give_an_id_and_a_column_for_each_class(model, tmp_path):
+    model.labels = ("ant", "error", "ant", "=1+1", "bee")
+    with torch.no_grad():
+        model.head.bias[4] = -30
+    paths = [write_images(tmp_path, ["a.b.png"]) / "a.b.png", tmp_path / "gone.png"]
+    swinkit.predict(model, paths, scores=True, top_k=1, csv=tmp_path / "t.csv")
+    header, found, failed = csv.reader((tmp_path / "t.csv").read_text("utf-8-sig").splitlines())
+    assert header == ["id", "ant (0)", "error (1)", "ant (2)", "'=1+1", "bee", "path", "error"]
+    assert (found[0], *found[6:]) == ("a.b", str(paths[0]), "")
+    np.testing.assert_allclose(np.array(found[1:6], float), scores(swinkit.predict(model, paths[0]))[0], rtol=1e-5)
+    assert failed == ["gone", *[""] * 5, str(paths[1]), "No such file or directory"]
+
+
+def test_a_picture_that_cannot_be_written_fails_alone_and_a_long_name_is_cut(model, tmp_path):
+    names = ["a.png", "b.png", f"{'猫' * 83}1.png", f"{'猫' * 83}2.png"]
+    (tmp_path / "out/in/a.png.png/taken").mkdir(parents=True)
+    results = swinkit.predict(model, write_images(tmp_path / "in", names), out=tmp_path / "out", overwrite=True)
+    errors = [result.error for result in results]
+    assert errors == [f"could not write {tmp_path}/out/in/a.png.png: Is a directory", None, None, None]
+    assert sum(path.is_file() for path in (tmp_path / "out").rglob("*")) == 3
+
+
 def test_pictures_of_the_same_name_are_all_kept(model, tmp_path):
     write_images(tmp_path, ["x/a.png", "y/A.png", "x/pets/a.png", "x/pets/a.jpg", "y/pets/a.png"])
     inputs = [*(tmp_path / name for name in ("x/a.png", "y/A.png", "x/pets", "y/pets")), picture()]
@@ -158,7 +180,7 @@ def test_a_headless_model_swapped_arguments_and_a_non_image_are_refused(model):
     with pytest.raises(UsageError, match="first argument"):
         swinkit.predict(picture(), model)
     with pytest.raises(UsageError, match="An image is"):
-        list(swinkit.predict(model, None))
+        list(swinkit.predict(model, [None]))
 
 
 def with_adapters(model):

@@ -133,6 +133,20 @@ RUNNING = {
 }
 RUNTIME = {"runtime": Runtime}
 
+
+def _many_files(help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Many files", **settings)
+
+
+OptionalPaths = Annotated[
+    list[str] | None, typer.Argument(metavar="PATH...", help="Image files, or folders to search.", show_default=False)
+]
+MANY_FILES = {
+    "list": Annotated[str | None, _many_files("A file of paths, one a line; - is standard input.", metavar="FILE")],
+    "resume": Annotated[bool, _many_files("Continue a run that was stopped, or else start one.", "--resume")],
+}
+Distributed = Annotated[bool, _many_files("Under torchrun, share the images among the processes.")]
+
 Command = Callable[..., None]
 
 

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,11 +28,21 @@ def printable(text: object) -> str:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False), flush=True)
+    _print(json.dumps(value, allow_nan=False) + "\n")
 
 
 def print_lines(*lines: object) -> None:
-    print("".join(f"{printable(line)}\n" for line in lines), end="", flush=True)
+    _print("".join(f"{printable(line)}\n" for line in lines))
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        raise  # the reader has had enough, and typer exits quietly
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries the write again at exit
+        raise SwinkitError(f"Could not write to standard output: {error.strerror}.") from error
 
 
 def print_results(results: Iterable[Any], lines: Callable[[Any], list[str]], as_json: bool) -> None:
@@ -67,13 +79,16 @@ def print_table(header: list[str], rows: list[list[Any]]) -> None:
         table.add_column(Text(printable(name)), justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    stdout.print(table)
+    with stdout.capture() as text:
+        stdout.print(table)
+    _print(text.get())
 
 
 def notify(message: object, level: int = logging.INFO) -> None:
     prefix, style = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "red")}.get(level, ("", ""))
-    lines = "\n".join(printable(line) for line in str(message).split("\n"))
-    stderr.print(Text.assemble((prefix, style), lines), soft_wrap=True)
+    # A warning or an error is one line, so a line break in a file's name cannot pass for another message.
+    lines = [str(message)] if prefix else str(message).split("\n")
+    stderr.print(Text.assemble((prefix, style), "\n".join(map(printable, lines))), soft_wrap=True)
 
 
 class _NoticeHandler(logging.Handler):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swinkit._device import usable_cores
 from swinkit._errors import UsageError
-from swinkit._files import expand_home
+from swinkit._files import expand_home, shorten_name
 from swinkit.data.files import walk
 from swinkit.data.images import SceneWindow, Source, UnreadableImage
 
@@ -48,25 +48,27 @@ class Outcome(Generic[T]):
 
 def _is_single_image(images: Any) -> bool:
     is_array = isinstance(images, np.ndarray | Tensor) and images.ndim not in (1, 4)
-    return is_array or isinstance(images, str | os.PathLike | Image.Image)
+    is_file = isinstance(images, bytes | bytearray | memoryview) or hasattr(images, "read")
+    return is_array or is_file or isinstance(images, str | os.PathLike | Image.Image)
+
+
+def sources_of(images: Any) -> Iterable[Any]:
+    return [images] if _is_single_image(images) or not isinstance(images, Iterable) else images
 
 
 def expand(images: Images, skip: Path | None = None) -> Iterator[Input]:
     """Each image in turn, those in folders included. `skip` is a folder of results, which is not read back."""
     excluded = frozenset([os.path.realpath(skip)] if skip else [])
     taken: Counter[str] = Counter()
-    given: Any = (
-        [images]
-        if _is_single_image(images) or isinstance(images, bytes) or not isinstance(images, Iterable)
-        else images
-    )
-    for number, source in enumerate(given, 1):
+    for number, source in enumerate(sources_of(images), 1):
         if not _is_single_image(source):
-            raise UsageError(f"An image is a path, a PIL image, or an array of 2 or 3 axes, not {source!r:.60}.")
+            raise UsageError(
+                f"An image is a path, a file's bytes, a PIL image, or an array of 2 or 3 axes, not {source!r:.60}."
+            )
         name, path = f"image-{number}", None
         if isinstance(source, str | os.PathLike):
             source = path = expand_home(source)
-            name = Path(os.path.normpath(Path(path).absolute())).name or name
+            name = shorten_name(os.path.basename(os.path.abspath(path))) or name  # noqa: PTH100, PTH119
         if skip:  # only results on disk need distinct names, and remembering them takes memory
             name = _unique_name(name, taken)
         if path and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise)
@@ -74,7 +76,8 @@ def expand(images: Images, skip: Path | None = None) -> Iterator[Input]:
                 raise UsageError(f"The results would go into {path}, which is an input. Choose another folder.")
             found = None
             for found in walk(path, excluded):
-                yield Input(found, f"{name}/{found[len(path) :].lstrip(os.sep)}")
+                folders, separator, file = found[len(path) :].lstrip(os.sep).rpartition(os.sep)
+                yield Input(found, f"{name}/{folders}{separator}{shorten_name(file)}")
             if found is not None:
                 continue
         yield Input(source, name)  # a folder with no images is passed on, so that reading it reports the error

@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from swinkit._errors import SwinkitError
-from swinkit.inference import runtimes
 from swinkit.inference.exported import Exported
 from swinkit.tasks import TASKS
 
@@ -22,8 +19,7 @@ TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "int8": math.inf}
 def check(model: Any, path: Path, precision: str) -> list[dict[str, Any]]:
     """Run both on noise of several shapes, and give each one's error, or raise."""
     rules = TASKS[model.task].export
-    constants = {name: np.array(value, np.float32) for name, value in rules.verify_with.items()}
-    exported = Exported(path, partial(runtimes.onnxruntime, device="cpu", constants=constants))
+    exported = Exported(path, device="cpu")
     generator, rows = torch.Generator().manual_seed(0), []
     for batch, height, width in _shapes(exported):
         x = torch.randn(batch, exported.config.in_channels, height, width, generator=generator)
@@ -31,7 +27,7 @@ def check(model: Any, path: Path, precision: str) -> list[dict[str, Any]]:
             expected = rules.reference(model, x)
         if not all(each.isfinite().all() for each in _tensors(expected)):
             raise SwinkitError("The model's own output is not finite, so nothing was written. Check its weights.")
-        actual = exported(x)
+        actual = exported(x, **rules.verify_with)
         if not all(each.isfinite().all() for each in _tensors(actual)):
             error, limit = math.inf, 0.0
         else:

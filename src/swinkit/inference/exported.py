@@ -2,11 +2,13 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,8 +22,13 @@ from swinkit.models import Config, DenseConfig, Network
 from swinkit.weights import saved
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 
+_SETTINGS = ("min_score", "max_detections")  # a detector's file holds them as constants, which a call may replace
+
 
 def is_onnx(model: object) -> bool:
+    """An exported model, or a path for one."""
+    if isinstance(model, Exported):
+        return True
     return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx" and not Path(model).is_dir()
 
 
@@ -32,29 +39,41 @@ def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
 class Exported(Network):
     """Called like the model that it came from, with tensors on the CPU. A detector gives its masks unpasted."""
 
-    def __init__(self, path: Path, open_session: Callable[[Path], runtimes.Session] = runtimes.onnxruntime) -> None:
-        described, (batch, _, height, width), self._outputs = _read(path)
+    is_exported = True
+
+    def __init__(self, path: Path, runtime: str | None = None, device: str | None = None) -> None:
+        open_session = runtimes.session_factory(runtime, device)
+        file, self.checksum = _read(path)
+        described, (batch, _, height, width), self._outputs = _describe(file, path)
         super().__init__(described.config)
         self.task, self.image_record = described.task, described.image_record
         self.labels, self.label_ids, self.multi_label = described.labels, described.label_ids, described.multi_label
         self.preprocessing, self.source = described.preprocessing, path
         self.fixed_batch, self.fixed_size = batch or None, (height, width) if height and width else None
+        self.runtime, self.device_name = (runtime or "onnxruntime").lower(), device
         with _wrap_errors(f"Cannot load {path}"):
-            self._session = open_session(path)
+            self._defaults = _make_inputs(file.graph, _SETTINGS)
+            self._session = open_session(file.SerializeToString() if self._defaults else path)
         self.eval()
 
-    def forward(self, x: Tensor, min_score: float | None = None, paste: Literal[False] = False) -> Any:
-        if min_score is not None:
-            from swinkit.models.heads.detection.detector import MIN_SCORE
-
-            if min_score < MIN_SCORE:
-                raise UsageError(f"An exported detector keeps only scores from {MIN_SCORE}, so min_score is too low.")
+    def forward(
+        self,
+        x: Tensor,
+        min_score: float | None = None,
+        max_detections: int | None = None,
+        paste: Literal[False] = False,
+    ) -> Any:
+        given = {"min_score": min_score, "max_detections": max_detections}
+        settings = {
+            name: default if given[name] is None else np.array(given[name], default.dtype)
+            for name, default in self._defaults.items()
+        }
         height, width = x.shape[2:]
         if self.fixed_size:  # a tile at an image's edge, or an image that a detector has fitted inside it
             x = F.pad(x, (0, max(self.fixed_size[1] - width, 0), 0, max(self.fixed_size[0] - height, 0)))
-        parts = [self._run(part) for part in x.split(self.fixed_batch or len(x))]
+        parts = [self._run(part, settings) for part in x.split(self.fixed_batch or len(x))]
         if _row_outputs(self.config):
-            return [found for part in parts for found in part]
+            return [_best(found, min_score, max_detections) for part in parts for found in part]
         output = torch.cat(parts)
         return output[..., :height, :width] if output.ndim == 4 else output
 
@@ -63,12 +82,12 @@ class Exported(Network):
             raise UsageError(f"{self.source} gives only logits. For vectors, export the model with --num-classes 0.")
         return self(x)
 
-    def _run(self, x: Tensor) -> Any:
+    def _run(self, x: Tensor, settings: Mapping[str, np.ndarray]) -> Any:
         count = len(x)
         if self.fixed_batch:
             x = torch.cat((x, x[-1:].expand(self.fixed_batch - count, -1, -1, -1)))
         with _wrap_errors(f"Cannot run {self.source} on {tuple(x.shape)}"):
-            arrays = self._session(x.contiguous().numpy())
+            arrays = self._session(x.contiguous().numpy(), *settings.values())
         if not _row_outputs(self.config):
             return torch.from_numpy(arrays[0])[:count]
         found = dict(zip(self._outputs, map(torch.from_numpy, arrays), strict=True))
@@ -76,18 +95,22 @@ class Exported(Network):
         return [{name: rows[images == image] for name, rows in found.items()} for image in range(count)]
 
 
-def open_file(
+def open_model(
     model: Any, options: RunOptions, size: int | Sequence[int] | None, overrides: Mapping[str, Any]
 ) -> Exported:
-    """Refuses the options that only a model in PyTorch can follow."""
+    """From a path, or from a model that is loaded already. Refuses the options that it cannot follow."""
     if overrides:
         raise UsageError(f"{', '.join(overrides)}: an exported model cannot be changed. Give that to export instead.")
     if options.precision not in (None, "fp32"):
         raise UsageError("An exported model keeps the precision that it was written in. Export with --fp16 or --int8.")
     device = None if options.device is None else str(options.device)
-    opened = Exported(Path(expand_home(model)), runtimes.session_factory(options.runtime, device))
+    opened = model if isinstance(model, Exported) else Exported(Path(expand_home(model)), options.runtime, device)
+    devices = (None, "auto", opened.device_name or runtimes.default_device(opened.runtime))
+    if (options.runtime or opened.runtime).lower() != opened.runtime or device not in devices:
+        raise UsageError(f"{opened.source} is loaded already. Give its runtime and device to swinkit.load.")
     if opened.fixed_size and override_preprocessing(opened.preprocessing, size=size).size != opened.fixed_size:
-        raise UsageError("{} takes only {}x{}. For any size, export without --size.".format(model, *opened.fixed_size))
+        height, width = opened.fixed_size
+        raise UsageError(f"{opened.source} takes only {height}x{width}. For any size, export without --size.")
     return opened
 
 
@@ -95,17 +118,39 @@ def _row_outputs(config: Config) -> tuple[str, ...]:
     return config.row_outputs if isinstance(config, DenseConfig) else ()
 
 
-def _read(path: Path) -> tuple[Checkpoint, list[int], list[str]]:
+def _best(found: dict[str, Tensor], min_score: float | None, max_detections: int | None) -> dict[str, Tensor]:
+    """For a graph that does not take the settings, as after another tool has folded its constants."""
+    kept = ~(found["scores"] < (min_score or 0))  # a NaN stays, since it marks an overflow
+    return {name: rows[kept][:max_detections] for name, rows in found.items()}
+
+
+def _make_inputs(graph: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Turn the constants of these names into further inputs, and give the values that they had."""
+    onnx, values = runtimes.import_optional("onnx"), {}
+    for constant in [each for each in graph.initializer if each.name in names]:
+        values[constant.name] = onnx.numpy_helper.to_array(constant)
+        graph.input.append(onnx.helper.make_tensor_value_info(constant.name, constant.data_type, constant.dims))
+        graph.initializer.remove(constant)
+    return values
+
+
+def _read(path: Path) -> tuple[Any, int]:
+    """The file's contents, and their checksum."""
+    onnx = runtimes.import_optional("onnx")
+    if not path.is_file():
+        raise SwinkitError(f"Cannot load {path}: there is no such file.")
+    with _wrap_errors(f"Cannot load {path}"):
+        data = path.read_bytes()
+    with _wrap_errors(f"Cannot load {path}: it is damaged, or not an ONNX file"):
+        return onnx.load_model_from_string(data), zlib.crc32(data)
+
+
+def _describe(file: Any, path: Path) -> tuple[Checkpoint, list[int], list[str]]:
     """What the file says of its model; its input's shape, with 0 for a dynamic axis; and the names of its outputs."""
 
     def refuse(reason: str) -> NoReturn:
         raise SwinkitError(f"Cannot load {path}: {reason}") from None
 
-    onnx = runtimes.import_optional("onnx")
-    if not path.is_file():
-        refuse("there is no such file.")
-    with _wrap_errors(f"Cannot load {path}: it is damaged, or not an ONNX file"):
-        file = onnx.load(path, format="protobuf", load_external_data=False)
     if not file.graph.node:
         refuse("it is empty, or not an ONNX file.")
     entries = {entry.key: entry.value for entry in file.metadata_props}

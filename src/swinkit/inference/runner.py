@@ -2,6 +2,7 @@
 
 import copy
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -20,6 +21,7 @@ from swinkit.data.stream import Input, Outcome, pick_workers, read_batches
 from swinkit.inference import exported
 from swinkit.inference.options import RunOptions
 from swinkit.models import Network
+from swinkit.models.checksum import checksum_of
 from swinkit.optimizing import Frozen, Plan, freeze, plan_for
 from swinkit.weights.checkpoint import unwrap
 
@@ -60,13 +62,15 @@ class Runner:
         options, overrides = options or RunOptions(), overrides or {}
         self.workers, precision = pick_workers(options.workers), options.precision
         if exported.is_onnx(model):  # the device is the runtime's, which takes its inputs from the CPU
-            self.model = exported.open_file(model, options, size, overrides)
+            self.model = exported.open_model(model, options, size, overrides)
         elif options.runtime is not None:
             raise UsageError("runtime is for an .onnx file, and this model runs in PyTorch.")
         else:
             self.model = _torch_model(model, size, options.device, precision, gradients, overrides)
         self._autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._opened, self._precision = self.model, precision or "fp32"
         if isinstance(self.model, Frozen):
+            self._precision = self.model.plan.asked
             self.model, self._autocast = self.model.model, self.model.autocast
         elif precision not in (None, "fp32"):
             self._autocast = lambda: torch.autocast(self.device.type, PRECISIONS[precision])
@@ -76,6 +80,15 @@ class Runner:
         height, width = self.loader.preprocessing.size
         batch_at_224 = 8 if self.device.type == "cpu" else 64
         self.batch_size = options.batch_size or min(max(batch_at_224 * 224**2 // (height * width), 1), 256)
+
+    def settings(self, **options: Any) -> dict[str, Any]:
+        """What the results depend on, with a task's own `options`. Device and batch size change only rounding."""
+        model, opened = self.model, self._opened
+        checksum = opened.checksum if isinstance(opened, Frozen | exported.Exported) else checksum_of(model)
+        described = ascii((model.config, list(model.labels or ()), list(model.label_ids or ()), model.multi_label))
+        identity = f"{zlib.crc32(described.encode(), checksum):08x}"
+        preprocessing = {f"the input's {name}": value for name, value in vars(self.loader.preprocessing).items()}
+        return {"model": identity, "precision": self._precision, **options, **preprocessing}
 
     def read(
         self, read: Callable[[Source], T], inputs: Iterable[Input], batch_size: int | None = None

@@ -1,7 +1,8 @@
-"""ONNX Runtime and OpenVINO, each as a function from an input to the outputs."""
+"""ONNX Runtime and OpenVINO, each as a function from the inputs to the outputs. Several threads may call it."""
 
 import os
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +13,8 @@ import torch
 
 from swinkit._errors import SwinkitError, UsageError, suggest
 
-Session = Callable[[np.ndarray], list[np.ndarray]]
+Session = Callable[..., list[np.ndarray]]
+Graph = Path | bytes  # an ONNX file, or its contents
 
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 
@@ -33,28 +35,27 @@ def import_optional(name: str) -> Any:
         os.environ.update({} if before is None else {"CI": before})
 
 
-def onnxruntime(path: Path, device: str | None = None, constants: Mapping[str, np.ndarray] | None = None) -> Session:
-    """`device` is a provider, such as cpu, cuda:1 or CoreMLExecutionProvider. `constants` replace the graph's own."""
+def default_device(runtime: str) -> str:
+    has_cuda = runtime == "onnxruntime" and _CUDA in import_optional(runtime).get_available_providers()
+    return "cuda" if has_cuda and torch.cuda.is_available() else "cpu"
+
+
+def onnxruntime(graph: Graph, device: str | None = None) -> Session:
+    """`device` is a provider, such as cpu, cuda:1 or CoreMLExecutionProvider."""
     ort = import_optional("onnxruntime")
-    providers = _providers(device, ort.get_available_providers())
+    providers = _providers(device or default_device("onnxruntime"), ort.get_available_providers())
     options = ort.SessionOptions()
     options.log_severity_level = 4  # its errors arrive as exceptions too
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between calls, the cores read images
-    values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in (constants or {}).items()}
-    for name, value in values.items():
-        options.add_initializer(name, value)
-    session = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
+    session = ort.InferenceSession(graph, options, providers, enable_fallback=False)
     if providers[0][0] not in session.get_providers():
         raise SwinkitError(f"ONNX Runtime could not start {providers[0][0]}. Check its drivers, or give --device cpu.")
-    session.replaced_constants = values  # the session reads them, and does not own them
-    name = session.get_inputs()[0].name
-    return lambda x: session.run(None, {name: x})
+    names = [each.name for each in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
 
-def _providers(device: str | None, available: list[str]) -> list[tuple[str, dict[str, str]]]:
-    if device is None:
-        device = "cuda" if _CUDA in available and torch.cuda.is_available() else "cpu"
+def _providers(device: str, available: list[str]) -> list[tuple[str, dict[str, str]]]:
     name, colon, index = device.lower().partition(":")
     known = {provider.lower().removesuffix("executionprovider"): provider for provider in available}
     provider = known.get(name.removesuffix("executionprovider"))
@@ -64,11 +65,13 @@ def _providers(device: str | None, available: list[str]) -> list[tuple[str, dict
             "cuda and tensorrt come with the onnxruntime-gpu package, and OpenVINO is --runtime openvino."
         )
     chain = [provider, _CUDA] if provider == _TENSORRT and _CUDA in available else [provider]
+    if not index and provider in (_CUDA, _TENSORRT) and torch.cuda.is_available():
+        index = str(torch.cuda.current_device())  # under torchrun, each process has its own
     settings = {"device_id": index} if index and provider != _CPU else {}
     return [(each, settings | {"use_tf32": "0"} if each == _CUDA else settings) for each in chain]
 
 
-def openvino(path: Path, device: str | None = None) -> Session:
+def openvino(graph: Graph, device: str | None = None) -> Session:
     core = import_optional("openvino").Core()
     device = (device or "cpu").upper().replace(":", ".")
     available = core.available_devices
@@ -79,11 +82,17 @@ def openvino(path: Path, device: str | None = None) -> Session:
         settings["INFERENCE_PRECISION_HINT"] = "f32"
     if device == "CPU":
         settings |= {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
-    compiled = core.compile_model(str(path), device, settings)
-    return lambda x: list(compiled(x).to_tuple())
+    compiled = core.compile_model(core.read_model(graph), device, settings)
+    lock = threading.Lock()  # calling a compiled model uses its one request, which already takes all the cores
+
+    def run(*inputs: np.ndarray) -> list[np.ndarray]:
+        with lock:
+            return list(compiled(list(inputs)).to_tuple())
+
+    return run
 
 
-def session_factory(runtime: str | None, device: str | None) -> Callable[[Path], Session]:
+def session_factory(runtime: str | None, device: str | None) -> Callable[[Graph], Session]:
     runtimes: dict[str, Callable[..., Session]] = {"onnxruntime": onnxruntime, "openvino": openvino}
     name = str(runtime or "onnxruntime").lower()
     if name not in runtimes:

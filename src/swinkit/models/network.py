@@ -15,6 +15,7 @@ class Network(nn.Module):
     """Its input is normalised float NCHW of any height and width."""
 
     task: str  # its config's, or "regress" for a backbone whose outputs are numbers instead of class scores
+    is_exported = False  # an ONNX file, which can only be run
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -13,6 +13,7 @@ from swinkit._device import pick_device
 from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit.models import Network
+from swinkit.models.checksum import checksum_of
 from swinkit.optimizing.packing import pack_layers
 from swinkit.optimizing.plans import Plan
 
@@ -24,9 +25,10 @@ _BACKBONE_ATTRIBUTES = ("feature_channels", "feature_strides")
 class Frozen(nn.Module):
     """A model for inference only. It is called like the model that it was made from, and has its labels and config."""
 
-    def __init__(self, model: Network, plan: Plan) -> None:
+    def __init__(self, model: Network, plan: Plan, checksum: int) -> None:
         super().__init__()
         self.model, self.plan, self.training = model, plan, False
+        self.checksum = checksum  # of the weights before they were packed
 
     @property
     def precision(self) -> str:
@@ -110,10 +112,11 @@ def freeze(model: Network, plan: Plan) -> Frozen:
     """`model` is changed, and must not be used afterwards."""
     if plan.notice:
         log.warning(plan.notice)
+    checksum = checksum_of(model)
     model.to(plan.device, torch.float32).eval().requires_grad_(False)
     if plan.kernel:
         pack_layers(model, plan.kernel, plan.precision)
-    return Frozen(model, plan)
+    return Frozen(model, plan, checksum)
 
 
 def refuse_frozen(model: object, action: str) -> None:

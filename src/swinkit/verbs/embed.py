@@ -1,9 +1,6 @@
 """`swinkit.embed`."""
 
-import json
 import os
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +11,10 @@ import numpy as np
 import torch
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit._files import atomic_path, expand_home, refuse_existing
-from swinkit.data.stream import Images, expand
+from swinkit._files import atomic_path, expand_home, write_errors
+from swinkit.data.lists import with_list
+from swinkit.data.stream import Images, Input
+from swinkit.inference.jobs import Job, Work
 from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
 from swinkit.inference.streams import Stream, streaming
@@ -33,10 +32,13 @@ class Embedding:
 @streaming
 def embed(
     model: Model,
-    images: Images,
+    images: Images | None = None,
     *,
+    list: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    resume: bool = False,
+    distributed: bool = False,
     size: int | Sequence[int] | None = None,
     range: Sequence[float] | None = None,
     batch_size: int | None = None,
@@ -50,51 +52,50 @@ def embed(
 
     `out` names a .npz file for the arrays `paths` and `vectors`. With it, all the work is done before returning.
     """
-    file = _check_destination(out, overwrite) if out is not None else None
     check_overrides(embed, overrides)
+    images = with_list(images, list)
+    file = None if out is None else _archive_path(out)
+    job = Job({"out": file}, None, overwrite=overwrite, resume=resume, distributed=distributed)
     options = RunOptions(device, precision, batch_size, workers, runtime)
     runner = Runner(model, options, size=size, range=range, overrides=overrides)
     if TASKS[runner.model.task].is_dense:
         raise UsageError("embed takes a classifier. For the backbone of this model, give --num-classes 0.")
-    results: Iterator[Embedding] = (
-        Embedding(item.input.path, item.value.values.numpy() if item.value else None, item.reason)
-        for item in runner.run(runner.model.embed, expand(images))
-    )
-    return Stream(_write_archive(results, file, overwrite) if file else results, images, "Embedding", bool(file))
+
+    def compute(inputs: Iterable[Input]) -> Iterator[Embedding]:
+        for item in runner.run(runner.model.embed, inputs):
+            yield Embedding(item.input.path, item.value.values.numpy() if item.value else None, item.reason)
+
+    def write(results: Iterable[Embedding]) -> None:
+        if file:
+            _write_archive(results, file, job.overwrite)
+
+    return job.stream(Work(compute, Embedding, runner.batch_size, runner.settings, write), images, "Embedding")
 
 
-def _check_destination(out: str | os.PathLike[str], overwrite: bool) -> Path:
+def _archive_path(out: str | os.PathLike[str]) -> Path:
     out = Path(expand_home(out))
-    if out.suffix.lower() != ".npz" or out.is_dir():
-        raise UsageError(f"The vectors and their paths go in a NumPy archive, so {out} must be a file ending in .npz.")
-    refuse_existing(out, overwrite)
+    with write_errors(out):
+        if out.suffix.lower() != ".npz" or out.is_dir():
+            raise UsageError(f"The vectors go in a NumPy archive, so {out} must be a file ending in .npz.")
     return out
 
 
-def _write_archive(results: Iterable[Embedding], out: Path, overwrite: bool) -> Iterator[Embedding]:
-    """Pass the results on, and write `out` after the last. Rows wait in scratch files until their count is known."""
-    with (
-        atomic_path(out, overwrite) as draft,
-        tempfile.TemporaryFile(dir=draft.parent) as vectors,
-        tempfile.TemporaryFile("w+", dir=draft.parent) as paths,
-    ):
-        count, width, longest = 0, 0, 1
-        for result in results:
-            if result.vector is not None:
-                path = result.path or ""
-                vectors.write(result.vector.astype("<f4").tobytes())
-                print(json.dumps(path), file=paths)
-                count, width, longest = count + 1, len(result.vector), max(longest, len(path))
-            yield result
-        if not count:
-            raise SwinkitError(f"No image could be read, so {out} was not written.")
-        vectors.seek(0)
-        paths.seek(0)
-        with zipfile.ZipFile(draft, "w") as archive:
-            with _start_array(archive, "vectors", "<f4", (count, width)) as member:
-                shutil.copyfileobj(vectors, member)
-            with _start_array(archive, "paths", f"<U{longest}", (count,)) as member:
-                member.writelines(np.array(json.loads(line), f"<U{longest}").tobytes() for line in paths)
+def _write_archive(results: Iterable[Embedding], out: Path, overwrite: bool) -> None:
+    """Goes over the results three times, so that they never need to fit in memory."""
+
+    def rows() -> Iterator[tuple[str, np.ndarray]]:
+        return ((result.path or "", result.vector) for result in results if result.vector is not None)
+
+    count, width, longest = 0, 0, 1
+    for path, vector in rows():
+        count, width, longest = count + 1, len(vector), max(longest, len(path))
+    if not count:
+        raise SwinkitError(f"No image could be read, so {out} was not written.")
+    with atomic_path(out, overwrite) as draft, zipfile.ZipFile(draft, "w") as archive:
+        with _start_array(archive, "vectors", "<f4", (count, width)) as member:
+            member.writelines(vector.astype("<f4").tobytes() for _, vector in rows())
+        with _start_array(archive, "paths", f"<U{longest}", (count,)) as member:
+            member.writelines(np.array(path, f"<U{longest}").tobytes() for path, _ in rows())
 
 
 def _start_array(archive: zipfile.ZipFile, name: str, dtype: str, shape: tuple[int, ...]) -> IO[bytes]:

@@ -74,8 +74,7 @@ def export(
 
             (scratch := draft.with_name("calibration")).mkdir()
             checks = write(quantise(made, lambda: images.inputs(batch_size or 1), scratch), draft, precision)
-            on_cpu = runtimes.session_factory(None, "cpu")
-            comparison = images.compare(Exported(exact, on_cpu), Exported(draft, on_cpu))
+            comparison = images.compare(Exported(exact, device="cpu"), Exported(draft, device="cpu"))
             comparison["float_bytes"] = exact.stat().st_size
             _warn_if_int8_is_poor(comparison)
         report = {"path": str(out), "task": runner.model.task, "precision": precision, "bytes": draft.stat().st_size}
@@ -85,7 +84,8 @@ def export(
 def _check_options(model: Model, out: Path, batch_size: int | None, fp16: bool, int8: bool, calibrate: object) -> None:
     refuse_frozen(model, "export")
     if is_onnx(model):
-        raise UsageError(f"{model} is exported already. Give the model that it was exported from.")
+        name = model.source if isinstance(model, Exported) else model
+        raise UsageError(f"{name} is exported already. Give the model that it was exported from.")
     if not is_onnx(out):
         raise UsageError(f"An export is one file whose name ends in .onnx, such as model.onnx, not {out}.")
     if batch_size is not None and not (type(batch_size) is int and 1 <= batch_size <= MAX_BATCH):

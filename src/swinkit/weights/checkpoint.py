@@ -140,6 +140,11 @@ def unwrap(model: Any) -> Network:
             model = deepcopy(model).merge_and_unload()
         else:
             raise UsageError(f"This takes a model from swinkit.load or swinkit.create, not a {type(model).__name__}.")
+    if model.is_exported:
+        raise UsageError(
+            f"{model.source} is an exported model, which only predict, embed and eval run. "
+            "Give the model that it was exported from."
+        )
     return model
 
 

@@ -80,7 +80,8 @@ def _read_named(source: Location, overrides: Overrides) -> Checkpoint:
     name, path = os.fspath(source), Path(expand_home(source))
     if path.suffix.lower() == ".onnx" and not path.is_dir():
         raise UsageError(
-            f"{name} is an exported model, which only predict and eval run. Give the model that it was exported from."
+            f"{name} is an exported model, which only predict, embed and eval run. "
+            "Give the model that it was exported from."
         )
     if path.exists():
         path = _model_folder(path) if path.is_dir() else path

@@ -1,7 +1,7 @@
 """A classifier's answer for one image."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -23,12 +23,14 @@ class Classification:
     path: str | None  # None for an image given in memory
     labels: tuple[Label, ...] = ()  # best first
     error: str | None = None  # why the image could not be read
+    scores: dict[str, float] | None = field(default=None, repr=False)  # of every class in order, if asked for
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `predict --json` prints."""
         if self.error is not None:
             return {"path": self.path, "error": self.error}
-        return {"path": self.path, "labels": [asdict(label) for label in self.labels]}
+        record = {"path": self.path, "labels": [asdict(label) for label in self.labels]}
+        return record if self.scores is None else {**record, "scores": self.scores}
 
 
 def scores_of(logits: Tensor, multi_label: bool) -> Tensor:
