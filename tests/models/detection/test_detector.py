@@ -211,3 +211,16 @@ def test_a_bad_target_is_refused(change, message):
 
 def test_a_batch_of_no_images_gives_no_results():
     assert tiny_detector().eval()(torch.zeros(0, 3, 64, 64)) == []
+
+
+@pytest.mark.parametrize(("head", "masks"), [("cascade", True), ("atss", False)])
+def test_working_in_parts_and_a_tensor_as_the_limit_change_nothing(head, masks, monkeypatch):
+    torch.manual_seed(0)
+    model, x = tiny_detector(head, masks).eval(), torch.randn(2, 3, 64, 80)
+    with torch.no_grad():
+        expected = model.flat(x, min_score=0, max_detections=40)
+        for name in ("rcnn._BOXES_AT_ONCE", "rcnn._MASKS_AT_ONCE", "detection.boxes._VOTES_AT_ONCE"):
+            monkeypatch.setattr(f"swinkit.models.heads.{name}", 33)
+        found = model.flat(x, min_score=0, max_detections=torch.tensor(40.0))
+    assert len(expected[0]) > 33
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

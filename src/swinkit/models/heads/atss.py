@@ -71,7 +71,7 @@ class ATSSHead(DetectionHead):
         anchors, logits, deltas, quality = self._outputs(levels)
         all_anchors, classes = torch.cat(anchors), self.config.num_classes
         scores = (logits.sigmoid() * quality.sigmoid()[..., None]).sqrt()
-        scores, images, at = top_k(scores.flatten(1), max(_CANDIDATES, 10 * limit))
+        scores, images, at = top_k(scores.flatten(1), torch.sym_max(_CANDIDATES, 10 * limit))
         labels, at = at % classes, at // classes
         boxes = clip(self.coder.decode_single(deltas[images, at], all_anchors[at]), sizes[images])
         return select(

@@ -13,7 +13,17 @@ from torchvision.ops import box_iou, generalized_box_iou_loss
 
 from swinkit._validation import require
 from swinkit.models.heads.base import Count, CountOrZero, Layers
-from swinkit.models.heads.detection.boxes import Detections, Target, clip, have_area, level_of, paired_iou, pool, select
+from swinkit.models.heads.detection.boxes import (
+    Detections,
+    Target,
+    clip,
+    have_area,
+    level_of,
+    paired_iou,
+    parts_of,
+    pool,
+    select,
+)
 from swinkit.models.heads.detection.detector import AnchorScale, DetectionHead, DetectorConfig, Iou
 from swinkit.models.heads.detection.masks import MASK_SIDE, MaskHead, crop_masks
 from swinkit.models.heads.detection.proposals import ProposalNetwork
@@ -25,6 +35,7 @@ BOX_SIDE = 7  # of the grid that a region is pooled to for its box
 _STAGES = ((0.5, 10, 1.0), (0.6, 20, 0.5), (0.7, 30, 0.25))
 _COARSEST_POOLED = 32
 _NMS_IOU = 0.5
+_BOXES_AT_ONCE, _MASKS_AT_ONCE = 4096, 512
 _JITTER = 0.2  # the largest standard deviation of a jittered box's edges, as a fraction of its side
 
 
@@ -212,13 +223,17 @@ class RCNNHead(DetectionHead):
 
     def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float | Tensor, limit: int) -> Detections:
         scored = self.rpn(levels[self.box_levels.start :])
-        boxes, images = self.rpn.propose(scored, sizes, max(self.config.proposals, 2 * limit))
-        boxes, scores = self.classify(levels, boxes, images, sizes)
+        boxes, images = self.rpn.propose(scored, sizes, torch.sym_max(self.config.proposals, 2 * limit))
+        parts = [self.classify(levels, boxes[part], images[part], sizes) for part in parts_of(boxes, _BOXES_AT_ONCE)]
+        boxes, scores = map(torch.cat, zip(*parts, strict=True))
         labels = torch.arange(self.config.num_classes, device=images.device).expand_as(scores)
         images = images[:, None].expand_as(scores)
         candidates = Detections(boxes.flatten(0, 1), scores.flatten(), labels.flatten(), images.flatten())
         found = select(candidates, sizes, min_score, _NMS_IOU, self.config.vote_iou, limit)
-        return found._replace(masks=self._masks(levels, found)) if self.mask_heads else found
+        if not self.mask_heads:
+            return found
+        masks = [self._masks(levels, found.take(part)) for part in parts_of(found.boxes, _MASKS_AT_ONCE)]
+        return found._replace(masks=torch.cat(masks))
 
     def classify(self, levels: list[Tensor], boxes: Tensor, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         """For each proposal and class, the last stage's box (N, classes, 4) and all stages' score (N, classes)."""

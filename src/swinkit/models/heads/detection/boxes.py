@@ -17,6 +17,7 @@ from swinkit import ops
 Target = dict[str, Tensor]
 
 _MIN_VOTING_SCORE = 0.05  # that a box needs to take part in box voting
+_VOTES_AT_ONCE = 256  # detections
 
 
 class Detections(NamedTuple):
@@ -28,7 +29,7 @@ class Detections(NamedTuple):
     images: Tensor  # the index in the batch of each one's image
     masks: Tensor | None = None  # (N, 28, 28) probabilities over each box
 
-    def take(self, rows: Tensor) -> "Detections":
+    def take(self, rows: Tensor | slice) -> "Detections":
         return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.images[rows])
 
 
@@ -59,6 +60,13 @@ def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     values, columns = scores.topk(torch.sym_min(count, scores.shape[1]))
     rows = torch.arange(scores.shape[0], device=scores.device)[:, None].expand_as(columns)
     return values.flatten(), rows.flatten(), columns.flatten()
+
+
+def parts_of(rows: Tensor, length: int) -> list[slice]:
+    """Slices to work through, so that memory stays flat in a crowded image. An export cannot loop, and takes all."""
+    if torch.compiler.is_exporting():
+        return [slice(None)]
+    return [slice(start, start + length) for start in range(0, max(len(rows), 1), length)]
 
 
 def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
@@ -105,8 +113,9 @@ def select(
     else:  # an image at a time, so that memory does not grow with the square of the batch
         voted = torch.empty_like(kept.boxes)
         for image in range(len(sizes)):
-            own = kept.images == image
-            voted[own] = _vote(kept.take(own), candidates.take(voters & (images == image)), vote_iou)
+            own, own_voters = (kept.images == image).nonzero()[:, 0], candidates.take(voters & (images == image))
+            for part in parts_of(own, _VOTES_AT_ONCE):
+                voted[own[part]] = _vote(kept.take(own[part]), own_voters, vote_iou)
     return kept._replace(boxes=clip(voted, sizes[kept.images]))
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -140,7 +140,7 @@ class Detector(DenseNetwork):
         return results
 
     def flat(
-        self, x: Tensor, *, min_score: float | Tensor = MIN_SCORE, max_detections: int | None = None
+        self, x: Tensor, *, min_score: float | Tensor = MIN_SCORE, max_detections: int | Tensor | None = None
     ) -> tuple[Tensor, ...]:
         """A whole batch's detections as the tensors that `flat_outputs` names, masks unpasted. This is what exports."""
         found = self._detect(x, _full_sizes(x), min_score, max_detections)
@@ -158,11 +158,19 @@ class Detector(DenseNetwork):
     def run_layers(self, maps: list[Tensor]) -> None:
         self.head.run_layers(self.neck(maps))
 
-    def _detect(self, x: Tensor, sizes: Tensor, min_score: float | Tensor, max_detections: int | None) -> Detections:
-        limit = self.config.max_detections if max_detections is None else max_detections
-        if not isinstance(min_score, Tensor):  # during export it is a graph input
+    def _detect(
+        self, x: Tensor, sizes: Tensor, min_score: float | Tensor, max_detections: int | Tensor | None
+    ) -> Detections:
+        """During export, `min_score` and `max_detections` are inputs of the graph."""
+        limit: Any = self.config.max_detections if max_detections is None else max_detections
+        if not isinstance(min_score, Tensor):
             require(0 <= min_score <= 1, f"min_score must be from 0 to 1, not {min_score}")
-        require(limit >= 1, f"max_detections must be at least 1, not {limit}")
+        if isinstance(limit, Tensor):
+            limit = limit.long().item()
+            torch._check(limit >= 1)
+            torch._check(limit < 2**24)
+        else:
+            require(limit >= 1, f"max_detections must be at least 1, not {limit}")
         levels = self.neck(self.features(x))
         return _mark_overflows(self.head(levels, sizes, min_score, limit), levels[0])
 
