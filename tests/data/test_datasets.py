@@ -11,8 +11,8 @@ from image_files import touch
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.collector import Collector
-from swinkit.data.datasets import training_splits
 from swinkit.data.layouts.choosing import read_data
+from swinkit.data.splits import training_splits
 
 
 def listing(data):

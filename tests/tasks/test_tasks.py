@@ -17,7 +17,7 @@ from swinkit.models import Preprocessing
 from swinkit.tasks import TASKS
 from swinkit.tasks.classify.examples import TrainingImages
 from swinkit.tasks.classify.training import Training
-from swinkit.tasks.options import OPTIONS, FlatOptions
+from swinkit.tasks.options import OPTIONS
 
 PIXELS = np.arange(16 * 16 * 3, dtype=np.uint8).reshape(16, 16, 3)
 
@@ -51,7 +51,7 @@ def test_the_fingerprint_covers_values_and_windows():
     def fingerprint(value=1.0, top=0):
         samples = Samples.of("", ["a", "b"], [[0], [1]], values=[value, 2], windows=[Window(top, 0, 8, 8)] * 2)
         data = LabelledData("", ("x", "y"), False, {"train": samples, "val": samples})
-        return Training(data, FlatOptions(seed=0)).fingerprint
+        return Training(data).fingerprint(2)
 
     assert len({fingerprint(), fingerprint(), fingerprint(value=3.0), fingerprint(top=8)}) == 3
 

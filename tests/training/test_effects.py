@@ -10,6 +10,7 @@ from training_helpers import CLASSES, before_call, history_of, same, save_model,
 
 import swinkit
 from swinkit._errors import UsageError
+from swinkit.data.options import DATA_OPTIONS
 from swinkit.models.backbones.layers import Block
 from swinkit.tasks import TASKS
 from swinkit.tasks.classify.training import Training
@@ -66,7 +67,14 @@ CHANGE_THE_WEIGHTS = [
     ("precision", "fp16", {"epochs": 3}),
 ]
 TESTED_SEPARATELY = {"task", "model", "tune", "freeze", "val_fraction", "metric", "patience", "device", "workers"}
-TESTED_SEPARATELY |= {"checkpointing", "save_minutes", "tensorboard"}
+TESTED_SEPARATELY |= {
+    "checkpointing",
+    "save_minutes",
+    "tensorboard",
+    "folds",
+    "fold",
+    *DATA_OPTIONS.keys() - {"ignore_index"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +89,7 @@ def test_every_classification_option_is_covered_by_this_file():
 
 @pytest.mark.parametrize("option", [{"head": "atss"}, {"head_width": 32}, {"ignore_index": 0}, {"scales": (1, 2)}])
 def test_another_tasks_option_is_refused(fit, option):
-    with pytest.raises(UsageError, match=f"{next(iter(option))} is for --task .*this run is to classify"):
+    with pytest.raises(UsageError, match=f"{next(iter(option))} is for --task .* to classify"):
         fit(**option)
 
 
@@ -177,7 +185,8 @@ def test_the_metric_picks_the_best_epoch_and_patience_stops_early(fit, monkeypat
         evaluation = score(self, split, predictions)
         seen.append(evaluation.metrics["loss"])
         evaluation.metrics.update({name: values[len(seen) - 1] for name, values in scripted_scores.items()})
-        return evaluation
+        exact = {name: [value, value] for name, value in evaluation.metrics.items()}
+        return evaluation._replace(intervals=lambda names: exact)
 
     monkeypatch.setattr(Training, "score", scripted)
     result = fit(epochs=5, patience=2, metric=metric)

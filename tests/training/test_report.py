@@ -47,7 +47,7 @@ def check(page):
     first, second = AWKWARD
     assert f"{second}|2|1|{first}|0|3" in text  # the confusion matrix
     assert f"{second}|3|1.000|0.667|0.800" in text and "Precision|Recall|F1|AUROC" in text
-    assert "balanced accuracy" in text and "|val|0.833|1.000|0.833|" in text
+    assert "balanced accuracy" in text and "|val|0.833|0.833|" in text and "top5" not in text
     assert re.search(rf"predicted: {re.escape(first)} \(\d\.\d\d\)\|true: {re.escape(second)}\|23\.png", text)
     assert "<b>.png" in text
 

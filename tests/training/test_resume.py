@@ -210,7 +210,7 @@ def test_a_damaged_run_is_reported_and_keeps_its_weights(fit):
     state.unlink()
     with pytest.raises(SwinkitError, match="has lost its state"):
         fit(out=run, resume=True)
-    (run / "run.json").write_text('{"format_version": 2}')
+    (run / "run.json").write_text('{"format_version": 3}')
     with pytest.raises(SwinkitError, match="newer swinkit"):
         fit(out=run, resume=True)
     assert same(weights_of(run, "best"), before)

@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import shutil
 
 import pytest
@@ -64,7 +65,7 @@ def test_the_command_prints_a_table_and_never_overwrites(runs, tmp_path, capsys,
             main(line + flags)
         assert stop.value.code == status
     rows = capsys.readouterr().out.splitlines()
-    assert rows[2].split()[:4] == [
+    assert re.sub(r"±0\.\d+", "", rows[2]).split()[:4] == [
         "second",
         "3",
         *(f"{m['top1']:.4f}" for m in (runs[1].metrics, runs[1].test_metrics)),
@@ -77,7 +78,7 @@ def test_runs_on_different_data_get_a_warning(runs, tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "swinkit"):
         swinkit.compare([run, runs[1].out])
         assert not caplog.records
-        (run / "run.json").write_text(json.dumps({"format_version": 1, "fingerprint": "another"}))
+        (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | {"fingerprint": "other"}))
         swinkit.compare([run, runs[1].out])
     assert "differ in their data" in caplog.text
 

@@ -8,8 +8,9 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 import swinkit
 from swinkit._errors import SwinkitError, UsageError
-from swinkit.data.datasets import save_held_out, training_splits
 from swinkit.data.layouts.choosing import read_data
+from swinkit.data.splits import training_splits
+from swinkit.data.splits.seen import save_held_out
 
 
 @pytest.fixture

@@ -32,7 +32,14 @@ def compare(
 
 
 def _cells(run: dict[str, Any], splits: list[str], skipped: int) -> list[Any]:
-    scores = ("n/a" if run[split] is None else f"{run[split]:.4f}" for split in splits)
+    scores = (_score(run[split], run[f"{split}_interval"]) for split in splits)
     costs = (output.large(run[name]) for name in ("parameters", "multiply_adds"))
     name = Path(*Path(run["run"]).parts[skipped:])
     return [name, run["epochs"], *scores, *costs, timedelta(seconds=round(run["seconds"]))]
+
+
+def _score(value: float | None, interval: list[float] | None) -> str:
+    """The interval is shown by its longer side, for room."""
+    if value is None:
+        return "n/a"
+    return f"{value:.4f} ±{max(value - interval[0], interval[1] - value):.2g}" if interval else f"{value:.4f}"

@@ -7,7 +7,7 @@ import swinkit
 from swinkit.cli import options, output
 
 _MAX_ROWS = 20
-_RANKS_CLASSES = ("f1", "iou", "box_ap")
+_RANKS_ROWS = ("f1", "iou", "box_ap", "r2")
 
 
 @options.with_flags(options.DATA, options.SEGMENTING, options.RUNTIME, options.RUNNING, options.OVERRIDES)
@@ -35,17 +35,24 @@ def evaluate(
 
 
 def _show(report: dict[str, Any]) -> None:
-    figures = [[name, _cell(value)] for name, value in report.items() if isinstance(value, float)]
-    output.print_table([f"split: {report['split']}", output.count(report["images"], "image")], figures)
+    rows = report.get("per_class") or report["per_column"]
+    number = "{:.1%}" if "per_class" in report else "{:.4g}"
+    figures = [
+        [name, number.format(value), " to ".join(map(number.format, report["intervals"].get(name) or ()))]
+        for name, value in report.items()
+        if isinstance(value, float) and not (name == "top5" and value == 1 and len(rows) <= 5)  # it could not be less
+    ]
+    output.print_table([f"split: {report['split']}", output.count(report["images"], "image"), "95% interval"], figures)
     output.print_lines("")
-    columns = list(next(iter(report["per_class"].values())))  # the first counts the class's images, pixels or objects
-    classes = [(name, row) for name, row in report["per_class"].items() if row[columns[0]]]
-    if len(classes) > _MAX_ROWS:
-        output.print_lines(f"The {_MAX_ROWS} weakest of {len(classes):,} classes (--json gives them all):")
-        rank = next(column for column in _RANKS_CLASSES if column in columns)
-        classes = sorted(classes, key=lambda item: item[1][rank])[:_MAX_ROWS]
-    output.print_table(["class", *columns], [[name, *map(_cell, row.values())] for name, row in classes])
+    columns = list(next(iter(rows.values())))  # the first counts the class's images, pixels or objects
+    shown = [(name, row) for name, row in rows.items() if row[columns[0]]]
+    if len(shown) > _MAX_ROWS:
+        output.print_lines(f"The {_MAX_ROWS} weakest of {len(shown):,} (--json gives them all):")
+        rank = next(column for column in _RANKS_ROWS if column in columns)
+        shown = sorted(shown, key=lambda item: item[1][rank] or 0)[:_MAX_ROWS]
+    cells = [[name, *(_cell(value, number) for value in row.values())] for name, row in shown]
+    output.print_table(["class" if "per_class" in report else "column", *columns], cells)
 
 
-def _cell(value: float | None) -> str:
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.1%}"
+def _cell(value: float | None, number: str) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else number.format(value)

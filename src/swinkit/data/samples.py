@@ -1,11 +1,11 @@
 """Labelled images, held in a few flat arrays: a million take tens of megabytes, and forked workers share them."""
 # Paths stay strings here, since a million Path objects would be slow.
-# ruff: noqa: PTH118
+# ruff: noqa: PTH117, PTH118
 
 import os
 import unicodedata
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any
 
@@ -21,7 +21,15 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_COLUMNS = ("spans", "labels", "groups", "rows", "values", "windows")  # the fields with one entry per sample
+_COLUMNS = (
+    "spans",
+    "labels",
+    "groups",
+    "rows",
+    "values",
+    "windows",
+    "contents",
+)  # the fields with one entry per sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +49,7 @@ class Samples(Sequence[Source]):
     values: np.ndarray | None = None  # (N, numbers per sample)
     windows: np.ndarray | None = None  # (N, 4): top, left, height and width
     items: Any = None  # a map-style dataset of (image, target) pairs
+    contents: np.ndarray | None = None  # (N,): keys that are equal for identical images; 0 where not yet known
 
     @staticmethod
     def of(
@@ -82,6 +91,13 @@ class Samples(Sequence[Source]):
         if self.items is not None:
             return DatasetItem(self.items, int(self.rows[index]))
         return self._source(os.path.join(self.root, self._file_name(index)), index)
+
+    def paths(self) -> Iterator[str]:
+        """Each sample's file. Several times as fast as indexing."""
+        folder = os.path.join(self.root, "")
+        for start, end in zip(*map(memoryview, self.spans.T.copy()), strict=True):
+            name = os.fsdecode(self.text[start:end])
+            yield name if os.path.isabs(name) else folder + name
 
     def name(self, index: int) -> str:
         """Unique, and the same wherever the data is moved: the path from the root, with any window after it."""
@@ -127,6 +143,7 @@ class LabelledData:
     classes: tuple[str, ...]
     multi_label: bool
     splits: dict[str, Samples]  # some of train, val and test, or else only "all"; none is empty
+    left_out: dict[str, Samples] = field(default_factory=dict, kw_only=True)  # from each split, to prevent a leak
 
 
 def class_key(name: str) -> str:

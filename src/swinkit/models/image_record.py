@@ -16,6 +16,10 @@ class ImageRecord:
     trained: bytes = field(default=b"", repr=False)
     validated: bytes = field(default=b"", repr=False)  # held out to choose the weights, and never trained on
 
+    @property
+    def validated_count(self) -> int:
+        return len(self.validated) // KEY_BYTES
+
     def to_json(self) -> dict[str, str]:
         return {name: b64encode(keys).decode() for name, keys in vars(self).items()}
 

@@ -40,6 +40,7 @@ class Task:
     train_options: tuple[str, ...]  # those that it takes and some other task does not
     sizing: str  # how an image becomes the model's input, in `info`'s words
     sizing_with_resize: str
+    default_augment: str = "photo"
 
     @property
     def data(self) -> DataModule:
@@ -47,7 +48,7 @@ class Task:
 
     @property
     def training(self) -> Callable[..., "TrainingTask[Any, Any]"]:
-        """Takes what its layout read, and the options."""
+        """Takes what `training_splits` gives."""
         return self._module("training").Training
 
     @property

@@ -51,14 +51,17 @@ _WHOLE_FLOAT = BeforeValidator(lambda value: int(value) if isinstance(value, flo
 _ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, tuple) else (value,))
 
 Name = Annotated[str, _LOWER_CASE]
-Count = Annotated[int, Field(ge=1), _WHOLE_FLOAT]
-CountOrZero = Annotated[int, Field(ge=0), _WHOLE_FLOAT]
+Count = Annotated[int, Field(ge=1, le=10**9), _WHOLE_FLOAT]
+CountOrZero = Annotated[int, Field(ge=0, le=10**9), _WHOLE_FLOAT]
+Side = Annotated[int, Field(ge=1, le=16_384), _WHOLE_FLOAT]  # of an image or a layer, as the models limit them
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Several = Annotated[int, Field(ge=2, le=10**9), _WHOLE_FLOAT]
 Counts = Annotated[tuple[Count, ...], Field(min_length=1), _ONE_OR_MORE]
 Size = Annotated[
-    tuple[Count, Count],
+    tuple[Side, Side],
     BeforeValidator(lambda sides: sides * 2 if len(sides) == 1 else sides),
     _ONE_OR_MORE,
 ]
@@ -89,7 +92,7 @@ class ModelOptions:
     model: Annotated[ModelSource, "A preset, a Hub id, a saved model, a run folder or a checkpoint."] = "swin_t"
     scratch: Annotated[bool, "Take the architecture only, and start from fresh weights."] = False
     head: Annotated[Name | None, "The kind of detector, such as rcnn, cascade or atss."] = None
-    head_width: Annotated[Count | None, "Channels in the head's feature maps."] = None
+    head_width: Annotated[Side | None, "Channels in the head's feature maps."] = None
     size: Annotated[
         Size, "A classifier's input, a segmenter's crop, or the sides that a detector's images are fitted to."
     ]
@@ -128,7 +131,7 @@ class Optimization:
     lr_batch: Annotated[Count | None, "The total batch that the rates are meant for: scale them linearly."] = None
     weight_decay: Annotated[NonNegative, "The backbone's weight decay."] = 0.05
     schedule: Annotated[ScheduleName, "How the rate falls after the warm-up."] = "cosine"
-    warmup_epochs: Annotated[NonNegative, "Epochs over which the rate rises to its peak."]
+    warmup_epochs: Annotated[NonNegative, Field(le=10**9), "Epochs over which the rate rises to its peak."]
     step_epochs: Annotated[Counts | None, "The epochs after which steps cuts the rate tenfold."] = None
     restart_epochs: Annotated[Count | None, "Epochs between restarts."] = None
     plateau_epochs: Annotated[Count | None, "Epochs with no gain after which plateau halves the rate."] = None
@@ -163,8 +166,10 @@ class Regularization:
 class Validation:
     title = "Validation"
 
-    val_fraction: Annotated[Positive, Field(lt=1), "The part held out where the data has no validation split."]
-    metric: Annotated[Name, "The validation figure that picks the best epoch, such as top1 or loss."]
+    val_fraction: Annotated[Fraction | None, "The part held out where the data has no validation split."] = None
+    folds: Annotated[Several | None, "Cross-validate: divide train and val into this many folds."] = None
+    fold: Annotated[CountOrZero | None, "The fold to hold out, counted from 0 or from 1."] = None
+    metric: Annotated[Name, "The validation figure that decides on the best epoch, such as top1 or loss."]
     patience: Annotated[CountOrZero, "Stop after this many epochs with no gain in the metric; 0 for never."] = 0
 
 
@@ -185,11 +190,16 @@ class Machine:
     title = "Machine and logs"
 
     seed: Annotated[
-        CountOrZero, Field(lt=2**63), "Decides the split, the fresh weights, the order and the augmentation."
+        int,
+        Field(ge=0, lt=2**63),
+        _WHOLE_FLOAT,
+        "Decides the split, the fresh weights, the order and the augmentation.",
     ] = 0
     device: Annotated[Name, "cpu, cuda, cuda:1, mps... Default: the best at hand."]
     precision: Annotated[Literal["fp32", "bf16", "fp16"], _LOWER_CASE, "The arithmetic. Weights stay fp32."]
-    workers: Annotated[CountOrZero, "Processes that read images; 0 reads them in the main one."]
+    workers: Annotated[
+        int, Field(ge=0, le=256), _WHOLE_FLOAT, "Processes that read images; 0 reads them in the main one."
+    ]
     checkpointing: Annotated[bool, "Recompute activations in the backward pass: slower, in far less memory."] = False
     save_minutes: Annotated[NonNegative, "Minutes between saves of the state within an epoch."] = 5.0
     tensorboard: Annotated[bool, "Also log to RUN/tensorboard."] = False
@@ -276,6 +286,8 @@ def read_config(path: str | os.PathLike[str]) -> FlatOptions:
         raise UsageError(f"Could not read {path}: {error.strerror}.") from error
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise UsageError(f'{path} is not UTF-8 TOML, with lines such as augment = "photo": {error}.') from error
+    except RecursionError:
+        raise UsageError(f"{path} nests its values too deeply.") from None
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
 

@@ -2,16 +2,17 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swinkit.data.datasets import default_val_fraction, save_held_out, training_splits
 from swinkit.data.samples import LabelledData
+from swinkit.data.splits import independent_groups
+from swinkit.tasks.intervals import Intervals
 from swinkit.tasks.options import FlatOptions, TrainOptions
 
 if TYPE_CHECKING:
@@ -68,38 +69,47 @@ class Section:
 
 class Evaluation(NamedTuple):
     metrics: dict[str, float | None]  # None where the data does not define one
+    intervals: Callable[[Collection[str]], Intervals]  # of at least these metrics
     sections: Callable[[], list[Section]]  # drawn for the best epoch only
 
 
 class TrainingTask(ABC, Generic[D, M]):
     """A task's data, model, loss and evaluation. The loop calls `defaults`, `prepare` and then the rest.
 
-    It is made from the task's data and the options that `defaults.before_data` gives.
+    It is made from what `training_splits` gives, and refuses data that the task cannot learn from.
     """
 
-    metrics: Sequence[str]  # the keys of an Evaluation, the default first. Higher is better, except for "loss".
+    metrics: Sequence[str]  # the keys of an Evaluation, the default first
     summary: str  # a few words on the data
 
-    def __init__(self, data: D, options: FlatOptions, annotations: bytes = b"") -> None:
+    def __init__(self, data: D, annotations: bytes = b"") -> None:
         """`annotations` are a digest of any labels that `Samples` does not hold, for the fingerprint."""
-        self._holds_out = "val" not in data.splits
-        self.val_fraction = options.val_fraction or default_val_fraction(data)
-        self.data = data = training_splits(data, val_fraction=self.val_fraction, seed=options.seed)
+        self.data, self._annotations = data, annotations
         self.counts: dict[Split, int] = {
             split: len(data.splits[split]) for split in get_args(Split) if split in data.splits
         }
-        digest = hashlib.sha256(ascii(data.classes).encode() + data.splits["train"].text + annotations)
-        for samples in data.splits.values():
+        self._groups: dict[Split, np.ndarray] = {}
+
+    def fingerprint(self, run_format: int) -> str:
+        """Changes when the files, their labels or their splits do. Each format of run folder has its own."""
+        splits = self.data.splits
+        digest = hashlib.sha256(ascii(self.data.classes).encode() + splits["train"].text + self._annotations)
+        for samples in splits.values():
             digest.update(samples.spans.astype("<i8").tobytes() + samples.labels.astype("<i4").tobytes())
             for column in (samples.values, samples.windows):
                 if column is not None:
                     digest.update(column.astype("<f8").tobytes())
-        self.fingerprint = digest.hexdigest()  # changes when the files, their labels or their splits do
+        return digest.hexdigest()
 
-    def record_split(self, run: Path) -> None:
-        """Note in the run folder which images were held out, if any were, for `eval` to find."""
-        if self._holds_out:
-            save_held_out(self.data.splits["val"], run)
+    def groups(self, split: Split) -> np.ndarray:
+        """Equal for images that are not independent, which intervals must allow for."""
+        if split not in self._groups:
+            self._groups[split] = independent_groups(self.data.splits[split], self.data.multi_label)
+        return self._groups[split]
+
+    def for_saving(self, model: M) -> M:
+        """The model as users get it, if that differs from the one that learns."""
+        return model
 
     @abstractmethod
     def new_model(self, options: FlatOptions) -> M:

@@ -7,6 +7,7 @@ number of workers.
 import hashlib
 import signal
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from swinkit._errors import SwinkitError
 from swinkit.tasks.options import Machine, Optimization
 from swinkit.tasks.trainable import Examples, Split
 from swinkit.training.processes import Processes
+from swinkit.training.workers import plan_workers, script_hidden
 
 
 def reseed(*position: int | str, device: torch.device | None = None) -> None:
@@ -65,19 +67,29 @@ class _Requests:
 
 class Batches:
     def __init__(
-        self, splits: Mapping[Split, Examples], optimization: Optimization, machine: Machine, processes: Processes
+        self,
+        splits: Mapping[Split, Examples],
+        optimization: Optimization,
+        machine: Machine,
+        processes: Processes,
+        dataset: Any = None,
     ) -> None:
+        """`dataset` is the user's own object, if the images come from one."""
         self.splits, self.optimization, self.seed, self.processes = splits, optimization, machine.seed, processes
         self.total_batch = optimization.total_batch(processes.count)
         self.steps_per_epoch = -(-len(splits["train"]) // self.total_batch)
+        # More batches in a step than there are images would only be empty.
+        self.accumulate = min(optimization.accumulate, -(-len(splits["train"]) // processes.count))
+        self.scored_splits = [split for split in splits if split != "train"]
+        workers, self._hides_script = plan_workers(machine.workers, dataset)
         self._requests = _Requests()
         self._loader = DataLoader(
             _Reader(splits, machine.seed),
             batch_size=None,
             sampler=self._requests,
             collate_fn=_identity,
-            num_workers=machine.workers,
-            persistent_workers=machine.workers > 0,
+            num_workers=workers,
+            persistent_workers=workers > 0,
             worker_init_fn=_ignore_signals,
             pin_memory=processes.device.type == "cuda",
         )
@@ -87,9 +99,7 @@ class Batches:
         reseed(self.seed, "order", epoch)
         steps = self.splits["train"].steps(self.steps_per_epoch)[first_step:]
         rank, count = self.processes.rank, self.processes.count
-        parts = (
-            part for step in steps for part in step.tensor_split(count * self.optimization.accumulate)[rank::count]
-        )
+        parts = (part for step in steps for part in step.tensor_split(count * self.accumulate)[rank::count])
         return self._read(Request("train", epoch, part.tolist()) for part in parts)
 
     def evaluation(self, split: Split) -> Iterator[Batch]:
@@ -108,7 +118,9 @@ class Batches:
         from accelerate.utils import send_to_device
 
         self._requests.pending = requests
-        for batch in self._loader:
+        with script_hidden() if self._hides_script else nullcontext():
+            batches = iter(self._loader)
+        for batch in batches:
             yield batch._replace(
                 data=send_to_device(batch.data, self.processes.device, non_blocking=self._loader.pin_memory)
             )

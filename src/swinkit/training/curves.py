@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from swinkit.training.schedule import History
+from swinkit.training.schedule import History, deciding_metric
 
 _DASHES = ("-", "--", ":", "-.")  # once the ten colours are used
 
@@ -16,13 +16,15 @@ def plot_run(history: History, metric: str, best: int) -> Figure:
     panels = {"Loss": {"loss": "training", "val_loss": "validation"}}
     if "val_loss" not in history[0]:
         panels = {"Loss": {"loss": "training"}}
-    if metric != "loss":
+    if metric != "loss" and f"val_{metric}" in history[0]:
         panels[f"Validation {metric}"] = {f"val_{metric}": ""}
     panels["Rate at the end of the epoch"] = {"lr": ""}
     figure = Figure(figsize=(10.5, 3), layout="constrained")
     for axes, (title, series) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for key, label in series.items():
             _plot(axes, _epochs(history), history, key, color="C1" if key.startswith("val_") else "C0", label=label)
+        if f"val_{deciding_metric(history[-1], metric)}" in series:
+            _shade_intervals(axes, history)
         axes.axvline(best, color="0.6", linestyle=":", zorder=0)
         _label_epoch_axis(axes, title, len(history))
     figure.axes[0].legend(frameon=False)
@@ -55,6 +57,11 @@ def _epochs(history: History) -> list[int]:
 def _plot(axes: Axes, x: Sequence[float], history: History, key: str, **style: str) -> None:
     values: list = [line.get(key) for line in history]
     axes.plot(x, values, marker="." if len(history) < 50 else "")[0].set(**style)
+
+
+def _shade_intervals(axes: Axes, history: History) -> None:
+    if known := [(line["epoch"], *line["interval"]) for line in history if line.get("interval")]:
+        axes.fill_between(*zip(*known, strict=True), color="C1", alpha=0.15, linewidth=0)
 
 
 def _label_epoch_axis(axes: Axes, title: str, epochs: int) -> None:

@@ -24,9 +24,17 @@ _MACHINE_OPTIONS = ("device", "precision", "workers", "checkpointing", "save_min
 _MAY_CHANGE = (*_MACHINE_OPTIONS, "batch_size", "accumulate", "epochs", "patience")
 
 
+def with_config(asked: FlatOptions, config: FlatOptions) -> FlatOptions:
+    """Every run's config.toml has a `val_fraction` or `folds`, so asking for one sets the other aside."""
+    if asked.folds or asked.val_fraction:
+        config = config.replace(val_fraction=None, folds=None, fold=None)
+    return asked.with_defaults(**config.given())
+
+
 def before_data(options: FlatOptions) -> FlatOptions:
     """Fill in the defaults that are needed to read the data and build the model."""
     needed = ("model", "scratch", "seed", "augment", "tune")
+    options = options.with_defaults(augment=options.task and TASKS[options.task].default_augment)
     options = options.with_defaults(**{name: FIXED_DEFAULTS[name] for name in needed})
     return options.replace(scratch=True) if weights.is_untrained(options.model) else options
 
@@ -52,11 +60,10 @@ def resolve(options: FlatOptions, task: TrainingTask, model: nn.Module, processe
     if options.tune == "head":  # nothing else learns, so a rate that was given is meant for the head
         options = options.with_defaults(head_lr=options.lr)
     is_partly_frozen = options.freeze and options.tune == "all" and not options.scratch
-    if options.lr is None and is_partly_frozen and task.counts["train"] < 500:
+    if is_partly_frozen and task.counts["train"] < 500:
         # With good pretrained features and few images, the head should do most of the learning.
-        options = options.with_defaults(
-            lr=round_to_two_digits(1.5e-5 * growth), head_lr=round_to_two_digits(1.4e-3 * growth)
-        )
+        options = options.with_defaults(lr=round_to_two_digits(1.5e-5 * growth))
+        options = options.with_defaults(head_lr=max(round_to_two_digits(1.4e-3 * growth), options.lr))
     lr = (2.5e-4 if options.scratch else 5e-4 if options.tune == "biases" else 5e-5) * growth
     options = options.with_defaults(lr=round_to_two_digits(lr))
     # A new head needs a higher rate than the backbone, but raising --lr does not raise the head's default further.
@@ -71,7 +78,6 @@ def resolve(options: FlatOptions, task: TrainingTask, model: nn.Module, processe
         restart_epochs=math.ceil(options.epochs / 3) if options.schedule == "restarts" else None,
         plateau_epochs=2 if options.schedule == "plateau" else None,
         drop_path=0.0 if options.tune == "head" or (options.scratch and options.epochs < 20) else 0.1,
-        val_fraction=task.val_fraction,
         device=device.type,
         precision="bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32",
         workers=min(cores // 8 if device.type == "cpu" else max(cores - 1, 0), 8),
@@ -101,6 +107,8 @@ def _check(options: FlatOptions, task: TrainingTask) -> None:
     for name, (applies, condition) in needs.items():
         if name in options.given() and not applies:
             raise UsageError(f"{name} does nothing without {condition}.")
+    if "val" not in task.counts and (options.patience or options.schedule == "plateau"):
+        raise UsageError("--patience and --schedule plateau need a validation score, and this run can have none.")
     if 2 * (options.crop_padding or 0) > min(options.size):
         raise UsageError(f"crop_padding is {options.crop_padding}, and may be at most half of the images' side.")
     if options.scratch and (options.freeze or options.tune != "all"):

@@ -12,6 +12,26 @@ from rich.progress import BarColumn, Progress
 
 from swinkit._log import log
 from swinkit._progress import stderr, with_progress
+from swinkit.tasks.intervals import Interval
+from swinkit.tasks.options import FlatOptions
+from swinkit.tasks.trainable import TrainingTask
+from swinkit.training.batches import Batches
+from swinkit.training.schedule import deciding_metric
+
+
+def plan(task: TrainingTask, options: FlatOptions, batches: Batches) -> str:
+    panels = (panel.splitlines() for panel in options.to_toml().split("\n\n"))
+    lines = [f"{title[2:]}: {', '.join(settings).replace(' = ', '=')}" for title, *settings in panels]
+    steps = f"Steps: {batches.steps_per_epoch:,} an epoch, of up to {batches.total_batch:,} images."
+    return "\n".join([f"Data: {data_summary(task)}.", *lines, steps])
+
+
+def data_summary(task: TrainingTask) -> str:
+    return f"{task.summary}; " + ", ".join(f"{count:,} {split}" for split, count in task.counts.items()) + " images"
+
+
+def with_interval(score: float, interval: Interval | None) -> str:
+    return f"{score:.4f} (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else f"{score:.4f}"
 
 
 class Display:
@@ -69,11 +89,14 @@ class Display:
     def tracked(self, batches: Iterator[Any], total: int, title: str) -> Iterator[Any]:
         return with_progress(batches, total, title) if self.verbose else batches
 
-    def end_epoch(self, line: Mapping[str, Any], metric: str, is_best: bool) -> None:
-        shown = [name for name in dict.fromkeys(("loss", "val_loss", f"val_{metric}")) if line.get(name) is not None]
-        figures = "  ".join(f"{name} {line[name]:.4f}" for name in shown)
-        speed = f"{line['images_per_second']:.1f} images/s  {self._time_left()}"
-        self.info(f"{self._title}  {figures}  {speed}{'  (best)' if is_best else ''}")
+    def end_epoch(self, line: Mapping[str, Any], metric: str) -> None:
+        deciding = f"val_{deciding_metric(line, metric)}"
+        figures = "  ".join(
+            f"{name} {with_interval(line[name], line['interval'] if name == deciding else None)}"
+            for name in dict.fromkeys(("loss", "val_loss", deciding))
+            if line.get(name) is not None
+        )
+        self.info(f"{self._title}  {figures}  {line['images_per_second']:.1f} images/s  {self._time_left()}")
         self._shown = time.monotonic()
 
     def record(self, step: int, group: str, figures: Mapping[str, float | None]) -> None:

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -59,19 +60,29 @@ class Learner:
         self.optimizer = Optimizer(model, options.tuning, options.optimization, self.total_batch)
         self.scaler = torch.GradScaler(processes.device.type, enabled=options.machine.precision == "fp16")
         self.average = copy.deepcopy(model).requires_grad_(False) if self.ema_decay else None
+        self.top: dict[str, Tensor] | None = None  # an earlier `result`, of the epoch with the top score
 
     @property
     def result(self) -> nn.Module:
         """The model that is evaluated and saved."""
         return self.model if self.average is None else self.average
 
+    def keep_as_top(self, model: nn.Module) -> None:
+        self.top = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+
+    def top_model(self) -> nn.Module:
+        assert self.top
+        model = copy.deepcopy(self.result)
+        model.load_state_dict(self.top)
+        return model
+
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = pick_dtype(self.machine.precision)
         return nullcontext() if dtype == torch.float32 else torch.autocast(self.processes.device.type, dtype)
 
-    def step(self, batches: Iterable[Batch], number: int, rate_factor: float) -> Step:
-        """Step along the mean gradient of all processes' images. A step that is not finite is skipped."""
-        images, loss_sum, unreadable = self._accumulate(batches, number)
+    def step(self, batches: Iterator[Batch], count: int, number: int, rate_factor: float) -> Step:
+        """Step along the mean gradient of `count` batches from each process. A step that is not finite is skipped."""
+        images, loss_sum, unreadable = self._accumulate(batches, count, number)
         images, loss_sum, failures = self.processes.all_sum(images, loss_sum, len(unreadable))
         unreadable = self.processes.gather(unreadable) if failures else []
         parameters = list(self.optimizer.named.values())
@@ -91,22 +102,23 @@ class Learner:
         return step
 
     def tensors(self) -> dict[str, dict[str, Tensor]]:
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        return {name: part.state_dict() for name, part in self._parts().items()} | {"top": self.top or {}}
 
     def restore(self, tensors: dict[str, dict[str, Tensor]]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(tensors.get(name, {}))
+        self.top = {name: tensor.clone() for name, tensor in tensors.get("top", {}).items()} or None
 
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer, "average": self.average}
         return {name: part for name, part in parts.items() if part is not None}
 
-    def _accumulate(self, batches: Iterable[Batch], number: int) -> tuple[float, float, list[str]]:
+    def _accumulate(self, batches: Iterator[Batch], count: int, number: int) -> tuple[float, float, list[str]]:
         images, losses, unreadable = 0, [], []
-        for index, batch in enumerate(batches):
+        for index, batch in enumerate(islice(batches, count)):
             part = index * self.processes.count + self.processes.rank
             reseed(self.machine.seed, "model", number, part, device=self.processes.device)
-            objective, is_last = self.objective, index == self.optimization.accumulate - 1
+            objective, is_last = self.objective, index == count - 1
             with (
                 objective.no_sync() if isinstance(objective, DistributedDataParallel) and not is_last else nullcontext()
             ):

@@ -1,6 +1,5 @@
 """The training loop. It knows steps, epochs and saving, and nothing about the task."""
 
-import itertools
 import math
 import signal
 import threading
@@ -12,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from swinkit import weights
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.tasks.options import Validation
 from swinkit.tasks.trainable import Evaluation, Split, TrainingTask
@@ -38,19 +38,28 @@ class Loop:
         self.optimization, self.machine, self.processes = learner.optimization, learner.machine, learner.processes
         self.validation = validation
         self.progress = RunProgress()
-        self.best_evaluation: Evaluation | None = None  # None if the best epoch came before a resume
+        self._evaluations: dict[int, Evaluation] = {}  # by epoch: the top and the last, unless from before a resume
         self._signal: int | None = None
         self._saved_at = time.monotonic()
         self._unreadable_listed = 0
 
+    @property
+    def best_epoch(self) -> int:
+        return schedule.best_epoch(self.progress.history, self.validation.metric)
+
     def restore(self) -> None:
         self.progress, tensors = self.processes.run_on_main(self.run.read_state)
-        self.learner.restore(tensors)
+        try:
+            self.learner.restore(tensors)
+        except (RuntimeError, KeyError, ValueError) as error:  # its tensors are those of another model
+            raise self.run.damaged_state(error) from error
         if self.progress.loss_scale:
             self.learner.scaler.load_state_dict(self.progress.loss_scale)
         history, totals = self.progress.history, self.progress.totals
         if self.optimization.epochs < len(history) + bool(totals.steps):
             raise UsageError(f"{self.run.path} is already past epoch {self.optimization.epochs}.")
+        if history and not self.learner.top and (totals.steps or not self._is_top()):  # format 1 kept it in best/
+            self.learner.keep_as_top(self.processes.run_on_main(lambda: weights.load(self.run.path / "best")))
         self.display.info(f"Resuming after step {self._step_number():,}.")
 
     def train(self) -> None:
@@ -67,7 +76,11 @@ class Loop:
                 f"Stopped early: {self.validation.metric} has not improved for {self.validation.patience} epochs."
             )
 
-    def evaluate(self, model: nn.Module, split: Split) -> Evaluation:
+    def evaluate_best(self, split: Split) -> Evaluation:
+        known = self._evaluations.get(self.best_epoch) if split == "val" else None
+        return known or self._evaluate(self._best_model(), split)
+
+    def _evaluate(self, model: nn.Module, split: Split) -> Evaluation:
         model.eval()
         predictions, unreadable = [], []
         total = math.ceil(self.task.counts[split] / self.optimization.batch_size / self.processes.count)
@@ -88,11 +101,13 @@ class Loop:
 
     def _epoch(self, epoch: int) -> None:
         totals, steps = self.progress.totals, self.batches.steps_per_epoch
+        if epoch > 1 and not totals.steps and self._is_top():
+            self.learner.keep_as_top(self.learner.result)
         self.learner.model.train()
         with self.display.epoch(f"epoch {epoch}/{self.optimization.epochs}", steps):
             batches = self.batches.training(epoch, totals.steps)
             while totals.steps < steps:
-                self._step(itertools.islice(batches, self.optimization.accumulate))
+                self._step(batches)
                 self._save_or_stop(save_when_due=totals.steps < steps)
         self._list_unreadable()
         if not totals.images and not totals.skipped_steps:
@@ -103,19 +118,13 @@ class Loop:
             )
 
         started = time.monotonic()
-        evaluation = self.evaluate(self.learner.result, "val")
-        figures = evaluation.metrics
-        if not math.isfinite(figures.get("loss") or 0):
-            self._diverged("The validation loss is not finite")
-        if epoch == 1 and figures[self.validation.metric] is None:
-            instead = "the loss stands in" if "loss" in figures else "the last epoch counts as the best"
-            self.display.warn(f"The validation split does not define {self.validation.metric}, so {instead}.")
+        scores = self._validate(epoch) if "val" in self.batches.scored_splits else {"interval": None}
         line = {
             "epoch": epoch,
             "step": self._step_number(),
             "lr": self.learner.optimizer.peak_lr * self._rate_factor(self._step_number() - 1),
             "loss": totals.loss_sum / totals.images if totals.images else None,
-            **{f"val_{name}": value for name, value in figures.items()},
+            **scores,
             "images": totals.images,
             "skipped_steps": totals.skipped_steps,
             "images_per_second": round(totals.images / totals.seconds, 2),
@@ -123,18 +132,33 @@ class Loop:
         }
         self.progress.history.append(line)
         self.progress.totals = EpochTotals()
+        if self._is_top():
+            self.learner.top = None
+        top = schedule.top_epoch(self.progress.history, self.validation.metric)
+        self._evaluations = {number: each for number, each in self._evaluations.items() if number in (top, epoch)}
         self._commit()
         self._publish()
-        if self._is_best():
-            self.best_evaluation = evaluation
-        self.display.record(self._step_number(), "val", figures)
-        self.display.end_epoch(line, self.validation.metric, self._is_best())
+        self.display.end_epoch(line, self.validation.metric)
         self._save_or_stop(save_when_due=False)
+
+    def _validate(self, epoch: int) -> dict[str, Any]:
+        """The scores for the epoch's line, and the interval of the one that picks the best epoch."""
+        evaluation = self._evaluations[epoch] = self._evaluate(self.learner.result, "val")
+        figures, metric = evaluation.metrics, self.validation.metric
+        if not math.isfinite(figures.get("loss") or 0):
+            self._diverged("The validation loss is not finite")
+        if epoch == 1 and figures[metric] is None:
+            instead = "the loss stands in" if "loss" in figures else "the last epoch counts as the best"
+            self.display.warn(f"The validation split does not define {metric}, so {instead}.")
+        self.display.record(self._step_number(), "val", figures)
+        scores = {f"val_{name}": value for name, value in figures.items()}
+        metric = schedule.deciding_metric(scores, metric)
+        return scores | {"interval": evaluation.intervals([metric]).get(metric)}
 
     def _step(self, batches: Iterator[Any]) -> None:
         totals, number, started = self.progress.totals, self._step_number(), time.monotonic()
         factor = self._rate_factor(number)
-        step = self.learner.step(batches, number, factor)
+        step = self.learner.step(batches, self.batches.accumulate, number, factor)
         self._count(step)
         totals.seconds += time.monotonic() - started
         self.display.step(totals.steps, totals.loss_sum / max(totals.images, 1), totals.images / totals.seconds)
@@ -178,8 +202,11 @@ class Loop:
             self.optimization, number, self.batches.steps_per_epoch, self.progress.history, self.validation.metric
         )
 
-    def _is_best(self) -> bool:
-        return schedule.best_epoch(self.progress.history, self.validation.metric) == len(self.progress.history)
+    def _is_top(self) -> bool:
+        return schedule.top_epoch(self.progress.history, self.validation.metric) == len(self.progress.history)
+
+    def _best_model(self) -> nn.Module:
+        return self.learner.result if self.best_epoch == len(self.progress.history) else self.learner.top_model()
 
     def _is_out_of_patience(self) -> bool:
         stale = schedule.epochs_without_gain(self.progress.history, self.validation.metric)
@@ -196,14 +223,13 @@ class Loop:
 
     def _commit(self) -> None:
         self.progress.loss_scale = self.learner.scaler.state_dict()
-        self.processes.run_on_main(
-            lambda: self.run.commit((self.progress, self.learner.tensors()), self.learner.result)
-        )
+        state = self.progress, self.learner.tensors()
+        self.processes.run_on_main(lambda: self.run.commit(state, self.task.for_saving(self.learner.result)))
         self._saved_at = time.monotonic()
 
     def _publish(self) -> None:
-        best = self.learner.result if self._is_best() else None
-        self.processes.run_on_main(lambda: self.run.publish(self.progress.history, best))
+        history = self.progress.history
+        self.processes.run_on_main(lambda: self.run.publish(history, self.task.for_saving(self._best_model())))
 
     def _save_or_stop(self, save_when_due: bool) -> None:
         """The processes decide together, since a signal or the clock may reach one of them first."""

@@ -5,12 +5,13 @@ import io
 from collections.abc import Mapping
 from datetime import timedelta
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from PIL.Image import Image
 
+from swinkit.tasks.intervals import Intervals
 from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.trainable import Evaluation, Section, Split
 from swinkit.training import curves
@@ -18,28 +19,40 @@ from swinkit.training.run_folder import RunProgress
 from swinkit.training.schedule import best_epoch
 
 
+class Scores(NamedTuple):
+    metrics: dict[str, Any]
+    intervals: Intervals
+
+    @staticmethod
+    def of(evaluation: Evaluation) -> "Scores":
+        names = [name for name in evaluation.metrics if name != "images"]
+        intervals = evaluation.intervals(names)
+        return Scores(evaluation.metrics, {name: intervals.get(name) for name in names})
+
+
 def render(
-    title: str, data: str, options: FlatOptions, progress: RunProgress, evaluations: Mapping[Split, Evaluation]
+    title: str,
+    data: str,
+    options: FlatOptions,
+    progress: RunProgress,
+    scores: Mapping[Split, Scores],
+    of_task: list[Section],
 ) -> str:
-    """`evaluations` are of the best weights."""
+    """`scores` and the task's own sections are of the best weights."""
     history = progress.history
     best = best_epoch(history, options.metric)
     duration = timedelta(seconds=round(sum(line["seconds"] for line in history)))
     summary = f"{data}. Trained to epoch {len(history)} in {duration}."
     if skipped := sum(line["skipped_steps"] for line in history):
         summary += f" {skipped} steps were skipped, since their loss or gradient was not finite."
-    scores = Section(
-        "Scores",
-        f"Of epoch {best}, which had the best validation {options.metric}; that choice flatters validation a little. "
-        "The sections after the curves are of the validation split.",
-        header=["split", *(name.replace("_", " ") for name in evaluations["val"].metrics)],
-        rows=[[split, *evaluation.metrics.values()] for split, evaluation in evaluations.items()],
+    note = (
+        "The dotted line marks the epoch in best/, and the band is the score's 95% interval. "
+        "Only the training loss includes augmentation and smoothing."
     )
-    note = "The dotted line marks the best epoch. Only the training loss includes augmentation and smoothing."
     sections = [
-        scores,
+        _scores_section(scores, best, best == len(history), options.metric),
         Section("Curves", note, curves.plot_run(history, options.metric, best)),
-        *evaluations["val"].sections(),
+        *of_task,
     ]
     if progress.unreadable:
         sections.append(
@@ -50,6 +63,22 @@ def render(
     environment.filters.update(figure_uri=_figure_uri, picture_uri=_picture_uri, cell=_cell)
     template = environment.from_string(files(__package__).joinpath("report.html.j2").read_text(encoding="utf-8"))
     return template.render(title=title, summary=summary, sections=sections, config=options.to_toml())
+
+
+def _scores_section(scores: Mapping[Split, Scores], epoch: int, is_last: bool, metric: str) -> Section:
+    if not scores:
+        return Section("Scores", "There are none, since no image could be both kept out of training and scored.")
+    first = next(iter(scores.values())).metrics
+    # Among five classes or fewer, top-5 is always right.
+    names = [name for name in first if name != "top5" or any(each.metrics[name] < 1 for each in scores.values())]
+    rows: list[list[Any]] = []
+    for split, each in scores.items():
+        ends = [each.intervals.get(name) for name in names]
+        rows.append([split, *(each.metrics[name] for name in names)])
+        rows.append(["95% interval", *(" to ".join(map(_cell, pair)) if pair else "" for pair in ends)])
+    why = "the last" if is_last else f"whose validation {metric} beat the last epoch's by more than that one's interval"
+    note = f"Of epoch {epoch}, {why}. The sections after the curves are of the validation split."
+    return Section("Scores", note, header=["split", *(name.replace("_", " ") for name in names)], rows=rows)
 
 
 def _figure_uri(figure: Figure) -> str:

@@ -3,6 +3,8 @@
 import json
 import shutil
 import sqlite3
+import zlib
+from base64 import b64decode, b64encode
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,17 +16,44 @@ from torch import Tensor, nn
 from swinkit import weights
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path
-from swinkit.data.datasets import HELD_OUT
+from swinkit._validation import Positive, validate
+from swinkit.data.splits.seen import HELD_OUT
 from swinkit.tasks.options import FlatOptions, read_config
 from swinkit.training.schedule import best_epoch
 from swinkit.weights.sources import WEIGHT_FILES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a run keeps the version that it began with, since each has its own fingerprint
 
 _STATE, _CONFIG, _IDENTITY, _METRICS = "state.safetensors", "config.toml", "run.json", "metrics.jsonl"
 _TEST, _LOCK, _SCRATCH = "test.json", ".lock", ".swinkit-"
 # In the order of deletion, so that a run which is half deleted cannot be resumed.
 _ENTRIES = (_STATE, _CONFIG, "report.html", _TEST, HELD_OUT, "tensorboard", "best", "last", _METRICS, _IDENTITY)
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, RecursionError, zlib.error)  # what reading a bad file raises
+_MAX_IMAGES = 2**30
+
+
+class Identity(NamedTuple):
+    """What a run must find again in order to resume: run.json."""
+
+    format_version: int
+    data: str
+    fingerprint: str
+    total_batch: int
+    sides: bytes | None = None  # each image's split, as `Division` numbers them. Version 1 has only held_out.json
+    reading: dict[str, Any] | None = None  # the layout and the files that were chosen. Version 1 has none
+
+    def to_json(self) -> str:
+        sides = self.sides and b64encode(zlib.compress(self.sides)).decode()
+        return json.dumps(self._asdict() | {"sides": sides}, indent=2) + "\n"
+
+    @staticmethod
+    def from_record(record: dict[str, Any]) -> "Identity":
+        hints = {"format_version": Positive, "data": str, "fingerprint": str, "total_batch": Positive}
+        fields = {name: validate(name, record[name], hint) for name, hint in hints.items()}
+        if fields["format_version"] > 1 or record.get("sides"):
+            fields["sides"] = zlib.decompressobj().decompress(b64decode(record["sides"]), _MAX_IMAGES)
+            fields["reading"] = validate("reading", record["reading"], dict[str, Any])
+        return Identity(**fields)
 
 
 @dataclass
@@ -49,7 +78,7 @@ class RunProgress:
     loss_scale: dict[str, Any] = field(default_factory=dict)
 
 
-State = tuple[RunProgress, dict[str, dict[str, Tensor]]]  # tensors by part: model, average, optimizer
+State = tuple[RunProgress, dict[str, dict[str, Tensor]]]  # tensors by part: model, average, optimizer, top
 
 
 class RunSummary(NamedTuple):
@@ -58,7 +87,7 @@ class RunSummary(NamedTuple):
     options: FlatOptions
     fingerprint: str
     history: list[dict[str, Any]]
-    test_metrics: dict[str, Any]  # empty unless the present best weights have been scored
+    test: dict[str, Any]  # test.json; empty unless the present best weights have been scored
 
 
 class RunFolder:
@@ -95,6 +124,8 @@ class RunFolder:
                 f"{self.path} already holds a run. Continue it with --resume, or replace it with --overwrite."
             )
         self.identity()
+        if _STATE in names and _CONFIG not in names:
+            raise SwinkitError(f"{self.path} has lost its {_CONFIG}, so it cannot be resumed.")
         if _STATE not in names and names & {_METRICS, "best"}:
             raise SwinkitError(
                 f"{self.path} has lost its {_STATE}, so it cannot be resumed. "
@@ -104,19 +135,18 @@ class RunFolder:
     def saved_options(self) -> FlatOptions | None:
         return read_config(self.path / _CONFIG) if self.resume and (self.path / _CONFIG).exists() else None
 
-    def identity(self) -> dict[str, Any]:
-        """The data and total batch that the run started with. Empty for a run that has not started."""
+    def identity(self) -> Identity | None:
+        """None for a run that has not started."""
         path = self.path / _IDENTITY
         if not (self.resume and path.exists()):
-            return {}
+            return None
         try:
-            identity = json.loads(path.read_bytes())
-            newer = identity["format_version"] > FORMAT_VERSION
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise SwinkitError(f"{path} is damaged: {error}.") from error
-        if newer:
-            raise SwinkitError(f"{self.path} was written by a newer swinkit. Upgrade to resume it.")
-        return identity
+            record = json.loads(path.read_bytes())
+            if record["format_version"] > FORMAT_VERSION:
+                raise SwinkitError(f"{self.path} was written by a newer swinkit. Upgrade to resume it.")
+            return Identity.from_record(record)
+        except _DAMAGE as error:
+            raise _damaged(path, error) from error
 
     def summary(self) -> RunSummary:
         """Reads only small files and takes no lock, so the run may be in progress."""
@@ -126,21 +156,21 @@ class RunFolder:
             raise SwinkitError(f"{self.path} has not finished an epoch yet.")
         options, test = read_config(self.path / _CONFIG), {}
         try:
-            history = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+            history = [_checked_line(line) for line in path.read_bytes().splitlines() if line.strip()]
             best = best_epoch(history, options.metric)
             if (path := self.path / _TEST).exists() and (scored := json.loads(path.read_bytes()))["epoch"] == best:
-                test = scored["metrics"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise SwinkitError(f"{path} is damaged: {error}.") from error
-        return RunSummary(options, identity["fingerprint"], history, test)
+                test = {"metrics": dict(scored["metrics"]), "intervals": dict(scored.get("intervals", {}))}
+        except _DAMAGE as error:
+            raise _damaged(path, error) from error
+        return RunSummary(options, identity.fingerprint, history, test)
 
-    def record_test(self, epoch: int, metrics: dict[str, Any]) -> None:
-        self.write(_TEST, json.dumps({"epoch": epoch, "metrics": metrics}) + "\n")
+    def record_test(self, scores: dict[str, Any]) -> None:
+        self.write(_TEST, json.dumps(scores) + "\n")
 
     def has_state(self) -> bool:
         return self.resume and (self.path / _STATE).exists()
 
-    def begin(self, options: FlatOptions, identity: dict[str, Any]) -> None:
+    def begin(self, options: FlatOptions, identity: Identity) -> None:
         """Lock and set up the folder. An old run is deleted only here, once the new one is known to be valid."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -154,7 +184,7 @@ class RunFolder:
                     entry.unlink(missing_ok=True)
         except OSError as error:
             raise SwinkitError(f"Could not write {self.path}: {error.strerror}.") from error
-        self.write(_IDENTITY, json.dumps({"format_version": FORMAT_VERSION, **identity}, indent=2) + "\n")
+        self.write(_IDENTITY, identity.to_json())
         self.write(_CONFIG, options.to_toml())
 
     def commit(self, state: State, last: nn.Module) -> None:
@@ -171,10 +201,9 @@ class RunFolder:
                 raise OSError(error) from error
             shutil.copymode(self.path / _CONFIG, draft)  # safetensors makes its files private
 
-    def publish(self, history: list[dict[str, Any]], best: nn.Module | None) -> None:
+    def publish(self, history: list[dict[str, Any]], best: nn.Module) -> None:
         """Write `best/` and the metrics after a commit. Resuming does it again, in case it was cut short."""
-        if best is not None:
-            weights.save(best, self.path / "best", overwrite=True)
+        weights.save(best, self.path / "best", overwrite=True)
         self.write(_METRICS, "".join(json.dumps(line, allow_nan=False) + "\n" for line in history))
 
     def read_state(self) -> State:
@@ -188,8 +217,12 @@ class RunFolder:
                     parts.setdefault(part, {})[name] = file.get_tensor(key)
             totals = EpochTotals(**record.pop("tally"))
             return RunProgress(totals=totals, **record), parts
-        except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-            raise SwinkitError(f"{path} is damaged ({error}). Start another run with --model {self.path}.") from error
+        except (*_DAMAGE, SafetensorError) as error:
+            raise self.damaged_state(error) from error
+
+    def damaged_state(self, error: Exception) -> SwinkitError:
+        reason = " ".join(str(error).split())[:300]
+        return SwinkitError(f"{self.path / _STATE} is damaged ({reason}). Start another run with --model {self.path}.")
 
     def write(self, name: str, text: str) -> None:
         with atomic_path(self.path / name, overwrite=True) as draft:
@@ -212,3 +245,15 @@ class RunFolder:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise SwinkitError(f"{self.path} is in use by another training process.") from None
             raise SwinkitError(f"Could not lock {self.path}: {error}.") from error
+
+
+def _checked_line(text: bytes) -> dict[str, Any]:
+    line = dict(json.loads(text))
+    for name, hint in {"epoch": Positive, "seconds": float}.items():
+        validate(name, line[name], hint)
+    return line
+
+
+def _damaged(path: Path, error: Exception) -> SwinkitError:
+    reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+    return SwinkitError(f"{path} is damaged: {reason}.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from swinkit.tasks.intervals import LOWER_IS_BETTER
 from swinkit.tasks.options import Optimization
 
 FLOOR = 0.01  # of the peak
@@ -45,14 +46,33 @@ def epochs_without_gain(history: History, metric: str) -> list[int]:
 
 
 def best_epoch(history: History, metric: str) -> int:
+    """Counted from 1: the last, unless the top score lies beyond the last one's interval.
+
+    The top of many noisy scores is mostly luck, so choosing it would flatter the model and not improve it.
+    """
+    top, last = top_epoch(history, metric), history[-1]
+    if "interval" not in last:  # a run of the first release
+        return top
+    if last["interval"] is None:
+        return len(history)
+    low, high = last["interval"]
+    bound = -low if deciding_metric(last, metric) in LOWER_IS_BETTER else high
+    return top if _score(history[top - 1], metric) > bound else len(history)
+
+
+def top_epoch(history: History, metric: str) -> int:
     """Counted from 1. The lower validation loss breaks a tie, or the later epoch where the task has no such loss."""
     order = history if "val_loss" in history[0] else history[::-1]
     return max(order, key=lambda line: (_score(line, metric), _score(line, "loss")))["epoch"]
 
 
-def _score(line: Mapping[str, Any], metric: str) -> float:
+def deciding_metric(line: Mapping[str, Any], metric: str) -> str:
     """The loss stands in for a metric that the validation split does not define, such as the AUROC of one class."""
+    return "loss" if line.get(f"val_{metric}") is None else metric
+
+
+def _score(line: Mapping[str, Any], metric: str) -> float:
+    """Higher is better."""
+    metric = deciding_metric(line, metric)
     value = line.get(f"val_{metric}")
-    if metric == "loss":
-        return -math.inf if value is None else -value
-    return _score(line, "loss") if value is None else value
+    return -math.inf if value is None else -value if metric in LOWER_IS_BETTER else value

@@ -13,12 +13,12 @@ import numpy as np
 from swinkit._files import check_folder, expand_home
 from swinkit._numbers import evenly_spaced
 from swinkit._progress import with_progress
-from swinkit.data.datasets import training_splits
 from swinkit.data.images import Source, name_of
 from swinkit.data.layouts.choosing import choose_layout
 from swinkit.data.options import DataOptions
 from swinkit.data.preprocess import ImageLoader, fit_bands, override_preprocessing
 from swinkit.data.samples import LabelledData, Samples
+from swinkit.data.splits import training_splits
 from swinkit.data.stream import Input, pick_workers, read_batches
 from swinkit.models import Preprocessing
 from swinkit.tasks import DataModule, task_named

@@ -11,7 +11,7 @@ from swinkit._log import log
 from swinkit.models.costs import model_costs
 from swinkit.training import curves
 from swinkit.training.run_folder import RunFolder, RunSummary
-from swinkit.training.schedule import best_epoch
+from swinkit.training.schedule import best_epoch, deciding_metric
 from swinkit.weights import loading
 
 Run = str | os.PathLike[str]
@@ -51,20 +51,23 @@ def compare(
 def _row(name: str, record: RunSummary, metric: str) -> dict[str, Any]:
     options, history = record.options, record.history
     known = [key.removeprefix("val_") for key in history[0] if key.startswith("val_") and key != "val_images"]
-    if metric not in known:
+    if known and metric not in known:
         raise UsageError(
             f"{name} was trained to {options.task}, and has no {metric}.{suggest(metric, known)} "
             f"Its metrics are {', '.join(known)}."
         )
     best, checkpoint = best_epoch(history, options.metric), loading.read(Path(name), {})
+    is_deciding = metric == deciding_metric(history[best - 1], options.metric)
     return {
         "run": name,
         "task": options.task,
         "model": options.model,
         "epochs": len(history),
         "best_epoch": best,
-        "val": history[best - 1][f"val_{metric}"],
-        "test": record.test_metrics.get(metric),
+        "val": history[best - 1].get(f"val_{metric}"),
+        "val_interval": history[best - 1].get("interval") if is_deciding else None,
+        "test": record.test.get("metrics", {}).get(metric),
+        "test_interval": record.test.get("intervals", {}).get(metric),
         **model_costs(checkpoint.config, checkpoint.preprocessing.size)[0]._asdict(),
         "seconds": round(sum(line["seconds"] for line in history), 2),
     }

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import expand_home
 from swinkit._log import log
 from swinkit.models import Network
+from swinkit.models.image_record import ImageRecord
 from swinkit.weights import adapt, formats, imagenet, saved, sources
-from swinkit.weights.checkpoint import Checkpoint, Unusable
+from swinkit.weights.checkpoint import Checkpoint, Unusable, unwrap
 from swinkit.weights.overrides import Overrides
 from swinkit.weights.presets import PRESETS, is_preset, suggest_preset
 from swinkit.weights.state_dicts.source import Metadata, Source
@@ -54,6 +56,27 @@ def read(source: Location, given: dict[str, Any]) -> Checkpoint:
     except OSError as error:
         raise SwinkitError(f"Cannot load {source}: {error.strerror or error}.") from error
     return adapt.apply(checkpoint, overrides)
+
+
+def provenance(source: Any) -> tuple[ImageRecord | None, Path | None]:
+    """The `image_record` and the `source` that a model has, or will have once loaded. No tensor is read."""
+    if not isinstance(source, str):
+        model = unwrap(source)
+        return model.image_record, model.source
+    path, location = Path(expand_home(source)), None
+    if is_preset(source):
+        return None, None
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists can raise)
+        location = (_model_folder(path, quiet=True) if path.is_dir() else path).resolve()
+        folder = sources.local_folder(location if location.is_dir() else path.parent)
+    elif (hub_id := _HUB_ID.fullmatch(source)) and path.suffix not in (*sources.SUFFIXES, ".onnx"):
+        folder = sources.hub_folder(hub_id[1], preset=False)
+    else:
+        return None, None
+    with suppress(Unusable, OSError):  # `load` reports it, if it needs that file
+        if config := folder("config.json"):
+            return saved.parse(sources.read_json(config)).image_record, location
+    return None, location
 
 
 def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
@@ -113,12 +136,12 @@ def _read_local(path: Path, overrides: Overrides, name: str) -> Checkpoint:
     return _read_folder(lambda file: None if file in other_weights else folder(file), overrides, name)
 
 
-def _model_folder(path: Path) -> Path:
+def _model_folder(path: Path, quiet: bool = False) -> Path:
     """A run folder stands for its best weights."""
     if not any((path / name).is_file() for name in sources.WEIGHT_FILES):
         for name in ("best", "last"):
             if (path / name).is_dir():
-                if name == "last":
+                if name == "last" and not quiet:
                     log.warning(f"{path} has no best/, so its last/ is used.")
                 return path / name
     return path

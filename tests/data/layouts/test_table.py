@@ -1,8 +1,8 @@
 import pytest
 
 from swinkit._errors import SwinkitError
-from swinkit.data.datasets import training_splits
 from swinkit.data.layouts.choosing import read_data
+from swinkit.data.splits import training_splits
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def plain_boxes(fit, boxes):
 
 def initial_model(data, **options):
     options = before_data(FlatOptions.parse({"task": "detect", "device": "cpu"} | options))
-    return Training(read_objects(data), options).new_model(options)
+    return Training(read_objects(data)).new_model(options)
 
 
 @pytest.mark.slow
@@ -192,10 +192,10 @@ def test_resuming_repeats_a_run_bit_for_bit(fit, tmp_path, monkeypatch):
 
 
 def test_moving_a_box_changes_the_data_fingerprint(tmp_path):
-    data, options = write_coco(tmp_path / "data", train=2, val=1), before_data(FlatOptions())
-    before = Training(read_objects(data), options).fingerprint
+    data = write_coco(tmp_path / "data", train=2, val=1)
+    before = Training(read_objects(data)).fingerprint(2)
     edit_coco(data, "train", lambda content: content["annotations"][0].update(bbox=[1, 1, 9, 9]))
-    assert Training(read_objects(data), options).fingerprint != before
+    assert Training(read_objects(data)).fingerprint(2) != before
 
 
 def awkward(root):

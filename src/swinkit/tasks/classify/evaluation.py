@@ -8,21 +8,21 @@ import numpy as np
 
 from swinkit._errors import SwinkitError
 from swinkit._progress import with_progress
-from swinkit.data.datasets import choose_split
 from swinkit.data.images import name_of
 from swinkit.data.layouts.choosing import read_data
 from swinkit.data.options import DataOptions
 from swinkit.data.samples import LabelledData, Samples
+from swinkit.data.splits import choose_split, independent_groups
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
-from swinkit.tasks.classify.metrics import classification_metrics
+from swinkit.tasks.classify.metrics import classification_intervals, classification_metrics
 from swinkit.tasks.classify.results import scores_of
 from swinkit.tasks.matching import class_names, match_classes
 
 
 def evaluate(runner: Runner, data: str, data_options: DataOptions, split: str | None) -> dict[str, Any]:
     dataset = read_data(data, "classify", data_options)
-    split, samples = choose_split(dataset, split, runner.model.source)
+    split, samples = choose_split(dataset, split, runner.model)
     return {"split": split, **_score(runner, dataset, samples)}
 
 
@@ -50,4 +50,6 @@ def _score(runner: Runner, data: LabelledData, samples: Samples) -> dict[str, An
         spool.flush()
         scores = np.memmap(spool, np.float32, "r", shape=(len(samples), len(names)))
         targets = samples.multi_hot(len(names)) if model.multi_label else samples.labels[:, 0]
-        return {"images": len(samples), **classification_metrics(scores, targets, names), "unreadable": unreadable}
+        figures = classification_metrics(scores, targets, names)
+        intervals = classification_intervals(scores, targets, independent_groups(samples, data.multi_label))
+        return {"images": len(samples), **figures, "intervals": intervals, "unreadable": unreadable}

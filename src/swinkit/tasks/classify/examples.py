@@ -10,10 +10,10 @@ from torch import Tensor
 
 from swinkit._progress import with_progress
 from swinkit.data import augment
-from swinkit.data.datasets import file_size
 from swinkit.data.images import UnreadableImage
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
+from swinkit.data.splits.contents import file_sizes
 from swinkit.data.tensors import denormalize, normalize
 from swinkit.tasks.classify.defaults import TINY
 from swinkit.tasks.options import Regularization
@@ -66,11 +66,9 @@ class TrainingImages(Examples):
 
         Larger files are left to the workers, which read them in parallel.
         """
-        bytes_left = CACHE_BYTES
-        for index in with_progress(range(len(self)), len(self), "Decoding"):
-            size = file_size(self.samples[index])
-            if size is None or size > _SMALL_FILE:  # a dataset's item may differ at each fetch
-                continue
+        bytes_left, sizes = CACHE_BYTES, file_sizes(self.samples)
+        small = np.flatnonzero((sizes > 0) & (sizes <= _SMALL_FILE))  # not a dataset's items, which may vary
+        for index in with_progress(small.tolist(), len(small), "Decoding"):
             with suppress(UnreadableImage):  # the loop reports the file when it reaches it
                 image = self._decode(index).numpy()
                 if (bytes_left := bytes_left - image.nbytes) < 0:

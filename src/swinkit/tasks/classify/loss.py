@@ -76,9 +76,8 @@ class Loss:
 
     def _against_teacher(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
         if self.distillation.distill == "hard":
-            return plain_loss(
-                logits, (teacher_logits > 0).float() if self.multi_label else teacher_logits.argmax(1), self.multi_label
-            )
+            decisions = (teacher_logits > 0).float() if self.multi_label else teacher_logits.argmax(1)
+            return plain_losses(logits, decisions, self.multi_label).mean()
         temperature = self.distillation.temperature
         assert temperature
         logits, teacher_logits = logits / temperature, teacher_logits / temperature
@@ -89,8 +88,11 @@ class Loss:
         )
 
 
-def plain_loss(logits: Tensor, targets: Tensor, multi_label: bool) -> Tensor:
-    return F.binary_cross_entropy_with_logits(logits, targets) if multi_label else F.cross_entropy(logits, targets)
+def plain_losses(logits: Tensor, targets: Tensor, multi_label: bool) -> Tensor:
+    """One for each image."""
+    if multi_label:
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
+    return F.cross_entropy(logits, targets, reduction="none")
 
 
 def class_weights(choice: str | dict[str, float], classes: Sequence[str], train: Samples, multi_label: bool) -> Tensor:

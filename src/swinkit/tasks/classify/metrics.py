@@ -1,15 +1,17 @@
 """How good a classifier's scores are. Every figure is a fraction, or None where the data does not define it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from swinkit._numbers import ratio
+from swinkit.tasks.intervals import Intervals, intervals_of
 from swinkit.tasks.matching import unique_names
 
 THRESHOLD = 0.5  # the score from which a multi-label model predicts a label
+_RANKING = ("auroc", "mean_ap")
 _ROWS = 1024  # at a time, since the scores may be a file larger than memory
 
 
@@ -24,14 +26,25 @@ def classification_metrics(scores: Any, targets: Any, classes: Sequence[str]) ->
     return _multi_label(scores, targets, names) if targets.ndim == 2 else _single_label(scores, targets, names)
 
 
+def classification_intervals(
+    scores: Any, targets: Any, groups: np.ndarray, wanted: Collection[str] = _RANKING
+) -> Intervals:
+    """Of those figures. AUROC and AP take far longer than the rest, and are left out unless `wanted`."""
+    scores, targets = np.asarray(scores), np.asarray(targets)
+    cost = (len(targets) + 1000) * scores.shape[1]
+    if targets.ndim == 2:
+        said, actual = scores >= THRESHOLD, targets > 0.5
+        intervals = intervals_of(lambda kept: _label_figures(said[kept], actual[kept]), groups, cost)
+    else:
+        predicted, ranks = _rank(scores, targets)
+        intervals = intervals_of(lambda kept: _class_figures(predicted[kept], ranks[kept], targets[kept]), groups)
+    if any(name in wanted for name in _RANKING):
+        intervals |= intervals_of(lambda kept: _ranking_figures(scores, targets, kept), groups, cost)
+    return intervals
+
+
 def _single_label(scores: np.ndarray, targets: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
-    predicted, ranks = np.empty((2, len(targets)), int)
-    for start in range(0, len(targets), _ROWS):
-        rows = slice(start, start + _ROWS)
-        block, truth = np.nan_to_num(scores[rows], nan=-1), targets[rows, None]
-        own = np.take_along_axis(block, truth, axis=1)
-        predicted[rows] = block.argmax(axis=1)
-        ranks[rows] = ((block > own) | ((block == own) & (np.arange(len(names)) < truth))).sum(axis=1)
+    predicted, ranks = _rank(scores, targets)
     per_class = {
         names[index]: _one_class(scores[:, index], targets == index, predicted == index)
         for index in np.union1d(targets, predicted)
@@ -40,33 +53,66 @@ def _single_label(scores: np.ndarray, targets: np.ndarray, names: Sequence[str])
     for (true, guess), count in sorted(Counter(zip(targets.tolist(), predicted.tolist(), strict=True)).items()):
         confusion.setdefault(names[true], {})[names[guess]] = count
     return {
-        "top1": _mean(ranks < 1),
-        "top5": _mean(ranks < 5),
-        "balanced_accuracy": _mean(row["recall"] for row in per_class.values()),
-        "macro_f1": _mean(row["f1"] for row in per_class.values()),
+        **_class_figures(predicted, ranks, targets),
         "auroc": _mean(row["auroc"] for row in per_class.values()),
         "per_class": per_class,
         "confusion": confusion,
     }
 
 
+def _rank(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's predicted class, and its true class's place from 0."""
+    predicted, ranks = np.empty((2, len(targets)), int)
+    for start in range(0, len(targets), _ROWS):
+        rows = slice(start, start + _ROWS)
+        block, truth = np.nan_to_num(scores[rows], nan=-1), targets[rows, None]
+        own = np.take_along_axis(block, truth, axis=1)
+        predicted[rows] = block.argmax(axis=1)
+        ranks[rows] = ((block > own) | ((block == own) & (np.arange(scores.shape[1]) < truth))).sum(axis=1)
+    return predicted, ranks
+
+
+def _class_figures(predicted: np.ndarray, ranks: np.ndarray, targets: np.ndarray) -> dict[str, float | None]:
+    classes = max(predicted.max(initial=0), targets.max(initial=0)) + 1
+    hits, actual, said = (np.bincount(each, minlength=classes) for each in (targets[ranks == 0], targets, predicted))
+    return {
+        "top1": ratio((ranks < 1).sum(), len(ranks)),
+        "top5": ratio((ranks < 5).sum(), len(ranks)),
+        "balanced_accuracy": _mean_ratio(hits, actual),
+        "macro_f1": _mean_ratio(2 * hits, actual + said),
+    }
+
+
 def _multi_label(scores: np.ndarray, targets: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
-    per_class, all_right = {}, np.ones(len(targets), bool)
-    hits = total = 0
-    for index, name in enumerate(names):
-        actual, predicted = targets[:, index] > 0.5, scores[:, index] >= THRESHOLD
-        all_right &= actual == predicted
-        hits, total = hits + (actual & predicted).sum(), total + actual.sum() + predicted.sum()
-        if actual.any() or predicted.any():
-            per_class[name] = _one_class(scores[:, index], actual, predicted)
+    said, actual = scores >= THRESHOLD, targets > 0.5
+    per_class = {
+        names[index]: _one_class(scores[:, index], actual[:, index], said[:, index])
+        for index in np.flatnonzero(actual.any(0) | said.any(0))
+    }
     return {
         "mean_ap": _mean(row["ap"] for row in per_class.values()),
-        "micro_f1": ratio(2 * hits, total),
-        "macro_f1": _mean(row["f1"] for row in per_class.values()),
-        "exact_match": _mean(all_right),
+        **_label_figures(said, actual),
         "auroc": _mean(row["auroc"] for row in per_class.values()),
         "per_class": per_class,
     }
+
+
+def _label_figures(said: np.ndarray, actual: np.ndarray) -> dict[str, float | None]:
+    hits, total = (said & actual).sum(0), said.sum(0) + actual.sum(0)
+    return {
+        "micro_f1": ratio(2 * hits.sum(), total.sum()),
+        "macro_f1": _mean_ratio(2 * hits, total),
+        "exact_match": ratio((said == actual).all(1).sum(), len(said)),
+    }
+
+
+def _ranking_figures(scores: np.ndarray, targets: np.ndarray, kept: np.ndarray) -> dict[str, float | None]:
+    multi_label, rows = targets.ndim == 2, []
+    for index in np.flatnonzero(targets.any(0)) if multi_label else np.unique(targets):
+        actual = targets[kept, index] > 0.5 if multi_label else targets[kept] == index
+        rows.append(_one_class(scores[kept, index], actual, actual))
+    auroc = {"auroc": _mean(row["auroc"] for row in rows)}
+    return auroc | {"mean_ap": _mean(row["ap"] for row in rows)} if multi_label else auroc
 
 
 def _one_class(scores: np.ndarray, actual: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
@@ -89,3 +135,8 @@ def _one_class(scores: np.ndarray, actual: np.ndarray, predicted: np.ndarray) ->
 def _mean(values: Iterable[Any]) -> float | None:
     known = [float(value) for value in values if value is not None]
     return ratio(sum(known), len(known))
+
+
+def _mean_ratio(parts: np.ndarray, wholes: np.ndarray) -> float | None:
+    """Over the classes for which it is defined."""
+    return ratio((parts[wholes > 0] / wholes[wholes > 0]).sum(), np.count_nonzero(wholes))

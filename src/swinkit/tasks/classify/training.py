@@ -1,7 +1,7 @@
 """Classification, as the training loop sees it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from swinkit.data.samples import LabelledData
 from swinkit.models import Backbone, backbone_of
 from swinkit.tasks.classify.defaults import TINY, classifier_defaults
 from swinkit.tasks.classify.examples import EvaluationImages, TrainingImages
-from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_loss
-from swinkit.tasks.classify.metrics import classification_metrics
+from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_losses
+from swinkit.tasks.classify.metrics import classification_intervals, classification_metrics
 from swinkit.tasks.classify.report import sections
 from swinkit.tasks.classify.results import scores_of
+from swinkit.tasks.intervals import Intervals, intervals_of
 from swinkit.tasks.matching import match_classes
 from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.starting import open_model, starting_model
@@ -26,8 +27,8 @@ from swinkit.weights.transfer_classes import match_names, rows_per_class, transf
 
 
 class Training(TrainingTask[LabelledData, Backbone]):
-    def __init__(self, data: LabelledData, options: FlatOptions) -> None:
-        super().__init__(data, options)
+    def __init__(self, data: LabelledData) -> None:
+        super().__init__(data)
         self.summary = f"{len(data.classes):,} classes{', several to an image' if data.multi_label else ''}"
         self.metrics = ("top1", "top5", "balanced_accuracy", "macro_f1", "auroc", "loss")
         if data.multi_label:
@@ -117,10 +118,15 @@ class Training(TrainingTask[LabelledData, Backbone]):
         scores = scores_of(logits, multi_label).numpy()
         figures = classification_metrics(scores, targets, classes)
         truth = torch.from_numpy(targets).to(torch.float32 if multi_label else torch.int64)
-        figures["loss"] = plain_loss(logits, truth, multi_label).item()
+        losses, groups = plain_losses(logits, truth, multi_label).numpy(), self.groups(split)[indices.numpy()]
+        figures["loss"] = float(losses.mean())
+
+        def intervals(wanted: Collection[str]) -> Intervals:
+            of_loss = intervals_of(lambda kept: {"loss": float(losses[kept].mean())}, groups)
+            return classification_intervals(scores, targets, groups, wanted) | of_loss
 
         def look_up(row: int) -> tuple[str, Image]:
             return samples.name(row), self._loader.thumbnail(samples[row], 160)
 
         metrics = {name: figures[name] for name in self.metrics} | {"images": len(samples)}
-        return Evaluation(metrics, lambda: sections(figures, scores, targets, classes, look_up))
+        return Evaluation(metrics, intervals, lambda: sections(figures, scores, targets, classes, look_up))

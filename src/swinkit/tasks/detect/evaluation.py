@@ -12,16 +12,17 @@ import numpy as np
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import atomic_path, expand_home, refuse_existing
 from swinkit._progress import with_progress
-from swinkit.data.datasets import choose_split
 from swinkit.data.layouts.choosing import read_data
 from swinkit.data.objects.annotations import Annotations
 from swinkit.data.options import DataOptions
 from swinkit.data.samples import Samples
+from swinkit.data.splits import choose_split, independent_groups
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
 from swinkit.models import Network
 from swinkit.tasks.detect.examples import AnnotatedImages
 from swinkit.tasks.detect.inference import Detections, detect_all
+from swinkit.tasks.detect.intervals import detection_intervals
 from swinkit.tasks.detect.metrics import coco_results, score
 from swinkit.tasks.matching import match_classes
 from swinkit.weights.transfer_classes import match_names
@@ -38,7 +39,7 @@ def evaluate(
 ) -> dict[str, Any]:
     file = None if out is None else _results_file(out, overwrite)
     dataset = read_data(data, "detect", data_options)
-    split, samples = choose_split(dataset, split, runner.model.source)
+    split, samples = choose_split(dataset, split, runner.model)
     annotations = dataset.annotations
     if file and len(set(map(annotations.image_id, samples.rows))) < len(samples):
         raise UsageError("These images come from several files whose ids overlap. Write results for one at a time.")
@@ -57,8 +58,9 @@ def evaluate(
         raise SwinkitError(f"None of the images in {data} could be used.")
     if file:
         _write(file, overwrite, annotations, {samples.rows[index]: each for index, each in found.items()})
-    figures = score(list(map(images.objects, found)), list(found.values()), dataset.classes).figures
-    return {"split": split, "images": len(found), **figures, "unreadable": unreadable}
+    scores = score(list(map(images.objects, found)), list(found.values()), dataset.classes)
+    intervals = detection_intervals(scores, independent_groups(samples, dataset.multi_label)[list(found)])
+    return {"split": split, "images": len(found), **scores.figures, "intervals": intervals, "unreadable": unreadable}
 
 
 def _results_file(out: str | os.PathLike[str], overwrite: bool) -> Path:

@@ -32,6 +32,7 @@ class Scores:
     figures: dict[str, Any]  # box_ap, mask_ap50 and so on, and per_class. None where the data does not define one.
     curves: dict[str, np.ndarray]  # for box and perhaps mask: precision at (10 IoUs, 101 recalls, classes), or -1
     matches: list[Matches]
+    evaluations: dict[str, COCOeval]  # of box and perhaps mask
 
 
 def score(truth: Sequence[Objects], found: Sequence[Detections], classes: Sequence[str]) -> Scores:
@@ -56,7 +57,7 @@ def score(truth: Sequence[Objects], found: Sequence[Detections], classes: Sequen
     }
     curves = {kind: evaluation.eval["precision"][..., 0, 0] for kind, evaluation in evaluations.items()}
     matches = _matches(evaluations["box"], truth, found)
-    return Scores({**figures(slice(None), _FIGURES), "per_class": per_class}, curves, matches)
+    return Scores({**figures(slice(None), _FIGURES), "per_class": per_class}, curves, matches, evaluations)
 
 
 def best_threshold(found: Sequence[Detections], matches: Sequence[Matches]) -> float:

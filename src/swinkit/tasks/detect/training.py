@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from swinkit.models.heads.detection.detector import Detector
 from swinkit.tasks.detect.defaults import DatasetStats, detector_defaults, image_size, new_head, use_light_heads
 from swinkit.tasks.detect.examples import AnnotatedImages, TrainingImages
 from swinkit.tasks.detect.inference import Detections, detect
+from swinkit.tasks.detect.intervals import detection_intervals
 from swinkit.tasks.detect.metrics import score
 from swinkit.tasks.detect.report import sections
 from swinkit.tasks.detect.reuse_heads import reuse_heads
@@ -28,8 +30,8 @@ from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 
 
 class Training(TrainingTask[ObjectDataset, Detector]):
-    def __init__(self, data: ObjectDataset, options: FlatOptions) -> None:
-        super().__init__(data, options, _digest(data.annotations))
+    def __init__(self, data: ObjectDataset) -> None:
+        super().__init__(data, _digest(data.annotations))
         self._stats = DatasetStats.of(data.annotations, self.data.splits["train"])
         classes = f"{len(data.classes):,} class{'es' * (len(data.classes) > 1)}"
         self.summary = f"{len(data.annotations.labels):,} objects of {classes}{', with masks' * self._stats.masks}"
@@ -102,7 +104,8 @@ class Training(TrainingTask[ObjectDataset, Detector]):
             return images.samples.name(indices[row]), images.picture(indices[row], long_side)
 
         metrics = {name: scores.figures[name] for name in self.metrics} | {"images": len(found)}
-        return Evaluation(metrics, lambda: sections(scores, truth, found, look_up))
+        intervals = partial(detection_intervals, scores, self.groups(split)[list(indices)])
+        return Evaluation(metrics, intervals, lambda: sections(scores, truth, found, look_up))
 
 
 def _digest(annotations: Annotations) -> bytes:

@@ -11,7 +11,6 @@ import numpy as np
 from swinkit._errors import SwinkitError
 from swinkit._log import log
 from swinkit._progress import with_progress
-from swinkit.data.datasets import choose_split, run_folder_of
 from swinkit.data.images import UnreadableImage
 from swinkit.data.layouts.choosing import read_data
 from swinkit.data.masks.class_lists import ClassList
@@ -20,6 +19,7 @@ from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.masks.decoding import parse_code
 from swinkit.data.options import DataOptions
 from swinkit.data.samples import Samples, class_key
+from swinkit.data.splits import choose_split, independent_groups, run_folder_of
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
 from swinkit.models import Network
@@ -27,7 +27,7 @@ from swinkit.tasks.matching import match_classes
 from swinkit.tasks.options import read_config
 from swinkit.tasks.segment.examples import load_pair
 from swinkit.tasks.segment.inference import SegmentationError, Segmenter
-from swinkit.tasks.segment.metrics import Confusion, segmentation_metrics
+from swinkit.tasks.segment.metrics import Confusion, segmentation_intervals, segmentation_metrics
 from swinkit.tasks.segment.results import Classes
 
 _ADE20K = ["wall", "building", "sky"]  # its first classes
@@ -51,15 +51,15 @@ def evaluate(
     if data_options.ignore_index is None:
         data_options = replace(data_options, ignore_index=_ignore_index_of_run(model.source))
     dataset = read_data(data, "segment", data_options, model_classes=_class_list(model, names))
-    split, samples = choose_split(dataset, split, model.source)
+    split, samples = choose_split(dataset, split, model)
     to_model = _match_mask_classes(dataset, samples, model, names)
 
     rows = dict(zip(samples, samples.rows.tolist(), strict=True))
     reads = runner.read(
         lambda path: load_pair(dataset, runner.loader, str(path), rows[str(path)], None), map(Input, rows), 1
     )
-    confusions, unreadable = [], [error for part, error in dataset.skipped if split in (part, "all")]
-    for (item,) in with_progress(reads, len(samples), "Evaluating"):
+    confusions, unreadable = {}, [error for part, error in dataset.skipped if split in (part, "all")]
+    for index, (item,) in enumerate(with_progress(reads, len(samples), "Evaluating")):
         error = item.error
         if item.value:
             image, truth = item.value
@@ -67,7 +67,7 @@ def evaluate(
                 with runner.computing():
                     prediction = segmenter(image, truth.shape)
                 found = Confusion.of(truth.numpy(), prediction.numpy())
-                confusions.append(found._replace(true=to_model[found.true]))
+                confusions[index] = found._replace(true=to_model[found.true])
             except SegmentationError as reason:
                 error = UnreadableImage(str(item.input.path), str(reason))
         if error:
@@ -75,10 +75,12 @@ def evaluate(
             unreadable.append(error)
     if not confusions:
         raise SwinkitError(f"None of the images in {data} could be used.")
+    groups = independent_groups(samples, dataset.multi_label)[list(confusions)]
     return {
         "split": split,
         "images": len(confusions),
-        **segmentation_metrics(Confusion.pooled(confusions), names),
+        **segmentation_metrics(Confusion.pooled(confusions.values()), names),
+        "intervals": segmentation_intervals(list(confusions.values()), names, groups),
         "unreadable": [{"path": error.name, "error": error.reason} for error in unreadable],
     }
 

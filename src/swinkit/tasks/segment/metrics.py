@@ -8,6 +8,7 @@ import numpy as np
 from swinkit._numbers import ratio
 from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.decoding import histogram
+from swinkit.tasks.intervals import Intervals, intervals_of
 
 _ROWS = 1024  # of a mask at a time
 
@@ -69,3 +70,15 @@ def segmentation_metrics(confusion: Confusion, classes: Sequence[str]) -> dict[s
         "pixel_accuracy": ratio(int(totals[2].sum()), int(totals[0].sum())),
         "per_class": per_class,
     }
+
+
+def segmentation_intervals(confusions: Sequence[Confusion], classes: Sequence[str], groups: np.ndarray) -> Intervals:
+    """There is one confusion for each image."""
+    columns = [np.concatenate(column) for column in zip(*confusions, strict=True)]
+    image_of = np.repeat(np.arange(len(confusions)), [len(each.pixels) for each in confusions])
+
+    def measure(kept: np.ndarray) -> dict[str, Any]:
+        figures = segmentation_metrics(Confusion(*(column[kept[image_of]] for column in columns)), classes)
+        return {name: value for name, value in figures.items() if name != "per_class"}
+
+    return intervals_of(measure, groups, len(image_of) + 100 * len(classes))

@@ -1,6 +1,6 @@
 """Segmentation, as the training loop sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,13 @@ from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models.heads.base import SegmentationNetwork
+from swinkit.tasks.intervals import Intervals, intervals_of
 from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.segment.defaults import crop_and_resize, new_head, segmenter_defaults
 from swinkit.tasks.segment.examples import Crops, WholeImages
 from swinkit.tasks.segment.inference import Segmenter
 from swinkit.tasks.segment.loss import Loss, class_weights
-from swinkit.tasks.segment.metrics import Confusion, segmentation_metrics
+from swinkit.tasks.segment.metrics import Confusion, segmentation_intervals, segmentation_metrics
 from swinkit.tasks.segment.report import ImageScore, MaskPreview, class_table, confusions, worst_images
 from swinkit.tasks.segment.results import Classes
 from swinkit.tasks.starting import copy_backbone, starting_model
@@ -31,8 +32,8 @@ from swinkit.weights.transfer_classes import match_names, transfer_rows
 class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
     metrics = ("miou", "mean_dice", "pixel_accuracy", "loss")
 
-    def __init__(self, data: MaskDataset, options: FlatOptions) -> None:
-        super().__init__(data, options, np.c_[data.areas, data.sizes].astype("<i8").tobytes())
+    def __init__(self, data: MaskDataset) -> None:
+        super().__init__(data, np.c_[data.areas, data.sizes].astype("<i8").tobytes())
         self.summary = f"{len(data.classes):,} classes, in masks"
         self._train = self.data.splits["train"]
         self._sizes, self._pixels = data.sizes[self._train.rows], data.pixels(self._train)
@@ -107,11 +108,21 @@ class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
         images = sorted((image for batch in predictions for image in batch), key=lambda image: image.position)
         confusion = Confusion.pooled(image.confusion for image in images)
         figures = segmentation_metrics(confusion, self.data.classes)
-        figures["loss"] = sum(image.loss for image in images) / max(int(confusion.pixels.sum()), 1)
+        losses, pixels = np.array([(image.loss, image.confusion.pixels.sum()) for image in images]).T
+
+        def loss_of(kept: Any) -> dict[str, float]:
+            return {"loss": float(losses[kept].sum() / max(pixels[kept].sum(), 1))}
+
+        figures |= loss_of(slice(None))
         metrics = {name: figures[name] for name in self.metrics} | {"images": len(images)}
+
+        def intervals(wanted: Collection[str]) -> Intervals:
+            groups = self.groups(split)[[image.position for image in images]]
+            confusions = [image.confusion for image in images]
+            return segmentation_intervals(confusions, self.data.classes, groups) | intervals_of(loss_of, groups)
 
         def sections() -> list[Section]:
             worst = worst_images(images, self.data, self.data.splits[split], self._loader, self._colours)
             return [class_table(figures), confusions(confusion, self.data.classes), worst]
 
-        return Evaluation(metrics, sections)
+        return Evaluation(metrics, intervals, sections)
