@@ -1,9 +1,13 @@
 """One small set of objects, written as each tool exports it."""
 
 import json
+from urllib.parse import quote
 
 import numpy as np
 from PIL import Image
+
+from swinkit.data.layouts.choosing import read_data
+from swinkit.data.options import DataOptions
 
 CLASSES = ["cat", "dog", "traffic light"]
 # For each split and image: its width and height, and each object's class, left, top, right and bottom.
@@ -15,6 +19,10 @@ TRUTH = {
     },
     "val": {"c.jpg": ((50, 20), [("dog", 1, 2, 30, 15), ("cat", 25, 5, 50, 20), ("dog", 3, 3, 9, 9)])},
 }
+
+
+def read_objects(path, task="detect", **options):
+    return read_data(path, task, DataOptions.parse(options))
 
 
 def write(path, text):
@@ -63,16 +71,62 @@ def yolo_text(size, objects):
     return text
 
 
-def export(root, images, *, coco=None, voc=None, yolo=None, prefix="", names=("train", "val"), lists=None, files=()):
+def labelme_document(name, size, objects):
+    shapes = [
+        {"label": label, "points": [[right, top], [left, bottom]], "group_id": None, "shape_type": "rectangle"}
+        for label, left, top, right, bottom in objects
+    ]
+    image = {"imagePath": name, "imageData": None, "imageHeight": size[1], "imageWidth": size[0]}
+    return {"version": "5.4.1", "flags": {}, "shapes": shapes, **image}
+
+
+def cvat_text(subsets, shapes=""):
+    """`shapes` are added to the first image."""
+    text = '<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version><meta><project/></meta>\n'
+    for subset, images in subsets.items():
+        for name, ((width, height), objects) in images.items():
+            text += f'<image id="0" name="{name}" subset="{subset}" width="{width}" height="{height}">\n'
+            for each in objects:
+                text += '<box label="{}" occluded="0" xtl="{}" ytl="{}" xbr="{}" ybr="{}" z_order="0"/>\n'.format(*each)
+            text, shapes = text + shapes + "</image>\n", ""
+    return text + "</annotations>\n"
+
+
+def labelstudio_result(type, value, size):
+    return {"type": type, "from_name": "label", "original_width": size[0], "original_height": size[1], "value": value}
+
+
+def labelstudio_tasks(images, prefix):
+    tasks = []
+    for name, (size, objects) in images.items():
+        results = []
+        for label, left, top, right, bottom in objects:
+            box = 100 * np.array([left, top, right - left, bottom - top]) / np.tile(size, 2)
+            value = dict(zip(("x", "y", "width", "height"), box.tolist(), strict=True))
+            results.append(labelstudio_result("rectanglelabels", {**value, "rectanglelabels": [label]}, size))
+        tasks.append({"id": len(tasks), "annotations": [{"result": results}], "data": {"image": prefix + quote(name)}})
+    return tasks
+
+
+def export(root, images, *, prefix="", names=("train", "val"), lists=None, files=(), **formats):
     """A path may hold {} for the split. `lists` is a path and the form of a line; `files` maps paths to text."""
     merged = {name: image for split in TRUTH.values() for name, image in split.items()}
-    for split, entries in zip(names, TRUTH.values() if len(names) > 1 else [merged], strict=True):
+    splits = dict(zip(names, TRUTH.values() if len(names) > 1 else [merged], strict=True))
+    coco, voc, yolo, labelme, cvat, labelstudio = map(formats.get, ("coco", "voc", "yolo", "labelme", "cvat", "studio"))
+    if cvat:
+        write(root / cvat, cvat_text(splits))
+    for split, entries in splits.items():
         for name, (size, objects) in entries.items():
             write_image(root / images.format(split) / name, size)
             if voc is not None:
                 write(root / voc.format(split) / f"{stem(name)}.xml", voc_text(name, size, objects))
             if yolo is not None:
                 write(root / yolo.format(split) / f"{stem(name)}.txt", yolo_text(size, objects))
+            if labelme is not None:
+                document = labelme_document(prefix.format(split) + name, size, objects)
+                write(root / labelme.format(split) / f"{stem(name)}.json", document)
+        if labelstudio:
+            write(root / labelstudio.format(split), labelstudio_tasks(entries, prefix.format(split)))
         if coco:
             write(root / coco.format(split), coco_document(entries, prefix=prefix.format(split)))
         if lists:
@@ -176,6 +230,24 @@ LAYOUTS = {
         "files": {"train/_darknet.labels": _NAMES},
     },
     "yolo, one folder": {"images": "", "yolo": "", "names": _ONE, "files": {"classes.txt": _NAMES}},
+    "labelme": {"images": "{}", "labelme": "{}"},
+    "labelme, one folder": {"images": "", "labelme": "", "names": _ONE},
+    "labelme, saved apart": {"images": "photos/{}", "labelme": "json/{}", "prefix": "..\\..\\photos\\{}\\"},
+    "cvat, project": {"images": "images/{}", "cvat": "annotations.xml", "names": ("Train", "Validation")},
+    "cvat, task": {"images": "images", "cvat": "annotations.xml", "names": _ONE},
+    "label studio, uploaded": {
+        "images": "photos",
+        "studio": "project-3-at-2025-01-02-10-30-1a2b3c4d.json",
+        "prefix": "/data/upload/3/0c9f31ab-",
+        "names": _ONE,
+    },
+    "label studio, local": {
+        "images": "{}",
+        "studio": "export.json",
+        "prefix": "/data/local-files/?d=x/",
+        "names": _ONE,
+    },
+    "label studio, a file a split": {"images": "images", "studio": "{}.json", "prefix": "s3://bucket/pets/"},
 }
 
 

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from object_files import CLASSES, TRUTH, contents, write, write_image
+from object_files import CLASSES, TRUTH, contents, read_objects, write, write_image
 from pycocotools.coco import COCO
 
 from swinkit._errors import UsageError
-from swinkit.data.layouts import read_objects
 from swinkit.data.objects import rle
 from swinkit.inference.annotations import choose_writer, write_annotations
 from swinkit.inference.annotations.base import AnnotatedImage, Shape
@@ -12,7 +11,7 @@ from swinkit.inference.annotations.base import AnnotatedImage, Shape
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 
 BOXES = TRUTH["train"] | TRUTH["val"]
-PATHS = {"coco": "out/labels.json", "yolo": "out", "voc": "out"}
+PATHS = {"coco": "out/labels.json", "yolo": "out", "voc": "out", "labelstudio": "out/tasks.json"}
 
 
 def save(root, format, images, classes=CLASSES, overwrite=False):

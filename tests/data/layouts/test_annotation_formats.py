@@ -3,12 +3,12 @@ import shutil
 
 import numpy as np
 import pytest
-from object_files import CLASSES, LAYOUTS, TRUTH, coco_document, contents, export, write, write_image
+from object_files import CLASSES, LAYOUTS, TRUTH, coco_document, contents, export, read_objects, write, write_image
 from PIL import Image
 
 from swinkit._errors import SwinkitError
 from swinkit.data.images import UnreadableImage
-from swinkit.data.layouts import holds_objects, read_objects
+from swinkit.data.layouts.choosing import choose_layout
 from swinkit.data.objects.loading import load_example
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models import Preprocessing
@@ -20,7 +20,7 @@ UNSPLIT = {"all": TRUTH["train"] | TRUTH["val"]}
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_layout_loads_to_the_same_boxes(name, wrapper, tmp_path, caplog):
     export(tmp_path / wrapper, **LAYOUTS[name])
-    assert holds_objects(tmp_path)
+    assert choose_layout(tmp_path).task == "detect"
     dataset = read_objects(tmp_path)
     assert contents(dataset) == (UNSPLIT if LAYOUTS[name].get("names") == ("default",) else TRUTH)
     assert dataset.classes == tuple(CLASSES)
@@ -49,7 +49,7 @@ def test_json_and_yaml_may_be_utf16(name, file, tmp_path):
 @pytest.mark.parametrize(
     ("name", "file", "encoding", "problem"),
     [
-        ("coco, Label Studio", "result.json", "cp1252", "valid JSON: .*byte 0xe9"),
+        ("coco, Label Studio", "result.json", "cp1252", "valid JSON.*byte 0xe9"),
         ("yolo, Roboflow", "data.yaml", "cp1252", "valid YAML: .*00e9"),
         ("voc", "VOCdevkit/VOC2007/ImageSets/Main/train.txt", "cp1252", "UTF-8 text: it has the byte 0xe9"),
         ("voc", "VOCdevkit/VOC2007/ImageSets/Main/train.txt", "utf-16", "UTF-8 text: it has the byte 0xff"),
@@ -58,7 +58,7 @@ def test_json_and_yaml_may_be_utf16(name, file, tmp_path):
 def test_text_in_another_encoding_is_refused_by_name(name, file, encoding, problem, tmp_path):
     path = export(tmp_path, **LAYOUTS[name]) / file
     path.write_bytes((path.read_text() + "é").encode(encoding))
-    with pytest.raises(SwinkitError, match=f"{file} is not {problem}"):
+    with pytest.raises(SwinkitError, match=f"{file}(: it)? is not {problem}"):
         read_objects(tmp_path)
 
 
@@ -85,9 +85,8 @@ def test_class_folders_hold_no_objects(tmp_path):
     write(tmp_path / "bounding_boxes.txt", "1 60.0 27.0 325.0 304.0\n")
     write(tmp_path / "data.yaml", "train: train\nnames: [cat]\n")
     write(tmp_path / "train.json", {"images": [], "annotations": [{"image_id": 1, "category_id": 1}], "categories": []})
-    assert not holds_objects(tmp_path)
-    assert not holds_objects(write(tmp_path / "labels.csv", "path,label\n"))
-    with pytest.raises(SwinkitError, match="holds no boxes or masks"):
+    assert choose_layout(tmp_path).task == "classify"
+    with pytest.raises(SwinkitError, match="holds no labels to detect"):
         read_objects(tmp_path)
 
 

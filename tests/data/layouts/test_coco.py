@@ -2,14 +2,16 @@ import copy
 import itertools
 import json
 import random
+import re
 
 import numpy as np
 import pytest
-from object_files import LAYOUTS, TRUTH, coco_document, contents, export, write
+from object_files import LAYOUTS, TRUTH, coco_document, contents, export, read_objects, write
 from pycocotools.coco import COCO
 
 from swinkit._errors import SwinkitError
-from swinkit.data.layouts import coco, read_objects
+from swinkit.data.layouts import coco
+from swinkit.data.layouts.choosing import RELEASED, read_data
 from swinkit.data.objects import rle
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -48,8 +50,10 @@ def test_masks_of_every_form_equal_those_of_pycocotools(read, document, tmp_path
 
 
 def test_an_image_takes_only_its_own_masks_from_a_file_in_any_order(read, document):
-    square = {"category_id": 1, "segmentation": [[1, 1, 5, 1, 5, 5, 1, 5]]}
-    document["annotations"] = [{**square, "image_id": image} for image in (0, *[10] * 98, 0)]
+    document["annotations"] = [
+        {"image_id": image, "category_id": 1, "segmentation": [[1, 1, 5, 1, 5, 5, 1, 5]], "bbox": [0, 0, 6 + id, 6]}
+        for id, image in enumerate((0, *[10] * 98, 0))
+    ]
     annotations = read(document).annotations
     objects = annotations.objects(0)
     assert objects.masks().sum((1, 2)).tolist() == [16, 16]
@@ -115,7 +119,7 @@ def test_empty_boxes_are_dropped_and_long_ones_clipped(read, document, caplog):
     dataset = read(document)
     assert dataset.annotations.objects(0).boxes.tolist() == [[0, 40, 15, 48], [0, 0, 64, 48]]
     assert (dataset.dropped, dataset.clipped) == (2, 1)
-    assert "train.json, annotation id 0 and 1 more" in caplog.text
+    assert "train.json, annotation id 0 (and 1 more)" in caplog.text
 
 
 def test_a_size_that_is_not_stated_is_the_images(read, document):
@@ -123,33 +127,112 @@ def test_a_size_that_is_not_stated_is_the_images(read, document):
     assert contents(read(document)) == TRUTH
 
 
+CAT, DOG = TRUTH["train"]["a.jpg"][1]
+
+
 @pytest.mark.parametrize(
-    ("key", "change", "message"),
+    ("change", "kept", "message"),
     [
-        ("annotations", {"image_id": 5}, "annotation id 2: its image_id, 5, is not among"),
-        ("annotations", {"category_id": 9}, "annotation id 2: its category_id, 9, is not among"),
-        ("annotations", {"bbox": [1, 2, 3]}, "annotation id 2: its bbox is"),
-        ("annotations", {"bbox": None, "id": None}, "annotation number 2: it has no bbox"),
-        ("annotations", {"bbox": [1, 2, float("nan"), 4]}, "annotation id 2: its bbox is nan"),
-        ("annotations", {"bbox": [9, 9, -3, 4]}, "annotation id 2: .* neither can be negative"),
-        ("annotations", {"segmentation": [[1, 2, 3, 4, 5, 6, 7]]}, "annotation id 2: a polygon"),
-        ("annotations", {"segmentation": {"size": [48, 64], "counts": [9, 9999]}}, "annotation id 2: .* 10,008 pixels"),
-        ("annotations", {"segmentation": {"size": [48, 64], "counts": "0oo"}}, "annotation id 2: .* not COCO's"),
-        ("annotations", {"segmentation": {"size": [2, 3], "counts": [1, 5]}}, "annotation id 2: its mask is 3 x 2"),
-        ("images", {"id": 0}, "image id 0: another image has the same id"),
-        ("images", {"width": 10**9}, "image id 10: its size is"),
-        ("categories", {"id": 1}, "category id 1: it is both 'cat' and 'dog'"),
+        ({"image_id": 5}, [], "annotation id 2: its image_id, 5, is not among"),
+        ({"category_id": 9}, [], "annotation id 2: its category_id, 9, is not among"),
+        ({"bbox": [1, 2, 3]}, [], "annotation id 2: its bbox is"),
+        ({"bbox": None, "id": None}, [], "annotation number 2: it has no bbox"),
+        ({"bbox": [1, 2, float("nan"), 4]}, [], "annotation id 2: its bbox is nan"),
+        ({"bbox": [9, 9, -3, 4]}, [("dog", 6, 9, 9, 13)], "annotation id 2"),
+        ({"bbox": "?", "segmentation": [[1, 1, 5, 1, 5, 5, 1, 5]]}, [("dog", 1, 1, 5, 5)], "annotation id 2: its bbox"),
+        ({"segmentation": [[1, 2, 3, 4, 5, 6, 7]]}, [DOG], "annotation id 2: a polygon"),
+        ({"segmentation": {"size": [48, 64], "counts": [9, 9999]}}, [DOG], "annotation id 2: .* 10,008 pixels"),
+        ({"segmentation": {"size": [48, 64], "counts": "0oo"}}, [DOG], "annotation id 2: .* not COCO's"),
+        ({"segmentation": {"size": [2, 3], "counts": [1, 5]}}, [DOG], "annotation id 2: its mask is 3 x 2"),
     ],
 )
-def test_a_fault_names_the_file_and_the_entry(key, change, message, read, document):
-    document[key][1].update(change)
-    with pytest.raises(SwinkitError, match=f"train.json, {message}"):
+def test_an_odd_annotation_is_mended_or_left_out_by_name(change, kept, message, read, document, caplog):
+    document["annotations"][1].update(change)
+    assert contents(read(document))["train"] == TRUTH["train"] | {"a.jpg": ((64, 48), [CAT, *kept])}
+    assert re.search(f"train.json, {message}", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("change", "lost"),
+    [({"id": 0}, ["a.jpg", "empty.png"]), ({"file_name": None}, ["empty.png"]), ({"width": 1e9}, [])],
+)
+def test_an_odd_image_entry_costs_only_the_images_in_doubt(change, lost, read, document):
+    document["images"][2].update(change)
+    assert contents(read(document))["train"] == {key: value for key, value in TRUTH["train"].items() if key not in lost}
+
+
+def test_an_image_listed_twice_has_the_objects_of_both(read, document):
+    document["images"].append({**document["images"][0], "id": 77})
+    document["annotations"][1]["image_id"] = 77
+    dataset = read(document)
+    assert contents(dataset) == TRUTH and len(dataset.splits["train"]) == 3
+
+
+def test_an_id_of_two_categories_is_refused(read, document):
+    document["categories"][1]["id"] = 1
+    with pytest.raises(SwinkitError, match="category id 1: it is both 'cat' and 'dog'"):
         read(document)
+
+
+def test_ignored_and_repeated_objects_except_in_released_runs(read, document, tmp_path):
+    document["annotations"][0]["ignore"] = 1
+    document["annotations"].append({**document["annotations"][1], "id": 9})
+    assert read(document).annotations.objects(0).difficult.tolist() == [True, False]
+    assert read_data(tmp_path, "detect", record=RELEASED).annotations.objects(0).difficult.tolist() == [False] * 3
+
+
+def many_boxes(document, count):
+    return [{**document["annotations"][0], "id": id, "bbox": [id, 5, 9, 9]} for id in range(count)]
+
+
+def test_a_fault_in_many_objects_is_refused(read, document):
+    document["annotations"] = many_boxes(document, 50)
+    for entry in document["annotations"][:5]:
+        entry["category_id"] = 9
+    assert len(read(document).annotations.objects(0)) == 45
+    document["annotations"][5]["bbox"][2] = -1
+    with pytest.raises(SwinkitError, match=r"annotation id 0: its category_id.* for train .* 6 of 50"):
+        read(document)
+
+
+def test_one_polygon_among_boxes_does_not_ask_for_masks(read, document):
+    document["annotations"] = many_boxes(document, 30)
+    document["annotations"][3]["segmentation"] = [[3, 5, 12, 5, 12, 14]]
+    annotations = read(document).annotations
+    assert len(annotations.objects(0)) == 30 and not annotations.has_mask.any()
+
+
+def test_categories_counted_from_another_number_are_refused(read, document):
+    document["annotations"] = many_boxes(document, 50)
+    document["annotations"][0]["category_id"] = document["annotations"][1]["category_id"] = 0
+    with pytest.raises(SwinkitError, match="count the categories from 0"):
+        read(document)
+
+
+def test_boxes_given_by_their_corners_are_refused(read, document):
+    document["annotations"] = many_boxes(document, 50)
+    for id, entry in enumerate(document["annotations"]):
+        entry["bbox"] = [id, 5, id + 9, 14]
+    with pytest.raises(SwinkitError, match="left, top, right, bottom"):
+        read(document)
+
+
+def test_a_looping_link_hides_only_itself(read, document, tmp_path):
+    (tmp_path / "latest").symlink_to("latest")
+    assert contents(read(document)) == TRUTH
+    (tmp_path / "test.json").symlink_to("test.json")
+    with pytest.raises(SwinkitError, match=r"test\.json: Too many levels"):
+        read(document)
+
+
+def test_deep_nesting(read):
+    with pytest.raises(SwinkitError, match=r"train\.json: its JSON is nested too deeply"):
+        read("[" * 100_000)
 
 
 @pytest.mark.parametrize("length", [0, 10, 300])
 def test_a_file_that_is_cut_off_is_not_passed_over(length, read, document):
-    with pytest.raises(SwinkitError, match=r"train\.json is not valid JSON"):
+    with pytest.raises(SwinkitError, match=r"train\.json: it is not valid JSON"):
         read(json.dumps(document)[:length])
 
 
@@ -174,7 +257,7 @@ def test_two_files_for_the_same_images(read, document, tmp_path):
 
 
 def test_the_size_limit(read, document, monkeypatch):
-    monkeypatch.setattr(coco, "MAX_JSON_BYTES", 100)
+    monkeypatch.setattr(coco, "MAX_SPLIT_BYTES", 100)
     with pytest.raises(SwinkitError, match="the limit is"):
         read(document)
 
@@ -199,4 +282,4 @@ def test_any_value_anywhere_loads_or_is_refused_clearly(read, document):
             refused += 1
         else:
             assert objects.masks().shape == (len(objects), *objects.size)
-    assert 60 < refused < 290
+    assert 0 < refused < 150

@@ -1,8 +1,5 @@
 import pytest
-from object_files import LAYOUTS, TRUTH, contents, export, voc_text, write, write_image
-
-from swinkit._errors import SwinkitError
-from swinkit.data.layouts import read_objects
+from object_files import LAYOUTS, TRUTH, contents, export, read_objects, voc_text, write, write_image
 
 TEXT = voc_text("a.jpg", *TRUTH["train"]["a.jpg"])
 
@@ -26,6 +23,7 @@ def read(root, text):
         TEXT.replace(">64<", ">0<").replace(">48<", "><"),
         TEXT.replace("xmin", "XMin").replace(">cat<", ">\n  cat\n<"),
         TEXT.replace("<bndbox>", "<part><name>head</name><bndbox><xmin>1</xmin></bndbox></part><bndbox>"),
+        TEXT.replace("<annotation>", '<annotation xmlns="urn:tool"><!-- checked -->'),
         '\n<?xml version="1.0"?><!DOCTYPE annotation>' + TEXT,
     ],
 )
@@ -39,7 +37,7 @@ def test_an_xml_file_with_another_name_goes_by_its_filename(tmp_path):
     assert contents(read_objects(tmp_path)) == TRUTH
 
 
-@pytest.mark.parametrize("encoding", ["iso-8859-1", "utf-16"])
+@pytest.mark.parametrize("encoding", ["iso-8859-1", "utf-16", "utf8", "gb2312"])
 def test_xml_is_read_in_the_encoding_that_it_declares(encoding, root):
     text = f'<?xml version="1.0" encoding="{encoding}"?>' + TEXT.replace("cat", "café")
     (root / "Annotations/a.xml").write_text(text, encoding)
@@ -65,19 +63,36 @@ def test_cvats_turned_box(root):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (TEXT.replace("10.5", "ten"), ", object 2: its xmin is 'ten'"),
-        (TEXT.replace("<ymax>30</ymax>", ""), ", object 1: its ymax is missing"),
-        (TEXT.replace("10.5", "61"), ", object 2: its box is -1 wide"),
-        (TEXT.replace("dog", ""), ", object 2: it has no class name"),
-        (TEXT[:-20], ": it is not valid XML"),
-        ('<?xml version="1.0" encoding="none"?>' + TEXT, ": it is not valid XML"),
-        ('<!DOCTYPE a [<!ENTITY x "cat">]>' + TEXT.replace("cat", "&x;"), ": it declares an XML entity"),
-        ('<!DOCTYPE a [<!ENTITY x SYSTEM "c.xml">]>' + TEXT.replace("cat", "&x;"), ": it declares an XML entity"),
+        (TEXT.replace("10.5", "ten"), "its xmin is 'ten'"),
+        (TEXT.replace("<ymax>40.75</ymax>", ""), "its ymax is missing"),
+        (TEXT.replace("dog", ""), "it has no class name"),
     ],
 )
-def test_a_fault_names_the_file_and_the_entry(text, message, root):
-    with pytest.raises(SwinkitError, match=f"a.xml{message}"):
-        read(root, text)
+def test_an_odd_object_is_left_out_by_name(text, message, root, caplog):
+    assert contents(read(root, text))["train"]["a.jpg"][1] == TRUTH["train"]["a.jpg"][1][:1]
+    assert f"a.xml, object 2: {message}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TEXT[:-20], "it is not valid XML"),
+        ("<annotation>" * 100_000, "it is not valid XML"),
+        ('<?xml version="1.0" encoding="none"?>' + TEXT, "it is not valid XML"),
+        ('<!DOCTYPE a [<!ENTITY x "cat">]>' + TEXT.replace("cat", "&x;"), "it declares an XML entity"),
+        ('<!DOCTYPE a [<!ENTITY x SYSTEM "c.xml">]>' + TEXT.replace("cat", "&x;"), "it declares an XML entity"),
+    ],
+    ids=range(5),
+)
+def test_the_image_of_an_unreadable_file_is_not_taken_for_empty(text, message, root, caplog):
+    assert list(contents(read(root, text))["train"]) == ["b café.v2.jpg", "empty.png"]
+    assert f"a.xml: {message}" in caplog.text
+
+
+def test_a_copy_of_an_xml_file_does_not_replace_it(root, caplog):
+    write(root / "Annotations/a - Copy.xml", TEXT.replace("cat", "dog"))
+    assert contents(read_objects(root)) == TRUTH
+    assert "a - Copy.xml: another file describes" in caplog.text
 
 
 def test_what_lacks_its_other_half_is_announced(root, caplog):

@@ -1,12 +1,12 @@
+import re
 import shutil
 
 import numpy as np
 import pytest
-from object_files import CLASSES, LAYOUTS, TRUTH, contents, export, write
+from object_files import CLASSES, LAYOUTS, TRUTH, contents, export, read_objects, write
 from PIL import Image
 
 from swinkit._errors import SwinkitError
-from swinkit.data.layouts import read_objects
 
 SPLITS, NAMES = "train: images/train\nval: images/val\n", f"names: {CLASSES}\n"
 
@@ -67,9 +67,55 @@ def test_fractions_are_of_the_upright_photo(root):
         ("0 0.5 nan 0.1 0.1", "its coordinate is 'nan'"),
     ],
 )
-def test_a_fault_names_the_file_and_the_line(line, message, root):
+def test_an_odd_line_is_left_out_and_many_are_refused(line, message, root, caplog):
+    assert len(first_image(root, f"0 0.5 0.5 0.1 0.1\n\n{line}")) == 1
+    assert re.search(f"a.txt, line 3: {message}", caplog.text)
     with pytest.raises(SwinkitError, match=f"a.txt, line 3: {message}"):
-        first_image(root, f"0 0.5 0.5 0.1 0.1\n\n{line}")
+        first_image(root, "0 0.5 0.5 0.1 0.1\n\n" + f"{line}\n" * 4)
+
+
+def test_classes_counted_from_one_are_refused(root):
+    write(root / "labels/val/c.txt", "1 0.5 0.5 0.1 0.1")
+    with pytest.raises(SwinkitError, match="use classes 1 to 3"):
+        first_image(root, "".join(f"{3 if i < 2 else 1} 0.5 0.5 0.1 0.{i + 1}\n" for i in range(9)))
+
+
+@pytest.mark.parametrize("points", ["0.4 0.4 2 0.6 0.3 1", "0.4 0.4 1.000000", "0 0 0 0.4 0.4 2.0 0.5 0.4 2"])
+def test_keypoints_are_known_without_kpt_shape(points, root):
+    objects = first_image(root, f"1 0.5 0.25 0.25 0.5 {points}")
+    assert (objects.boxes.tolist(), objects.has_mask.tolist()) == ([[24, 0, 40, 24]], [False])
+
+
+def test_a_polygon_along_the_edge_is_not_keypoints(root):
+    assert first_image(root, "0 0 0 0.5 0.2 1 0 1 1 0 1").has_mask.all()
+
+
+@pytest.mark.parametrize("layout", ["yolo, Label Studio", "yolo, one folder"])
+@pytest.mark.parametrize("name", ["test", "train", "labels", "README"])
+def test_an_image_named_like_a_list_keeps_its_labels(name, layout, tmp_path):
+    for file in list(export(tmp_path, **LAYOUTS[layout]).rglob("a.*")):
+        file.rename(file.with_stem(name))
+    images = contents(read_objects(tmp_path))["all"]
+    assert images[f"{name}.jpg"] == TRUTH["train"]["a.jpg"] and len(images) == 4
+
+
+@pytest.mark.parametrize(("name", "text"), [("classes.txt", "# my classes\na\n#\n#2\n"), ("obj.NAMES", "a\n#\n#2")])
+def test_files_of_names(name, text, root):
+    (root / "pets.yaml").unlink()
+    write(root / name, text)
+    assert read_objects(root).classes == ("a", "#", "#2")
+
+
+def test_a_yaml_file_that_lists_images(root):
+    write(root / "pets.yaml", f"train: {[f'images/train/{name}' for name in TRUTH['train']]}\nval: images/val\n{NAMES}")
+    assert contents(read_objects(root)) == TRUTH
+
+
+def test_an_unreadable_label_file_leaves_its_image_out(root, caplog):
+    (root / "labels/train/a.txt").unlink()
+    (root / "labels/train/a.txt").symlink_to("a.txt")
+    assert list(contents(read_objects(root))["train"]) == ["b café.v2.jpg", "empty.png"]
+    assert "a.txt: Too many levels" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from object_files import read_objects
 from shapes import CATEGORIES, box_of, draw_shapes, objects_of, write_coco
 
-from swinkit.data.layouts import read_objects
 from swinkit.data.objects.augment import Augmentation, View
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models import Preprocessing

@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from object_files import read_objects
 from shapes import edit_coco, write_coco
 
-from swinkit.data.layouts import read_objects
 from swinkit.data.tensors import fit_within
 from swinkit.models import SwinConfig
 from swinkit.models.heads import dense_config

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from helpers import tiny_vit
+from object_files import read_objects
 from shapes import edit_coco, save_backbone, write_coco
 from training_helpers import (
     assert_same_run,
@@ -22,7 +23,6 @@ from training_helpers import (
 
 import swinkit
 from swinkit import SwinkitError
-from swinkit.data.layouts import read_objects
 from swinkit.tasks.detect.training import Training
 from swinkit.tasks.options import FlatOptions, read_config
 from swinkit.training import report

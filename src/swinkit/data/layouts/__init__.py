@@ -5,8 +5,6 @@
 
 from swinkit.data.layouts import folders, masks, objects, table
 from swinkit.data.layouts.evidence import Layout
-from swinkit.data.layouts.objects import holds_objects as holds_objects
-from swinkit.data.layouts.objects import read_objects as read_objects
 
 # By the name that --layout takes. Of several that give the same images and labels, the first is read.
 LAYOUTS: dict[str, Layout] = {

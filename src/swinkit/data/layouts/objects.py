@@ -1,29 +1,30 @@
 """The formats that annotate objects. To add one, follow AnnotationFormat and list it in ANNOTATION_FORMATS."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Protocol
 
-from swinkit._errors import SwinkitError
-from swinkit._files import expand_home
-from swinkit._log import log
-from swinkit.data.files import report_os_errors
-from swinkit.data.layouts import coco, voc, yolo
+from swinkit._numbers import evenly_spaced
+from swinkit.data.layouts import coco, cvat, labelme, labelstudio, lvis, voc, yolo
 from swinkit.data.layouts.evidence import Evidence, Strength
+from swinkit.data.masks.dataset import MaskDataset
+from swinkit.data.masks.painted import paint_masks
 from swinkit.data.objects.annotations import ObjectDataset
 from swinkit.data.objects.builder import Builder
-from swinkit.data.objects.search import candidate_files, read_head, root_of
+from swinkit.data.objects.image_finder import stem_of
+from swinkit.data.objects.search import candidate_files, root_of
 from swinkit.data.survey import Survey
 
-_FILES_TRIED = 20  # for each format in each folder
+_TRIED_IN_FOLDER, _TRIED_IN_ALL = 20, 40  # files, for each format
 
 
 class AnnotationFormat(Protocol):
     NAME: str  # as `check` reports it
     SUFFIX: str  # of its annotation files
+    PER_IMAGE: bool  # it has a file for each image
     ENTRY_SUFFIXES: tuple[str, ...]  # of a file that a user may give in place of the data's folder
 
     def recognises(self, file: Path) -> bool:
@@ -33,76 +34,108 @@ class AnnotationFormat(Protocol):
         """Add the classes, images and objects of the folder or file that the user gave."""
 
 
-# Of several formats in one folder, the first is read.
-ANNOTATION_FORMATS: tuple[AnnotationFormat, ...] = (
-    coco,
-    voc,
-    yolo,
-)
+# By the name that --layout takes. Of several that hold the same objects, the first is read.
+ANNOTATION_FORMATS: dict[str, AnnotationFormat] = {
+    "coco": coco,
+    "lvis": lvis,
+    "voc": voc,
+    "yolo": yolo,
+    "labelme": labelme,
+    "cvat": cvat,
+    "labelstudio": labelstudio,
+}
 
 
-def formats_in(path: Path) -> list[AnnotationFormat]:
-    """The annotation formats in a file or a folder. Only the folders where tools put annotations are searched."""
-    if not path.is_dir():
-        return [format for format in ANNOTATION_FORMATS if path.suffix.lower() in format.ENTRY_SUFFIXES]
-    found = []
-    for folder, names in candidate_files(root_of(path)):
-        for format in ANNOTATION_FORMATS:
-            files = (folder / name for name in names if name.lower().endswith(format.SUFFIX))
-            non_empty = islice(filter(read_head, files), _FILES_TRIED)
-            if format not in found and any(map(format.recognises, non_empty)):
-                found.append(format)
-    return sorted(found, key=ANNOTATION_FORMATS.index)
-
-
-def _find(format: AnnotationFormat, survey: Survey) -> Iterator[Evidence]:
+def find(format: AnnotationFormat, survey: Survey) -> Iterator[Evidence]:
     path = Path(survey.path)
-    if format in survey.once(_formats_in):
-        yield Evidence(
-            task="detect",
-            strength=Strength.STRONG,
+    strength, files = _in_folder(format, survey) if survey.is_folder else _as_file(format, path)
+    if files:
+        evidence = partial(
+            Evidence,
             summary=f"{format.NAME} annotations",
             root=root_of(path),
-            files=[path],
+            files=files,
             add=partial(format.read, path),
-            read=partial(_read, format.NAME),
+            takes=("images",),
         )
+        yield evidence(task="detect", strength=strength, read=partial(gather_objects, format.NAME))
+        if survey.task == "segment":  # mask files come first
+            yield evidence(task="segment", strength=min(strength, Strength.FAIR), read=partial(_paint, format.NAME))
 
 
-def _formats_in(survey: Survey) -> list[AnnotationFormat]:
-    return formats_in(Path(survey.path))
+LAYOUTS = {name: partial(find, format) for name, format in ANNOTATION_FORMATS.items()}
 
 
-def _read(format: str, survey: Survey, parts: Sequence[Evidence]) -> ObjectDataset:
-    builder = Builder(parts[0].root)
+def gather_objects(format: str, survey: Survey, parts: Sequence[Evidence]) -> ObjectDataset:
+    builder = Builder(parts[0].root, survey.images, as_released=survey.as_released)
     for part in parts:
         part.add(builder)
     return builder.finish(survey.path, format)
 
 
-LAYOUTS = {name: partial(_find, format) for name, format in {"coco": coco, "voc": voc, "yolo": yolo}.items()}
+def _paint(format: str, survey: Survey, parts: Sequence[Evidence]) -> MaskDataset:
+    return paint_masks(gather_objects(format, survey, parts))
 
 
-def holds_objects(path: str | os.PathLike[str]) -> bool:
-    """Whether a folder or a file looks like annotated objects. It is quick, and opens no image."""
-    return bool(formats_in(Path(expand_home(path))))
+def _as_file(format: AnnotationFormat, path: Path) -> tuple[Strength, list[Path]]:
+    """A file that no format recognises goes to the first that takes its suffix, which says what is wrong with it."""
+    takers = [each for each in ANNOTATION_FORMATS.values() if path.suffix.lower() in each.ENTRY_SUFFIXES]
+    if format in takers and format.recognises(path):
+        return Strength.STRONG, [path]
+    return Strength.WEAK, [path] if takers[:1] == [format] else []
 
 
-def read_objects(path: str | os.PathLike[str]) -> ObjectDataset:
-    """Read a data set's folder, one COCO file or one data.yaml. Of the images, only the headers are read."""
-    path = Path(expand_home(path))
-    if not path.exists():
-        raise SwinkitError(f"{path} does not exist.")
-    formats = formats_in(path)
-    if not formats:
-        raise SwinkitError(
-            f"{path} holds no boxes or masks in COCO JSON, Pascal VOC XML or YOLO text. "
-            "Export the data in one of those, and give its folder, its JSON file or its data.yaml."
-        )
-    format, names = formats[0], " and ".join(format.NAME for format in formats)
-    if len(formats) > 1:
-        log.warning(f"{path} holds {names} annotations. Those in {format.NAME} format are read.")
-    builder = Builder(root_of(path))
-    with report_os_errors(path):
-        format.read(path, builder)
-    return builder.finish(str(path), format.NAME)
+def _in_folder(format: AnnotationFormat, survey: Survey) -> tuple[Strength, list[Path]]:
+    """How surely the folder is in this format, and the files that would be read."""
+    stems = survey.once(_image_stems)
+
+    def is_named_for_image(name: str) -> bool:
+        return stem_of(name.rpartition(".")[0]) in stems
+
+    def with_suffix(names: Iterable[str]) -> list[str]:
+        """Those that the format would use come first."""
+        found = (name for name in names if name.lower().endswith(format.SUFFIX))
+        return sorted(found, key=lambda name: is_named_for_image(name) != format.PER_IMAGE)
+
+    def recognised(files: Iterable[Path]) -> list[Path]:
+        found = filter(format.recognises, islice(files, _TRIED_IN_ALL))
+        return list(islice(found, 1) if format.PER_IMAGE else found)
+
+    usual = chain.from_iterable(
+        islice(filter(_has_content, map(folder.joinpath, with_suffix(names))), _TRIED_IN_FOLDER)
+        for folder, names in survey.once(_usual_places)
+    )
+    found = recognised(usual)
+    if found and not format.PER_IMAGE:
+        return Strength.STRONG, found
+    anywhere = [
+        Path(folder, name)
+        for folder, listing in survey.folders.items()
+        for name in with_suffix(listing.others)
+        if is_named_for_image(name) == format.PER_IMAGE
+    ]
+    if found:
+        return Strength.STRONG, anywhere or found
+    # Outside the usual places, the files may be extras in a set of class folders.
+    found = recognised(anywhere[index] for index in evenly_spaced(len(anywhere), _TRIED_IN_FOLDER))
+    if not format.PER_IMAGE:
+        return Strength.GOOD, found
+    images = sum(len(listing.images) for listing in survey.folders.values())
+    return Strength.GOOD if 2 * len(anywhere) >= images else Strength.FAIR, anywhere if found else []
+
+
+def _has_content(file: Path) -> bool:
+    return os.path.isfile(file) and file.stat().st_size > 0  # noqa: PTH113 - this never raises
+
+
+def _usual_places(survey: Survey) -> list[tuple[Path, list[str]]]:
+    return list(candidate_files(root_of(Path(survey.path))))
+
+
+def _image_stems(survey: Survey) -> set[str]:
+    """Empty for data with no annotation files, which then pays nothing for it."""
+    suffixes = tuple(format.SUFFIX for format in ANNOTATION_FORMATS.values())
+    listings = survey.folders.values()
+    if not any(name.lower().endswith(suffixes) for listing in listings for name in listing.others):
+        return set()
+    return {stem_of(name) for listing in listings for name in listing.images}

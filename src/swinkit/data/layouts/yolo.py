@@ -3,7 +3,10 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +16,27 @@ from swinkit._errors import SwinkitError
 from swinkit._files import expand_home
 from swinkit._log import log
 from swinkit._progress import with_progress
-from swinkit.data.files import walk
-from swinkit.data.objects import rle
-from swinkit.data.objects.builder import (
-    MAX_CLASSES,
-    Box,
-    Builder,
-    enclosing_box,
-    locate_errors,
-    parse_number,
-    short_repr,
-)
+from swinkit.data.files import IMAGE_SUFFIXES, walk
+from swinkit.data.objects.builder import MAX_CLASSES, Builder
+from swinkit.data.objects.faults import locate_errors
+from swinkit.data.objects.figures import Figure, enclosing_box, polygon
 from swinkit.data.objects.image_finder import path_key, stem_of
 from swinkit.data.objects.search import files_below, read_head, split_lists, split_of
+from swinkit.data.objects.values import parse_number, short_repr
 from swinkit.data.samples import SPLIT_NAMES
 from swinkit.data.text import read_bytes, read_lines
 
-NAME, SUFFIX = "YOLO", ".txt"
+NAME, SUFFIX, PER_IMAGE = "YOLO", ".txt", True
 ENTRY_SUFFIXES: tuple[str, ...] = (".yaml", ".yml")
 
 _ROW = re.compile(rb"^\W*\d+(\.0*)?([ \t,;]+-?\d*[.,]?\d+(e[-+]?\d+)?){4,}[ \t,;\r]*$", re.I | re.M)
+_VISIBILITY = re.compile(r"[012](\.0*)?")
+_FILES_SAMPLED = 200  # to tell keypoints from polygons
 _NAME_FILES = ("classes.txt", "_darknet.labels", "labels.txt", ".names")
 
 
 def recognises(file: Path) -> bool:
-    return bool(_ROW.search(read_head(file).replace(b"\r", b"\n")))
+    return file.suffix.lower() in ENTRY_SUFFIXES or bool(_ROW.search(read_head(file).replace(b"\r", b"\n")))
 
 
 def read(path: Path, builder: Builder) -> None:
@@ -52,21 +51,33 @@ def read(path: Path, builder: Builder) -> None:
     found = [(name, split, label_files.find(name)) for name, split in images]
     labelled = {split if sources else posixpath.dirname(name) for name, split, label_file in found if label_file}
     classes = _Classes(file, settings, builder)
+    keypoints = "kpt_shape" in settings or _have_keypoints(label_file for _, _, label_file in found if label_file)
     for name, split, label_file in with_progress(found, len(found), "Reading"):
         if (split if sources else posixpath.dirname(name)) not in labelled:
             builder.warn("Images in splits or folders that have no label files are left out", builder.root / name)
-            continue
-        row = builder.add_image(name, split, label_file or file)
-        if label_file is None:
+        elif label_file is None:
+            builder.add_image(name, split, file)
             builder.warn("Images with no label file are read as having no objects", builder.root / name)
-            continue
-        for index, line in enumerate(read_lines(label_file), 1):
-            if line and not line.startswith("#"):
-                with locate_errors(label_file, f"line {index}"):
-                    id, box, mask = _parse_line(line, builder.size(row), keypoints="kpt_shape" in settings)
-                    builder.add_object(row, classes.label(id), box, f"{label_file}, line {index}", mask=mask)
+        else:
+            with builder.faults.skipping("annotation files", label_file, split):
+                lines = read_lines(label_file)
+                _add_lines(lines, label_file, builder.add_image(name, split, label_file), classes, keypoints, builder)
+    classes.check_numbering()
     for label_file in label_files.unused():
         builder.warn("Label files whose image is not there, or not listed, are left out", label_file)
+
+
+def _add_lines(lines: list[str], file: Path, row: int, classes: "_Classes", keypoints: bool, builder: Builder) -> None:
+    for index, line in enumerate(lines, 1):
+        if line and not line.startswith("#"):
+            with builder.skipping_object(row, where := f"{file}, line {index}"):
+                id, (box, mask) = _parse_line(line, builder.size(row), keypoints=keypoints)
+                builder.add_object(row, classes.label(id), box, where, mask=mask)
+
+
+def _is_label_file(file: Path) -> bool:
+    """For a name such as test.txt or classes.txt, which is a list unless an image is named so too."""
+    return recognises(file) or not read_head(file).strip()
 
 
 def _read_data_yaml(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
@@ -97,7 +108,7 @@ def _read_data_yaml(path: Path, root: Path) -> tuple[Path, dict[str, Any]]:
 def _split_sources(file: Path, settings: dict[str, Any], root: Path) -> list[tuple[str, Path]]:
     """Each split with a folder or a list of its images: from data.yaml, or else Darknet's train.txt and valid.txt."""
     keys = [key for key in SPLIT_NAMES if settings.get(key) and settings[key] not in ("null", "~")]
-    sources = [] if keys else list(split_lists(root).items())
+    sources = [] if keys else [(split, text) for split, text in split_lists(root).items() if not _is_label_file(text)]
     for key in keys:
         for written in settings[key] if isinstance(settings[key], list) else [settings[key]]:
             if not isinstance(written, str):
@@ -114,10 +125,12 @@ def _split_sources(file: Path, settings: dict[str, Any], root: Path) -> list[tup
 def _list_images(source: Path, split: str, builder: Builder) -> list[str]:
     if source.is_dir():
         names = list(map(builder.finder.name_of, walk(str(source))))
+    elif source.name.lower().endswith(IMAGE_SUFFIXES):
+        names = [builder.finder.name_of(source)]
     else:
         names, near = [], builder.finder.name_of(source.parent)
         for index, line in enumerate(read_lines(source), 1):
-            with locate_errors(source, f"line {index}"):
+            with builder.faults.skipping("listed names", f"{source}, line {index}", split):
                 if line and (name := builder.finder.find(line, near, split)):
                     names.append(name)
                 elif line:
@@ -176,7 +189,11 @@ class _LabelFiles:
     def _texts_in(folder: Path) -> dict[str, Path]:
         texts = {path_key(file.stem): file for file in folder.glob("[!.]*.[tT][xX][tT]")}
         others = ("classes", "labels", *SPLIT_NAMES)
-        return {stem: file for stem, file in texts.items() if stem not in others and not stem.startswith("readme")}
+        return {
+            stem: file
+            for stem, file in texts.items()
+            if not (stem in others or stem.startswith("readme")) or _is_label_file(file)
+        }
 
 
 class _Classes:
@@ -186,11 +203,10 @@ class _Classes:
         self._builder, self._source = builder, file
         self._labels: dict[int, int] = {}
         builder.numberings.append({})
+        self._uses: Counter[int] = Counter()
         names = settings.get("names")
-        if not names:
-            files = sorted(files_below(builder.root, _NAME_FILES), key=lambda file: len(file.parts))
-            if files := [file for file in files if file.suffix == ".names" or file.name.lower() in _NAME_FILES]:
-                self._source, names = files[0], [line for line in read_lines(files[0]) if line]
+        if not names and (listing := _names_file(builder.root)):
+            self._source, names = listing, _read_names(listing)
         self._named = bool(names)
         if not names:
             log.warning(f"{builder.root} has no data.yaml, classes.txt or obj.names, so classes go by their numbers.")
@@ -203,6 +219,7 @@ class _Classes:
                 self._add(id, name)
 
     def label(self, id: int) -> int:
+        self._uses[id] += 1
         if id not in self._labels:
             if self._named:
                 raise ValueError(f"its class is {id}, but {self._source} names only 0 to {max(self._labels)}")
@@ -210,9 +227,27 @@ class _Classes:
                 self._add(missing, missing)
         return self._labels[id]
 
+    def check_numbering(self) -> None:
+        """Dropping the objects past the last name would leave all the others under their neighbours' names."""
+        past = max(self._labels, default=0) + 1
+        if 0 in self._labels and not self._uses[0] and self._uses[past] > 1:
+            raise SwinkitError(f"The labels use classes 1 to {past}, and {self._source} names 0 to {past - 1}.")
+
     def _add(self, id: int, name: Any) -> None:
         self._labels[id] = self._builder.label(name)
         self._builder.numberings[0].setdefault(self._labels[id], id)
+
+
+def _names_file(root: Path) -> Path | None:
+    files = sorted(files_below(root, _NAME_FILES), key=lambda file: len(file.parts))
+    named = (file for file in files if file.suffix.lower() == ".names" or file.name.lower() in _NAME_FILES)
+    return next((file for file in named if not _is_label_file(file)), None)
+
+
+def _read_names(file: Path) -> list[str]:
+    """Without comments. "#" and "#1" are names, and so is anything in a list of nothing but such lines."""
+    lines = list(filter(None, read_lines(file)))
+    return [line for line in lines if not re.match(r"#\D", line)] or lines
 
 
 def _class_id(text: str) -> int:
@@ -222,9 +257,24 @@ def _class_id(text: str) -> int:
     return int(id)
 
 
-def _parse_line(line: str, size: tuple[int, int], *, keypoints: bool) -> tuple[int, Box, bytes]:
-    """A line's class number, box and packed mask."""
-    first, *fields = re.split(r"[\s,;]+", line.rstrip(",;") if "." in line else line.replace(",", "."))
+def _fields(line: str) -> list[str]:
+    return re.split(r"[\s,;]+", line.rstrip(",;") if "." in line else line.replace(",", "."))
+
+
+def _have_keypoints(files: Iterable[Path]) -> bool:
+    """Whether the long lines are a box and then x, y and a visibility of 0, 1 or 2 for each point, and no polygon."""
+    lines = []
+    for file in islice(files, _FILES_SAMPLED):
+        with suppress(OSError, SwinkitError):  # it is reported when it is read
+            lines += [fields[5:] for fields in map(_fields, read_lines(file)) if len(fields) > 7]
+    poses = [each for each in lines if len(each) % 3 == 0 and all(map(_VISIBILITY.fullmatch, each[2::3]))]
+    # A polygon along the image's edge has zeros and ones too, but no 2 and no odd count, and few polygons are like it.
+    is_certain = any(len(pose) % 2 or any(flag.startswith("2") for flag in pose[2::3]) for pose in poses)
+    return len(poses) > 0.9 * len(lines) and (is_certain or len(set(map(tuple, poses))) >= 10)
+
+
+def _parse_line(line: str, size: tuple[int, int], *, keypoints: bool) -> tuple[int, Figure]:
+    first, *fields = _fields(line)
     if len(fields) == 5 or (keypoints and len(fields) > 4):  # a score, a track or keypoints follow the box
         fields = fields[:4]
     if len(fields) < 4 or len(fields) % 2:
@@ -236,7 +286,5 @@ def _parse_line(line: str, size: tuple[int, int], *, keypoints: bool) -> tuple[i
     if len(values) == 4:
         x, y, width, height = values
         left, top = (x - width / 2) * columns, (y - height / 2) * rows
-        return _class_id(first), enclosing_box(left, top, width * columns, height * rows), b""
-    corners = np.reshape(values, (-1, 2)) * (columns, rows)
-    (left, top), (right, bottom) = corners.min(0).tolist(), corners.max(0).tolist()
-    return _class_id(first), (left, top, right, bottom), rle.pack_polygons([corners])
+        return _class_id(first), Figure(enclosing_box(left, top, width * columns, height * rows))
+    return _class_id(first), polygon(np.reshape(values, (-1, 2)) * (columns, rows))

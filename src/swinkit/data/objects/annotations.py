@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from swinkit.data.objects import rle
-from swinkit.data.samples import LabelledData
+from swinkit.data.objects.faults import Notice
+from swinkit.data.samples import LabelledData, Samples
 
 _COLUMNS = ("boxes", "labels", "areas", "crowd", "difficult", "mask_spans")
 
@@ -25,7 +26,7 @@ class _Columns:
     labels: np.ndarray  # (N,): class indices
     areas: np.ndarray  # (N,): as annotated, else the mask's, else the box's
     crowd: np.ndarray  # (N,): one region that covers many objects
-    difficult: np.ndarray  # (N,): Pascal VOC's flag
+    difficult: np.ndarray  # (N,): Pascal VOC's flag, or COCO's `ignore`
     mask_spans: np.ndarray  # (N, 2): where each mask starts and ends in `packed`
     packed: bytes | bytearray = field(repr=False)  # all masks, concatenated in the order of the file
 
@@ -42,6 +43,7 @@ class Objects(_Columns):
     """The objects of one image."""
 
     size: tuple[int, int]  # the image's height and width
+    complete: tuple[int, ...] | None = None  # if only some classes have every object annotated here, those classes
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -72,6 +74,7 @@ class Annotations(_Columns):
     image_ids: np.ndarray  # (images,): each id as JSON text, since it may be a number or a string
     numberings: np.ndarray  # (images,): which row of `category_ids` holds for each
     category_ids: tuple[tuple[int | str, ...], ...]  # the id of each class, in each file that numbers them
+    complete: dict[int, tuple[int, ...]] = field(default_factory=dict)  # `Objects.complete`, by row
 
     def objects(self, row: int) -> Objects:
         columns = self._select_columns(slice(self.starts[row], self.starts[row + 1]))
@@ -79,7 +82,7 @@ class Annotations(_Columns):
         ends = np.cumsum([0, *map(len, masks)])
         columns["mask_spans"] = np.c_[ends[:-1], ends[1:]]
         height, width = self.sizes[row].tolist()
-        return Objects(**columns, packed=b"".join(masks), size=(height, width))
+        return Objects(**columns, packed=b"".join(masks), size=(height, width), complete=self.complete.get(row))
 
     def within(self, rows: np.ndarray) -> np.ndarray:
         """Booleans, (N,): which objects lie in these images."""
@@ -94,6 +97,13 @@ class Annotations(_Columns):
         return self.category_ids[self.numberings[row]][label]
 
 
+class Region(NamedTuple):
+    """A part of an image that is marked as background or as unlabelled. It is no object, and only segmenters use it."""
+
+    mask: bytes
+    is_ignored: bool
+
+
 @dataclass(frozen=True)
 class ObjectDataset(LabelledData):
     annotations: Annotations
@@ -101,3 +111,7 @@ class ObjectDataset(LabelledData):
     dropped: int  # boxes with no area inside their image
     clipped: int  # boxes that reached more than a pixel past its edge
     unusable: dict[int, str]  # by row, why an image will not load, as far as its header shows
+    notices: tuple[Notice, ...]  # of all that was mended or left out
+    regions: dict[int, list[Region]]  # by row
+    ignored_rotations: dict[int, int]  # by row, the EXIF orientation of a photo that was annotated without it
+    images: Samples  # every row, also those in no split

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from swinkit.data.files import IMAGE_SUFFIXES, walk
 from swinkit.data.objects.search import split_of
 
+_FEW, _MOST_RANKED = 8, 64  # images of one name
 _split_of_folder = lru_cache(4096)(split_of)
 
 
@@ -28,25 +29,26 @@ def path_key(name: str) -> str:
 class ImageFinder:
     """An image's name is its path from the root, with forward slashes."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, folder: Path | None = None) -> None:
+        """`folder` holds the images, if the user has said which does."""
         self.root = str(root)
+        self._folder = self.name_of(folder) if folder and self.name_of(folder) != "." else ""
+        self._namesakes: dict[str, _Namesakes] = {}
 
     def name_of(self, path: str | Path) -> str:
         return os.path.relpath(path, self.root).replace(os.sep, "/")
 
     @cached_property
     def images(self) -> list[str]:
+        folder = os.path.join(self.root, self._folder)
         skip = len(os.path.join(self.root, ""))
-        return [path[skip:].replace(os.sep, "/") for path in walk(self.root)]
+        return [path[skip:].replace(os.sep, "/") for path in walk(folder) if len(path) > len(folder)]
 
     @cached_property
-    def _by_ending(self) -> dict[str, list[str]]:
-        """Image names, keyed both by stem and by folder/stem."""
+    def _by_stem(self) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}
         for name in self.images:
-            parts = stem_of(path_key(name)).split("/")
-            for ending in {parts[-1], "/".join(parts[-2:])}:
-                index.setdefault(ending, []).append(name)
+            index.setdefault(stem_of(path_key(name).rpartition("/")[2]), []).append(name)
         return index
 
     @cached_property
@@ -68,7 +70,7 @@ class ImageFinder:
         annotator's machine, and the best match is the one that shares the most with it, its split and that folder.
         """
         written = written.strip().replace("\\", "/")
-        for base in (near, "") if "/" in written else (near,):
+        for base in (self._folder,) if self._folder else (near, "") if "/" in written else (near,):
             name = posixpath.normpath(posixpath.join(base, written))
             if name.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(os.path.join(self.root, name)):
                 return self.name_of(name) if posixpath.isabs(name) else name
@@ -76,25 +78,58 @@ class ImageFinder:
 
     def _look_up(self, written: str, near: str, split: str) -> str | None:
         *folders, file = path_key(written).split("/")
-        # Where the folder that is meant exists, a file of the same name in another is a different image.
-        ending = f"{folders[-1]}/{file}" if folders and folders[-1] in self._folder_names else file
+        near_parts, stem = path_key(near).split("/"), stem_of(file)
+        names = self._by_stem.get(stem, [])
+        if len(names) > _FEW:
+            if stem not in self._namesakes:
+                self._namesakes[stem] = _Namesakes(names)
+            names = self._namesakes[stem].likeliest(folders, near_parts)
         ranked = []
-        for name in self._by_ending.get(stem_of(ending), ()):
+        for name in names[:_MOST_RANKED]:
             folder, candidate_file = posixpath.split(path_key(name))
             parts, candidate_split = folder.split("/"), _split_of_folder(folder)
             shared = _common_prefix_length(folders[::-1], parts[::-1])
+            if not shared and folders and folders[-1] in self._folder_names:
+                continue  # the folder that is meant exists, so a file of the same name in another is a different image
             if not shared and split in self._splits and candidate_split not in (split, "all"):
-                continue  # a file of the same name in another split is a different image too
-            closeness = _common_prefix_length(path_key(near).split("/"), parts)
-            among_images = any(part.endswith("images") for part in parts)
-            exact = posixpath.basename(name) == posixpath.basename(written)
-            ranked.append(
-                ((shared, candidate_file == file, candidate_split == split, closeness, among_images, exact), name)
+                continue  # and so is one in another split
+            rank = (
+                shared,
+                candidate_file == file,
+                candidate_split == split,
+                _common_prefix_length(near_parts, parts),
+                any(part.endswith("images") for part in parts),
+                posixpath.basename(name) == posixpath.basename(written),
+                _common_prefix_length(near_parts[::-1], parts[::-1]),  # as labels/case1 mirrors images/case1
             )
+            ranked.append((rank, name))
         ranked.sort(reverse=True)
-        if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
+        if len(ranked) > 1 and (ranked[0][0] == ranked[1][0] or len(names) > _MOST_RANKED):
             raise ValueError(f"{written!r} could be {ranked[1][1]} or {ranked[0][1]}")
         return ranked[0][1] if ranked else None
+
+
+class _Namesakes:
+    """Many images of one name, such as case1/0.png and case2/0.png, indexed so that no look-up visits them all."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._by_start: dict[tuple[str, ...], list[str]] = {}  # by the first folders of the path
+        self._by_end: dict[tuple[str, ...], list[str]] = {}  # by its last folders, backwards
+        for name in names:
+            folders = tuple(path_key(name).split("/")[:-1])
+            for length in range(len(folders) + 1):
+                self._by_start.setdefault(folders[:length], []).append(name)
+                self._by_end.setdefault(folders[::-1][:length], []).append(name)
+
+    def likeliest(self, written: list[str], near: list[str]) -> list[str]:
+        """Those that end as the written folders do, or else that start or end as the annotation's folder does."""
+        keys = (self._by_end, written[::-1]), (self._by_start, near), (self._by_end, near[::-1])
+        choices = [_longest_match(index, tuple(folders)) for index, folders in keys]
+        return next((names for names in choices if len(names) <= _FEW), min(choices, key=len))
+
+
+def _longest_match(index: dict[tuple[str, ...], list[str]], folders: tuple[str, ...]) -> list[str]:
+    return next(index[folders[:length]] for length in range(len(folders), -1, -1) if folders[:length] in index)
 
 
 def _common_prefix_length(one: list[str], other: list[str]) -> int:

@@ -77,6 +77,13 @@ def pack_runs(counts: str | list[int], size: tuple[int, int]) -> bytes:
     return b"R" + _coco_mask().frPyObjects({"size": size, "counts": runs.astype(int).tolist()}, *size)["counts"]
 
 
+def join(masks: Sequence[bytes], size: tuple[int, int]) -> bytes:
+    """The union of packed masks."""
+    if all(mask.startswith(b"P") for mask in masks):
+        return b"".join([b"P", *(mask[1:] for mask in masks)])
+    return b"R" + _coco_mask().merge([unpack(mask, size) for mask in masks])["counts"]
+
+
 def _decompress_runs(text: str) -> np.ndarray:
     """Each character holds five bits and a flag for more. From the fourth on, a run is relative to the last but one."""
     codes = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - 48

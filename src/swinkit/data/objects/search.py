@@ -87,9 +87,16 @@ def _subfolders(folder: Path) -> list[Path]:
 def _file_names(folder: Path) -> list[str]:
     try:
         with os.scandir(folder) as entries:
-            return sorted(entry.name for entry in entries if not entry.name.startswith(".") and entry.is_file())
+            return sorted(entry.name for entry in entries if not entry.name.startswith(".") and _is_file(entry))
     except OSError:
         return []
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    """A broken or looping link counts, so that reading it says what is wrong."""
+    if entry.is_symlink():  # unlike the entry's own methods, these never raise
+        return os.path.isfile(entry) or not os.path.exists(entry)  # noqa: PTH110, PTH113
+    return entry.is_file()
 
 
 def read_chunks(file: Path, size: int) -> Iterator[bytes]:
@@ -100,6 +107,11 @@ def read_chunks(file: Path, size: int) -> Iterator[bytes]:
                 yield chunk.replace(b"\0", b"")
     except OSError:
         return
+
+
+def contains(file: Path, *words: bytes) -> bool:
+    """Whether any of these is in the file. One that occurs only once may be missed, where two chunks meet."""
+    return any(word in chunk for chunk in read_chunks(file, 2**22) for word in words)
 
 
 def read_head(file: Path, size: int = 2**14) -> bytes:
