@@ -34,7 +34,7 @@ def test_a_rare_class_of_small_objects_sets_the_size(tmp_path):
     def change(content):
         kinds = [(7, 50, 0)] * 500 + [(3, 8, 0)] * 20 + [(0, 2, 0)] + [(3, 1, 1)] * 100
         content["annotations"] = [
-            {"id": n, "image_id": 900, "category_id": category, "bbox": [0, 0, side, side], "iscrowd": crowd}
+            {"image_id": 900, "category_id": category, "bbox": [n % 50, n // 50, side, side], "iscrowd": crowd}
             for n, (category, side, crowd) in enumerate(kinds)
         ]
 
