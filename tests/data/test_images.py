@@ -1,4 +1,6 @@
+import io
 import struct
+import sys
 import zlib
 
 import imagecodecs
@@ -9,8 +11,9 @@ import torch
 from image_files import picture
 from PIL import Image, ImageFile, ImageOps
 
-from swinkit.data.images import UnreadableImage, open_image, read_image, read_size
-from swinkit.data.readers import open_file
+from swinkit._errors import UsageError
+from swinkit.data.decoding import decode
+from swinkit.data.images import UnreadableImage, open_image, read_size
 from swinkit.data.readers.base import Window
 
 RGB, SMALL = picture(), picture(20, 30)
@@ -18,7 +21,7 @@ DEEP = np.random.default_rng(0).integers(0, 65536, (20, 30, 6), np.uint16)
 
 
 def read(source, **options):
-    return np.atleast_3d(np.asarray(read_image(source, **options)))
+    return np.atleast_3d(np.asarray(decode(source, **options).pixels))
 
 
 def chunk(kind, data):
@@ -119,12 +122,50 @@ def test_min_is_white(tmp_path):
     assert np.array_equal(read(tmp_path / "a.tif"), DEEP[..., :1])
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("TIFF", "RGB"), ("TIFF", "L"), ("GIF", "L"), ("PNG", "RGB")])
-def test_only_the_first_page_is_read_and_that_is_said(tmp_path, kind, mode):
-    pages, said = [Image.fromarray(picture(seed=seed)).convert(mode) for seed in range(3)], []
-    pages[0].save(tmp_path / "a", kind, save_all=True, append_images=pages[1:])
-    assert (read(tmp_path / "a", warn=said.append) == np.atleast_3d(pages[0])).all()
-    assert "only the first" in said[0]
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("TIFF", "RGB"), ("TIFF", "L"), ("TIFF", "P"), ("GIF", "L"), ("PNG", "RGB"), ("WEBP", "RGB")]
+)
+def test_a_stack_is_refused_but_a_frame_that_the_caller_chose_is_read(tmp_path, kind, mode):
+    pages = [Image.fromarray(picture(seed=seed)).convert(mode) for seed in range(3)]
+    pages[0].save(tmp_path / "a", kind, save_all=True, append_images=pages[1:], lossless=True)
+    with pytest.raises(UnreadableImage, match=r"holds 3 (pages|frames)"):
+        read(tmp_path / "a")
+    with Image.open(tmp_path / "a") as stack:
+        stack.seek(2)
+        assert (read(stack) == np.asarray(pages[2].convert("RGB"))).all()
+
+
+@pytest.mark.parametrize("axes", ["ZYX", "TYX", "ZCYX"])
+def test_slices_and_times_are_stacks(tmp_path, axes):
+    tifffile.imwrite(
+        tmp_path / "a", np.zeros((3, 2, 8, 8)[-len(axes) :], np.uint8), imagej=True, metadata={"axes": axes}
+    )
+    with pytest.raises(UnreadableImage, match="pages or slices"):
+        read(tmp_path / "a")
+
+
+def test_pages_of_different_sizes_are_a_stack(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "a", "TIFF", save_all=True, append_images=[Image.fromarray(picture(33, 21))])
+    with pytest.raises(UnreadableImage, match="holds 2 pages"):
+        read(tmp_path / "a")
+
+
+@pytest.mark.parametrize("preview_first", [False, True])
+def test_a_preview_is_no_page(tmp_path, preview_first):
+    with tifffile.TiffWriter(tmp_path / "a") as tiff:
+        for values in (SMALL, RGB) if preview_first else (RGB, SMALL):
+            tiff.write(values, subfiletype=int(values is SMALL), metadata=None)
+    assert np.array_equal(read(tmp_path / "a"), RGB)
+
+
+def test_a_cameras_preview_is_no_frame_but_a_stereo_view_is(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "a", "MPO", save_all=True, append_images=[Image.fromarray(SMALL)])
+    assert read(tmp_path / "a").shape == RGB.shape
+    content = bytearray((tmp_path / "a").read_bytes())
+    entries = content.index(b"MPF\0") + 54  # past a TIFF header and three tags
+    content[entries : entries + 4] = content[entries + 16 : entries + 20] = struct.pack("<L", 0x020002)
+    with pytest.raises(UnreadableImage, match="holds 2 frames"):
+        read(content)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "16-bit PNG", "premultiplied", "array"])
@@ -148,18 +189,99 @@ def test_a_transparent_palette_entry_is_white(tmp_path):
     assert (read(tmp_path / "a.gif")[np.asarray(image) == 0] == 255).all()
 
 
-def test_a_fourth_band_marked_as_alpha_is_kept_when_it_is_data(tmp_path):
-    said = []
-    tifffile.imwrite(tmp_path / "a.tif", DEEP[..., :4], photometric="rgb", extrasamples=["unassalpha"])
-    assert np.array_equal(read(tmp_path / "a.tif"), DEEP[..., :4])
-    assert np.array_equal(read(tmp_path / "a.tif", channels=4), DEEP[..., :4])
-    assert read(tmp_path / "a.tif", channels=3, warn=said.append).shape[2] == 3
-    assert "transparency" in said[0]
+@pytest.mark.parametrize("border", [0, 20])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_fourth_band_marked_as_alpha_is_never_blended_when_it_is_data(tmp_path, dtype, border):
+    bands = DEEP[..., :4].astype(dtype)
+    bands[:, :border] = 0
+    tifffile.imwrite(tmp_path / "a.tif", bands, photometric="rgb", extrasamples=["unassalpha"])
+    assert np.array_equal(read(tmp_path / "a.tif"), bands)
+    assert np.array_equal(read(tmp_path / "a.tif", channels=4), bands)
+    assert np.array_equal(read(tmp_path / "a.tif", channels=3), bands[..., :3])
+    assert np.array_equal(read(tmp_path / "a.tif", channels=3, bands=(4, 1, 2)), bands[..., [3, 0, 1]])
 
 
-def test_no_data_values_become_nan(tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", np.int16([[5, -9999]]), extratags=[(42113, "s", 0, "-9999")])
-    assert np.array_equal(read(tmp_path / "a.tif").ravel(), [5, np.nan], equal_nan=True)
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "array"])
+def test_a_fourth_channel_that_is_0_under_a_picture_is_unused(tmp_path, kind):
+    for colours, expected in (RGB, RGB), (np.zeros_like(RGB), np.full_like(RGB, 255)):
+        source = np.dstack([colours, np.zeros_like(RGB[..., 0])])
+        if kind != "array":
+            Image.fromarray(source).save(source := tmp_path / "a", kind)
+        assert np.array_equal(read(source), expected)
+        assert np.array_equal(read(source, channels=3), expected)
+
+
+def test_a_deep_image_may_be_opaque_at_255(tmp_path):
+    bands = np.dstack([DEEP[..., :3], np.full((20, 30), 255, np.uint16)])
+    tifffile.imwrite(tmp_path / "a.tif", bands, photometric="rgb", extrasamples=["unassalpha"])
+    assert np.array_equal(read(tmp_path / "a.tif"), DEEP[..., :3])
+
+
+def test_a_band_that_the_file_lacks_is_named():
+    with pytest.raises(UnreadableImage, match="it has 6 bands, and band 7"):
+        read(DEEP, bands=(7, 1, 2))
+
+
+@pytest.mark.parametrize("after_pixels", [False, True])
+@pytest.mark.parametrize("deep", [False, True])
+@pytest.mark.parametrize("fault", ["profile", "comment", "checksum", "exif"])
+def test_faulty_metadata_does_not_hide_a_whole_png(fault, deep, after_pixels):
+    metadata = {
+        "profile": chunk(b"iCCP", b"big\0\0" + zlib.compress(bytes(2**21))),
+        "comment": chunk(b"zTXt", b"big\0\0" + zlib.compress(bytes(2**21))),
+        "checksum": chunk(b"tEXt", b"a\0b")[:-4] + b"oops",
+        "exif": chunk(b"eXIf", b"no TIFF header"),
+    }[fault]
+    values = DEEP[..., :3].copy() if deep else SMALL
+    png, place = imagecodecs.png_encode(values), -12 if after_pixels else 33
+    assert np.array_equal(read(png[:place] + metadata + png[place:]), values)
+
+
+@pytest.mark.parametrize(("mode", "options"), [("RGB", {"compression": "jpeg"}), ("CMYK", {}), ("P", {}), ("1", {})])
+def test_pillows_own_pixel_limit_does_not_apply(tmp_path, monkeypatch, mode, options):
+    Image.fromarray(RGB).convert(mode).save(tmp_path / "a.tif", tiffinfo={278: 16}, **options)
+    expected = np.asarray(Image.open(tmp_path / "a.tif").convert("RGB")).astype(int)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert np.abs(read(tmp_path / "a.tif") - expected).mean() < 1
+
+
+def test_bytes_and_open_files_are_images(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", DEEP, planarconfig="contig")
+    content = (tmp_path / "a.tif").read_bytes()
+    with (tmp_path / "a.tif").open("rb") as file:
+        for source in content, bytearray(content), memoryview(content), io.BytesIO(content), file, file:
+            assert np.array_equal(read(source), DEEP)
+    with (tmp_path / "a.tif").open() as text, pytest.raises(UsageError, match="binary mode"):
+        read(text)
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_heic(tmp_path, orientation):
+    heif = pytest.importorskip("pillow_heif")
+    tags = exif(orientation)
+    tags[0x010F] = "Maker"
+    image = Image.fromarray(RGB)
+    heif.from_pillow(image).save(tmp_path / "a", quality=-1, chroma=444, exif=tags.tobytes())
+    image.getexif()[0x0112] = orientation
+    assert np.abs(read(tmp_path / "a").astype(int) - np.asarray(ImageOps.exif_transpose(image))).max() <= 3
+    with open_image(tmp_path / "a") as reader:
+        assert reader.metadata.from_camera
+        check_contract(reader)
+
+
+@pytest.mark.parametrize(
+    ("module", "header", "extra"),
+    [
+        ("pillow_heif", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "heic"),
+        ("pydicom", bytes(128) + b"DICM", "medical"),
+        ("rasterio", b"<VRTDataset>", "geo"),
+        ("rasterio", b"\xff\x4f\xff\x51", "geo"),
+    ],
+)
+def test_a_missing_extra_is_named(monkeypatch, module, header, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UnreadableImage, match=rf"swinkit\[{extra}\]"):
+        read(header)
 
 
 def test_arrays_and_tensors_in_either_order():
@@ -182,7 +304,7 @@ def test_a_cut_off_file_is_refused_by_name(tmp_path, kind, share):
         Image.fromarray(RGB).save(path, kind)
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(UnreadableImage, match=r"cut: .*cut off"):
-        read_image(path)
+        read(path)
 
 
 @pytest.mark.parametrize(("content", "reason"), [(b"", "empty"), (b"<html>", "not a JPEG"), (None, "No such file")])
@@ -190,22 +312,22 @@ def test_other_unreadable_files(tmp_path, content, reason):
     if content is not None:
         (tmp_path / "a.jpg").write_bytes(content)
     with pytest.raises(UnreadableImage, match=reason):
-        read_image(tmp_path / "a.jpg")
+        read(tmp_path / "a.jpg")
 
 
 def test_too_many_pixels_are_refused_from_the_header(tmp_path):
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 60_000, 50_000, 8, 2, 0, 0, 0))
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b"no pixels here"))
     with pytest.raises(UnreadableImage, match="60,000 x 50,000 pixels"):
-        read_image(tmp_path / "a.png")
+        read(tmp_path / "a.png")
 
 
-@pytest.mark.parametrize(("limit", "reason"), [("base.MAX_PIXELS", "30 x 20 pixels"), ("tiff.MAX_BYTES", "GiB")])
+@pytest.mark.parametrize(("limit", "reason"), [("base.MAX_PIXELS", "30 x 20 pixels"), ("base.MAX_BYTES", "GiB")])
 def test_tiff_limits(tmp_path, monkeypatch, limit, reason):
     tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(DEEP, 2, 0), planarconfig="separate")
     monkeypatch.setattr(f"swinkit.data.readers.{limit}", 599)
     with pytest.raises(UnreadableImage, match=reason):
-        read_image(tmp_path / "a.tif")
+        read(tmp_path / "a.tif")
 
 
 def test_a_200_megapixel_photo_is_decoded_small(tmp_path):
@@ -215,7 +337,7 @@ def test_a_200_megapixel_photo_is_decoded_small(tmp_path):
     header, four_blocks, end = jpeg[:-5], jpeg[-5:-2], jpeg[-2:]
     header = header.replace(struct.pack(">HH", 8, 32), struct.pack(">HH", 12_240, 16_320), 1)
     (tmp_path / "a.jpg").write_bytes(header + four_blocks * (2040 * 1530 // 4) + end)
-    image = read_image(tmp_path / "a.jpg", short_side=384)
+    image = decode(tmp_path / "a.jpg", short_side=384).pixels
     assert image.size == (2040, 1530) and image.getextrema() == (128, 128)
 
 
@@ -264,7 +386,7 @@ def check_contract(reader):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_size_bands_and_windows_agree_with_the_pixels(tmp_path, kind, orientation):
     WRITERS[kind](tmp_path / "a", orientation)
-    with open_file(tmp_path / "a") as reader:
+    with open_image(tmp_path / "a") as reader:
         assert (reader.orientation, reader.size) == (orientation, (20, 30) if orientation == 1 else (30, 20))
         check_contract(reader)
 
@@ -287,7 +409,7 @@ def test_the_size_is_read_without_decoding(tmp_path, monkeypatch, kind):
 def test_a_png_whose_orientation_follows_its_pixels(tmp_path):
     png = imagecodecs.png_encode(SMALL)
     (tmp_path / "a").write_bytes(png[:-12] + chunk(b"eXIf", exif(3).tobytes()[6:]) + png[-12:])
-    assert np.array_equal(read_image(tmp_path / "a"), SMALL[::-1, ::-1])
+    assert np.array_equal(read(tmp_path / "a"), SMALL[::-1, ::-1])
 
 
 @pytest.mark.parametrize("window", [Window(-1, 0, 5, 5), Window(0, 26, 5, 5), Window(0, 0, 0, 5)])
@@ -300,7 +422,7 @@ def test_a_window_outside_the_image_is_refused(window):
 def test_raw_pixels_are_palette_indices(tmp_path, kind):
     image = Image.fromarray(SMALL).quantize(4)
     image.save(tmp_path / "a", kind)
-    with open_file(tmp_path / "a") as reader:
+    with open_image(tmp_path / "a") as reader:
         values, palette = reader.read_raw()
     assert np.array_equal(values[..., 0], image)
     assert np.array_equal(palette[values[..., 0]], image.convert("RGB"))

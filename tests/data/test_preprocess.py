@@ -12,9 +12,9 @@ from image_files import picture
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-from swinkit._errors import SwinkitError, UsageError
+from swinkit._errors import UsageError
 from swinkit.data.images import UnreadableImage
-from swinkit.data.preprocess import ImageLoader, fit_bands, override_preprocessing
+from swinkit.data.preprocess import ImageLoader, override_preprocessing
 from swinkit.models import Preprocessing
 
 LEVEL = 1 / 255
@@ -93,11 +93,25 @@ def test_a_deep_copy_gives_what_the_8_bit_picture_gives(tmp_path, caplog, kind, 
     assert not caplog.records
 
 
-def test_dim_16_bit_images_are_not_stretched_and_are_named_once(caplog):
-    loader = ImageLoader(plain())
-    for value in 4000, 3000:
-        assert loader.prepare(np.full((8, 8), value, np.uint16)).mean() == pytest.approx(value / 65535)
-    assert len(caplog.records) == 1 and "--range" in caplog.text
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_a_16_bit_file_is_read_at_the_depth_that_it_uses(caplog, bits):
+    loader, deep = ImageLoader(plain()), (RGB / 255 * (2**bits - 1)).round().astype(np.uint16)
+    for _ in range(2):
+        torch.testing.assert_close(loader.prepare(deep), loader.prepare(RGB), atol=1.5 * LEVEL, rtol=0)
+    assert len(caplog.records) == 1 and f"white is {2**bits - 1}" in caplog.text
+
+
+@pytest.mark.parametrize("factor", [256, 257])
+def test_a_dark_picture_that_was_widened_to_16_bits_stays_dark(factor):
+    loader, dark = ImageLoader(plain()), RGB // 8
+    torch.testing.assert_close(loader.prepare(dark * np.uint16(factor)), loader.prepare(dark), atol=LEVEL, rtol=0)
+
+
+def test_a_released_model_reads_integers_as_it_was_trained_to(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.uint16([[4001, 65535]]), extratags=[(42113, "s", 0, "65535")])
+    released = ImageLoader(plain(raw_integers=True))
+    assert released.load(tmp_path / "a.tif")[0, 0].tolist() == pytest.approx([4001 / 65535, 1])
+    assert ImageLoader(plain()).load(tmp_path / "a.tif")[0, 0].tolist() == pytest.approx([4001 / 4095, 0])
 
 
 def test_negative_values_are_not_clipped_unless_a_range_says_so():
@@ -117,12 +131,15 @@ def test_values_with_no_evident_scale_need_a_range(dtype):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("ranges", [None, ((0, 0.5),) * 3])
-def test_missing_values_are_black(caplog, dtype, ranges):
+def test_missing_values_are_black(dtype, ranges):
     holed, filled = (RGB / 255).astype(dtype), (RGB / 255).astype(dtype)
     holed[40, 60:63], filled[40, 60:63] = (np.nan, np.inf, np.finfo(dtype).min), 0
     loader = ImageLoader(plain(ranges=ranges))
     assert torch.equal(loader.prepare(holed), loader.prepare(filled))
-    assert "missing values" in caplog.text
+    assert loader.read(holed).missing.nonzero().tolist() == [[40, 60], [40, 61], [40, 62]]
+    assert loader.read(holed, 45).missing.shape == (45, 65) and loader.read(filled).missing is None
+    with pytest.raises(UnreadableImage, match="all of its values are missing"):
+        loader.prepare(holed * np.nan)
 
 
 def test_each_band_has_its_own_range():
@@ -133,9 +150,36 @@ def test_each_band_has_its_own_range():
         ImageLoader(steps).prepare(RGB)
 
 
-def test_an_8_bit_image_under_a_deep_range_is_pointed_out(caplog):
-    ImageLoader(override_preprocessing(plain(), range=(0, 4095))).prepare(RGB)
-    assert "--range 0 255" in caplog.text
+@pytest.mark.parametrize("value_type", [None, "integer"])
+@pytest.mark.parametrize("limits", [(0, 4095), (-1000, 400), (0, 1)])
+def test_an_8_bit_image_is_not_scaled_by_a_range_for_other_types(limits, value_type):
+    loader = ImageLoader(plain(ranges=(limits,) * 3, value_type=value_type))
+    assert torch.equal(loader.prepare(RGB), ImageLoader(plain()).prepare(RGB))
+
+
+def test_8_bit_ranges_hold_for_a_deeper_copy():
+    bands = np.dstack([RGB, RGB[..., :2]])
+    loader = ImageLoader(plain(5, ranges=((20, 200),) * 5, value_type="8-bit"))
+    for copy in bands * np.uint16(257), bands / 255:
+        torch.testing.assert_close(loader.load(copy), loader.load(bands))
+
+
+@pytest.mark.parametrize("value_type", [None, "integer"])
+def test_values_in_another_unit_are_refused(value_type):
+    loader, counts = ImageLoader(plain(ranges=((500, 4000),) * 3, value_type=value_type)), RGB * np.uint16(15)
+    assert torch.equal(loader.load(counts.astype(np.float32)), loader.load(counts))
+    with pytest.raises(UnreadableImage, match="the model takes values from 500 to 4000"):
+        loader.load(counts / 10_000)
+    with pytest.raises(UnreadableImage, match=r"the model takes values from 0 to 0\.4"):
+        ImageLoader(plain(ranges=((0, 0.4),) * 3, value_type="float")).load(counts)
+
+
+def test_picked_bands_become_the_channels():
+    scene = np.dstack([RGB // 2, RGB[..., ::-1]])
+    assert np.array_equal(
+        ImageLoader(override_preprocessing(plain(), bands=[6, 5, 4])).load(scene).permute(1, 2, 0), RGB
+    )
+    assert (ImageLoader(override_preprocessing(plain(), bands=6)).load(scene).numpy() == RGB[..., 0]).all()
 
 
 def test_load_keeps_the_whole_image():
@@ -155,32 +199,10 @@ def test_a_new_size_keeps_the_crop_share_and_the_proportions():
 
 
 @pytest.mark.parametrize(
-    "options", [{"size": 0}, {"size": (1, 2, 3)}, {"size": 10**6}, {"range": (5, 5)}, {"range": (0, np.nan)}]
+    "options",
+    [{"size": 0}, {"size": (1, 2, 3)}, {"size": 10**6}, {"range": (5, 5)}, {"range": (0, np.nan)}]
+    + [{"bands": bands} for bands in ((0, 1, 2), (1, 2), (), "4,3,2")],
 )
 def test_wrong_options(options):
     with pytest.raises(UsageError):
         override_preprocessing(plain(), **options)
-
-
-def write_tiffs(folder, arrays):
-    for index, array in enumerate(arrays):
-        tifffile.imwrite(folder / f"{index}.tif", array)
-    return [str(folder / f"{index}.tif") for index in range(len(arrays))]
-
-
-def test_fitted_ranges_ignore_hot_pixels_gaps_and_bad_files(tmp_path):
-    scenes = np.random.default_rng(0).random((4, 64, 64, 5), np.float32) * [1, 10, 100, 1000, 0] + [0, 0, -50, 0, 7]
-    scenes[0, 0, 0, :4], scenes[1, :9] = 1e6, np.nan
-    channels, ranges = fit_bands([*write_tiffs(tmp_path, scenes), str(tmp_path / "gone.tif")])
-    assert channels == 5
-    for found, (low, high) in zip(ranges, [(0, 1), (0, 10), (-50, 50), (0, 1000), (7, 8)], strict=True):
-        assert found == pytest.approx((low, high), abs=0.01 * (high - low))
-
-
-def test_photos_need_no_ranges_and_a_mix_gets_none(tmp_path, caplog):
-    assert fit_bands(write_tiffs(tmp_path, [RGB, RGB[..., 0]])) == (3, None)
-    assert not caplog.records
-    assert fit_bands(write_tiffs(tmp_path, [RGB, RGB * np.uint16(257)])) == (3, None)
-    assert "mixes" in caplog.text
-    with pytest.raises(SwinkitError, match=r"gone\.tif"):
-        fit_bands([str(tmp_path / "gone.tif")])

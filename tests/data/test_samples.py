@@ -7,8 +7,10 @@ import pytest
 from image_files import picture
 from PIL import Image
 
-from swinkit.data.images import UnreadableImage, read_image
-from swinkit.data.preprocess import ImageLoader, fit_bands
+from swinkit.data.decoding import decode
+from swinkit.data.fitting import InputRule, fit_input
+from swinkit.data.images import UnreadableImage
+from swinkit.data.preprocess import ImageLoader
 from swinkit.data.readers.base import Window
 from swinkit.data.samples import LabelledData, Samples
 from swinkit.data.splits import training_splits
@@ -59,23 +61,23 @@ def test_the_windows_of_a_scene_stay_in_one_split(tiles, tmp_path):
 def test_an_error_names_the_window(tiles, tmp_path):
     (tmp_path / "0.tif").unlink()
     with pytest.raises(UnreadableImage, match=r"0\.tif\[0:40, 20:40\]: No such file"):
-        read_image(tiles[1])
+        decode(tiles[1])
 
 
 def test_items_keep_their_labels_through_splitting_and_pickling(tmp_path):
     samples = Samples.of_items(Greys(), [[index % 2] for index in range(10)])
     val = pickle.loads(pickle.dumps(split(samples, ("even", "odd"))["val"]))
-    greys = [read_image(item).getpixel((0, 0)) for item in val]
+    greys = [decode(item).pixels.getpixel((0, 0)) for item in val]
     assert greys == val.rows.tolist() and [grey % 2 for grey in greys] == val.labels[:, 0].tolist()
-    assert fit_bands(samples) == (3, None)
+    assert fit_input(samples) == InputRule(3)
 
 
 def test_a_bad_item_is_named_and_a_bug_in_the_dataset_is_not_hidden():
     samples = Samples.of_items([(np.zeros(5), 0), None])
     with pytest.raises(UnreadableImage, match=r"list\[0\]: its shape"):
-        read_image(samples[0])
+        decode(samples[0])
     with pytest.raises(TypeError):
-        read_image(samples[1])
+        decode(samples[1])
 
 
 @pytest.mark.parametrize("values", [np.arange(10) / 4, np.arange(20).reshape(10, 2)])

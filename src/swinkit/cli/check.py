@@ -8,7 +8,7 @@ from swinkit.cli import options, output
 from swinkit.tasks import TASKS
 
 
-@options.with_flags(options.DATA, {"range": options.Range, "workers": options.Workers})
+@options.with_flags(options.DATA, {"range": options.Range, "bands": options.Bands, "workers": options.Workers})
 def check(
     data: options.Data,
     task: Annotated[

@@ -25,12 +25,13 @@ def export(
         typer.Option("--calibrate", metavar="DIR", help="Typical images, from which INT8 takes its ranges."),
     ] = None,
     range: options.Range = None,
+    bands: options.Bands = None,
     json: options.Json = False,
     overwrite: options.Overwrite = False,
     **overrides: Any,
 ) -> None:
     """Write a model as an ONNX file, and check that against PyTorch."""
-    shape = {"size": size, "batch_size": batch_size, "range": range}
+    shape = {"size": size, "batch_size": batch_size, "range": range, "bands": bands}
     report = swinkit.export(
         model, out, fp16=fp16, int8=int8, calibrate=calibrate, overwrite=overwrite, **shape, **overrides
     )

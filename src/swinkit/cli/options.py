@@ -72,6 +72,8 @@ Range = Annotated[
     tuple[float, float] | None,
     typer.Option("--range", metavar="LO HI", help="The stored values that become black and white."),
 ]
+BANDS: dict[str, Any] = {"parser": _numbers(int, "4,3,2"), "metavar": "N[,N...]"}
+Bands = Annotated[Any, typer.Option("--bands", help="The bands to use, counted from 1. Default: as trained.", **BANDS)]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")]
 
@@ -126,6 +128,7 @@ DATA = {name: _data_flag(name) for name in DATA_OPTIONS}
 RUNNING = {
     "size": Size,
     "range": Range,
+    "bands": Bands,
     "batch_size": BatchSize,
     "device": Device,
     "precision": Precision,

@@ -16,6 +16,7 @@ _SPECIAL: dict[str, tuple[Any, dict[str, Any]]] = {
     "teacher": (str, {"metavar": "M"}),
     "size": (Any, {"parser": shared.parse_size, "metavar": "N|HxW"}),
     "window": (Any, shared.PER_STAGE),
+    "bands": (Any, shared.BANDS),
     "range": (tuple[float, float], {"metavar": "LO HI"}),
     "scales": (tuple[float, float], {"metavar": "LO HI"}),
     "step_epochs": (Any, shared.PER_STAGE),

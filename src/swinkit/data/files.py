@@ -11,8 +11,7 @@ from typing import NamedTuple
 from swinkit._errors import SwinkitError
 from swinkit.data.readers import READERS
 
-# HEIC has no reader. It is listed so that a phone's photos are reported as unreadable, not skipped in silence.
-IMAGE_SUFFIXES = (*(suffix for reader in READERS for suffix in reader.suffixes), ".heic", ".heif")
+IMAGE_SUFFIXES = tuple(dict.fromkeys(suffix for reader in READERS for suffix in reader.suffixes))
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 

@@ -1,22 +1,22 @@
-"""Any image source, decoded to upright, opaque pixels at their stored bit depth."""
+"""The sources that an image may come from, and opening one."""
 
-import math
+import io
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 import torch
 from PIL import Image
 
-from swinkit._errors import SwinkitError
+from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.files import list_folder
 from swinkit.data.readers import open_file
 from swinkit.data.readers.array import ArrayReader
-from swinkit.data.readers.base import ImageError, ImageReader, Metadata, Pixels, Size, Window, check_size, white_level
+from swinkit.data.readers.base import ImageError, ImageReader, Size, Window, check_size, is_large
 from swinkit.data.readers.pillow import PillowReader
 
 
@@ -36,9 +36,16 @@ class DatasetItem:
     index: int
 
 
-WholeImage: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
+@runtime_checkable
+class BinaryFile(Protocol):
+    """An open file, an upload or a response."""
+
+    def read(self) -> bytes: ...
+
+
+Encoded: TypeAlias = bytes | bytearray | memoryview | BinaryFile  # the content of an image file
+WholeImage: TypeAlias = str | os.PathLike[str] | Encoded | Image.Image | np.ndarray | torch.Tensor
 Source: TypeAlias = WholeImage | SceneWindow | DatasetItem
-Warn: TypeAlias = Callable[[str], None]
 
 
 class UnreadableImage(SwinkitError):
@@ -63,38 +70,72 @@ def name_of(source: Source) -> str:
     return "an image in memory"
 
 
-def bands_of(pixels: Pixels) -> int:
-    return len(pixels.getbands()) if isinstance(pixels, Image.Image) else pixels.shape[2]
+def read_bytes(source: Encoded) -> bytes:
+    """A file that can seek is read from its start, and is left open."""
+    if not isinstance(source, BinaryFile):
+        return bytes(source)
+    if isinstance(source, io.TextIOBase):
+        raise UsageError("An image file must be opened in binary mode, with open(path, 'rb').")
+    with suppress(AttributeError, OSError):
+        source.seek(0)  # type: ignore[attr-defined]
+    return source.read()
 
 
 @contextmanager
-def open_image(image: WholeImage, channels: int | None = None, name: str | None = None) -> Iterator[ImageReader]:
-    """The image's reader. Any error inside the block is raised as UnreadableImage."""
-    name = name or name_of(image)
+def reading(name: str) -> Iterator[None]:
+    """Raise any error inside the block as UnreadableImage."""
     try:
-        if isinstance(image, Image.Image):
-            yield PillowReader(image)
-        elif not isinstance(image, str | os.PathLike):
-            yield ArrayReader(image, channels)
-        elif Path(image).is_dir():
-            list_folder(os.fspath(image))  # raises if the folder is unreadable rather than empty
-            raise ImageError("the folder holds no images")
-        else:
-            with open_file(image) as reader:
-                yield reader
+        yield
+    except SwinkitError:
+        raise
     except ImageError as error:
         raise UnreadableImage(name, str(error)) from None
     except MemoryError:
         raise UnreadableImage(name, "there is not enough memory to decode it") from None
     except Exception as error:  # each decoder has exceptions of its own for a damaged file
-        reason = getattr(error, "strerror", None) or f"the file is damaged or cut off ({error})"
+        reason = getattr(error, "strerror", None) or f"the file is damaged or cut off ({error.__cause__ or error})"
         raise UnreadableImage(name, reason) from error
+
+
+@contextmanager
+def open_reader(image: WholeImage, channels: int | None = None) -> Iterator[ImageReader]:
+    """The image's reader. Call this and the reader inside `reading`."""
+    if isinstance(image, Image.Image):
+        yield PillowReader(image)
+    elif isinstance(image, np.ndarray | torch.Tensor):
+        yield ArrayReader(image, channels)
+    elif isinstance(image, str | os.PathLike):
+        if Path(image).is_dir():
+            list_folder(os.fspath(image))  # raises if the folder is unreadable rather than empty
+            raise ImageError("the folder holds no images")
+        with Path(image).open("rb") as file, open_file(file) as reader:
+            yield reader
+    elif isinstance(image, Encoded):
+        with open_file(io.BytesIO(read_bytes(image))) as reader:
+            yield reader
+    else:
+        raise UsageError(f"An image is a path, bytes, a binary file, a PIL image or an array, not {image!r:.60}.")
+
+
+@contextmanager
+def open_image(image: WholeImage, channels: int | None = None, name: str | None = None) -> Iterator[ImageReader]:
+    """The image's reader. Any error inside the block is raised as UnreadableImage."""
+    with reading(name or name_of(image)), open_reader(image, channels) as reader:
+        yield reader
+
+
+def locate(source: Source) -> tuple[WholeImage, Window | None]:
+    """The image that a source is or lies in. Call it outside `reading`, so that a dataset's bug keeps its traceback."""
+    if isinstance(source, SceneWindow):
+        return source.path, source.window
+    return source.dataset[source.index][0] if isinstance(source, DatasetItem) else source, None
 
 
 def read_size(path: str) -> Size:
     """The upright height and width, from the header. Raises UnreadableImage, also if it is too large to decode."""
     with open_image(path) as reader:
-        check_size(reader.size)
+        if not (is_large(reader.size) and reader.windowed):
+            check_size(reader.size)
         return reader.size
 
 
@@ -105,68 +146,3 @@ def read_orientation(path: str) -> int:
             return reader.orientation
     except UnreadableImage:
         return 1
-
-
-def read_image(
-    source: Source, *, channels: int | None = None, short_side: int | None = None, warn: Warn = lambda text: None
-) -> Pixels:
-    """Decode an image, or raise UnreadableImage.
-
-    `channels` is what the model takes: a band marked as transparency is kept as data when that makes the count right.
-    With `short_side`, a large JPEG may be decoded at a fraction of its size, though never below that.
-    """
-    image, window = (source.path, source.window) if isinstance(source, SceneWindow) else (source, None)
-    if isinstance(image, DatasetItem):  # outside `open_image`, so that a bug in the dataset keeps its traceback
-        image = image.dataset[image.index][0]
-    if isinstance(image, Image.Image):
-        short_side = None  # reduced decoding would change the caller's image
-    with open_image(image, channels, name_of(source)) as reader:
-        if reader.metadata.multi_frame:
-            warn("it has several pages or frames, and only the first is read")
-        pixels = reader.read(window, short_side)
-        if isinstance(pixels, Image.Image):
-            return _opaque_image(pixels, channels)
-        return _opaque_array(pixels, reader.metadata, channels, warn)
-
-
-def _opaque_image(image: Image.Image, channels: int | None) -> Pixels:
-    if not image.mode.endswith("A"):
-        return image
-    if channels == len(image.mode):
-        return np.asarray(image)
-    background = Image.new(image.mode[:-1], image.size, "white")
-    background.paste(image, mask=image)
-    return background
-
-
-def _opaque_array(bands: np.ndarray, metadata: Metadata, channels: int | None, warn: Warn) -> Pixels:
-    if bands.dtype == bool:
-        bands = bands * np.uint8(255)
-    if bands.dtype.kind not in "uif":
-        raise ImageError(f"its values are {bands.dtype}, not real numbers")
-    if metadata.alpha and channels != bands.shape[2]:
-        # Many writers mark any fourth band, near infrared included, as transparency.
-        is_alpha = _looks_like_alpha(bands[..., -1])
-        if channels and not is_alpha:
-            warn("its last band is taken for transparency, but may be data; a model with one more channel would use it")
-        if channels or is_alpha:
-            bands = _composite_on_white(bands, metadata.alpha == "premultiplied")
-    if bands.dtype == np.uint8 and bands.shape[2] in (1, 3):
-        return Image.fromarray(bands if bands.shape[2] == 3 else bands[..., 0])
-    return bands
-
-
-def _looks_like_alpha(band: np.ndarray) -> bool:
-    """Real transparency is constant, or mostly fully clear or fully opaque."""
-    step = math.isqrt(band.size) // 256 + 1
-    sample = band[::step, ::step]
-    return bool(np.isin(sample, (0, white_level(band.dtype))).mean() > 0.5 or sample.min() == sample.max())
-
-
-def _composite_on_white(bands: np.ndarray, premultiplied: bool) -> np.ndarray:
-    white = white_level(bands.dtype)
-    if bands[..., -1].min() == white:
-        return bands[..., :-1]
-    opacity = (bands[..., -1:] / np.float32(white)).clip(0, 1)
-    mixed = bands[..., :-1] * (1 if premultiplied else opacity) + white * (1 - opacity)
-    return mixed if bands.dtype.kind == "f" else mixed.round().clip(max=white).astype(bands.dtype)

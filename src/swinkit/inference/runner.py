@@ -44,7 +44,7 @@ class Runner:
 
     A model that the caller owns is never changed. If it is in training mode or on another device, a copy runs.
     In int8, and in bf16 on a CPU, a frozen copy runs, unless the caller needs `gradients`.
-    `size`, `range` and `overrides` change the model as they do in `load`.
+    `size` and `overrides` change the model as they do in `load`, and `range` and `bands` how images are read.
     """
 
     model: Any
@@ -56,6 +56,7 @@ class Runner:
         *,
         size: Size = None,
         range: Sequence[float] | None = None,
+        bands: int | Sequence[int] | None = None,
         overrides: Mapping[str, Any] | None = None,
         gradients: bool = False,
     ) -> None:
@@ -76,7 +77,7 @@ class Runner:
             self._autocast = lambda: torch.autocast(self.device.type, PRECISIONS[precision])
         first = next(self.model.parameters(), torch.empty(0, dtype=torch.float32, device="cpu"))
         self.device, self.dtype = first.device, first.dtype
-        self.loader = ImageLoader(override_preprocessing(self.model.preprocessing, size=size, range=range))
+        self.loader = ImageLoader(override_preprocessing(self.model.preprocessing, size=size, range=range, bands=bands))
         height, width = self.loader.preprocessing.size
         batch_at_224 = 8 if self.device.type == "cpu" else 64
         self.batch_size = options.batch_size or min(max(batch_at_224 * 224**2 // (height * width), 1), 256)

@@ -1,6 +1,6 @@
 """How an image becomes a model's input. It is saved with the weights; `swinkit.data` carries it out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -13,6 +13,9 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 MAX_SIDE = 16_384  # of a model's input
 
 PerChannel = Annotated[tuple[float, ...], Field(min_length=1)]
+Ranges = tuple[tuple[float, float], ...]  # per channel, the stored values that become 0 and 1
+# "integer" has over 8 bits, "hounsfield" is a DICOM CT, and "windowed" another with a window.
+ValueType = Literal["8-bit", "integer", "float", "hounsfield", "windowed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +25,16 @@ class Preprocessing:
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bicubic"
     mean: PerChannel = IMAGENET_MEAN  # of values from 0 to 1
     std: PerChannel = IMAGENET_STD
-    ranges: tuple[tuple[float, float], ...] | None = None  # per channel, the stored values that become 0 and 1
+    bands: tuple[int, ...] | None = None  # the image's bands that become the channels, counted from 1; None is all
+    ranges: Ranges | None = None
+    value_type: ValueType | None = None  # what the model was trained on, and `ranges` are for; None is every type
+    other_ranges: dict[ValueType, Ranges] | None = field(default=None, hash=False)  # for images of other types
+    raw_integers: bool = False  # as format 1 was trained: no bit depth is inferred, and unsigned no-data is left in
     scale: TrainingScale | None = None  # of a segmenter or a detector that swinkit trained
+
+    def without_bands_and_ranges(self) -> "Preprocessing":
+        """For another kind of images than the model was trained on."""
+        return replace(self, bands=None, ranges=None, value_type=None, other_ranges=None, raw_integers=False)
 
     def for_new_channels(self, channels: int) -> "Preprocessing":
         """For untrained weights. Unless the images are RGB, the mean and std become 0.5."""
@@ -34,9 +45,19 @@ class Preprocessing:
         from_fields(Preprocessing, vars(self))
         for side in (*self.size, 1 if self.resize is None else self.resize):
             require(1 <= side <= MAX_SIDE, f"An input's sides are from 1 to {MAX_SIDE} pixels, not {side}")
-        for name, values in (("mean", self.mean), ("std", self.std), ("ranges", self.ranges)):
-            count = channels if values is None else len(values)
+        ranges = [each for each in (self.ranges, *(self.other_ranges or {}).values()) if each is not None]
+        for name, values in (("mean", self.mean), ("std", self.std), *(("ranges", each) for each in ranges)):
+            count = len(values)
             require(count == channels, f"The preprocessing's {name} has {count} values for {channels} channels")
         require(min(self.std) > 0, f"std must be above 0, not {self.std}")
-        rising = all(low < high for low, high in self.ranges or ())
-        require(rising, f"Each of the ranges must rise, unlike {self.ranges}")
+        for each in ranges:
+            require(all(low < high for low, high in each), f"Each of the ranges must rise, unlike {each}")
+        if self.bands is not None:
+            require(min(self.bands, default=0) > 0, f"Bands are counted from 1, unlike {self.bands}")
+            count = len(self.bands)
+            require(fits_channels(count, channels), f"The model takes {channels} bands, and {count} were picked")
+
+
+def fits_channels(bands: int, channels: int) -> bool:
+    """Grey and colour convert to each other."""
+    return bands == channels or {bands, channels} == {1, 3}

@@ -101,6 +101,7 @@ class ModelOptions:
     )
     window: Annotated[Windows | None, "A new window for every stage, or for each."] = None
     range: Annotated[Range | None, "The stored values that become black and white."] = None
+    bands: Annotated[Counts | None, "The bands to use, counted from 1, as in 4,3,2. Saved in the model."] = None
 
 
 @dataclass(frozen=True, kw_only=True)

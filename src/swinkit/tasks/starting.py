@@ -1,15 +1,16 @@
 """The model that a run starts from."""
 
 import tempfile
-from dataclasses import replace
 from typing import Any
 
 from swinkit import weights
 from swinkit._log import log
-from swinkit.data.preprocess import fit_bands, override_preprocessing
+from swinkit.data.fitting import fit_input
+from swinkit.data.preprocess import override_preprocessing
 from swinkit.data.samples import Samples
 from swinkit.models import DenseNetwork, Network, backbone_of
 from swinkit.tasks.options import FlatOptions
+from swinkit.weights.adapt import with_channels
 
 
 def starting_model(options: FlatOptions, train: Samples) -> Network:
@@ -17,24 +18,22 @@ def starting_model(options: FlatOptions, train: Samples) -> Network:
 
     With `options.scratch`, only its config and preprocessing are to be used.
     """
-    channels, ranges = fit_bands(train)
-    shape: dict[str, Any] = FlatOptions(size=options.size, window=options.window).given() | {"in_channels": channels}
-    if options.scratch and weights.is_preset(options.model):
+    shape: dict[str, Any] = FlatOptions(size=options.size, window=options.window).given()
+    backbone = weights.pretrained_backbone(options.model) if weights.is_preset(options.model) else None
+    if weights.is_preset(options.model) and (options.scratch or backbone):
+        rule = fit_input(train, options.bands)
+        shape["in_channels"] = rule.channels
         model = weights.create(options.model, **shape)
-    elif weights.is_preset(options.model) and (backbone := weights.pretrained_backbone(options.model)):
-        model = weights.create(options.model, **shape)
-        windows = model.config.backbone.windows  # one for each stage, so that none is cut to its map
-        copy_backbone(weights.load(backbone, **shape | {"window": windows}), model)
+        if backbone and not options.scratch:
+            windows = model.config.backbone.windows  # one for each stage, so that none is cut to its map
+            copy_backbone(weights.load(backbone, **shape | {"window": windows}), model)
     else:
         model = open_model(options.model, **shape)
-    if (own := model.preprocessing.ranges) and own != ranges and not (options.range or options.scratch):
-        log.warning(
-            f"The model was trained on values from {own[0][0]:g} to {own[0][1]:g} (in the first band), "
-            "but this run scales them to suit its own data. To choose the scaling, give --range LO HI."
-        )
+        rule = fit_input(train, options.bands, None if options.scratch else model.preprocessing)
+        model = with_channels(model, rule.channels)
     if isinstance(model, DenseNetwork) and model.task != options.task and not options.scratch:
         log.warning(f"The model was made to {model.task}, so only its backbone is used.")
-    model.preprocessing = override_preprocessing(replace(model.preprocessing, ranges=ranges), range=options.range)
+    model.preprocessing = override_preprocessing(rule.apply_to(model.preprocessing), range=options.range)
     return model
 
 

@@ -13,10 +13,11 @@ import numpy as np
 from swinkit._files import check_folder, expand_home
 from swinkit._numbers import evenly_spaced
 from swinkit._progress import with_progress
+from swinkit.data.fitting import fit_input
 from swinkit.data.images import Source, name_of
 from swinkit.data.layouts.choosing import choose_layout
 from swinkit.data.options import DataOptions
-from swinkit.data.preprocess import ImageLoader, fit_bands, override_preprocessing
+from swinkit.data.preprocess import ImageLoader, override_preprocessing, parse_bands
 from swinkit.data.samples import LabelledData, Samples
 from swinkit.data.splits import training_splits
 from swinkit.data.stream import Input, pick_workers, read_batches
@@ -36,6 +37,7 @@ def check(
     val_fraction: float | None = None,
     seed: int = 0,
     range: Sequence[float] | None = None,
+    bands: int | Sequence[int] | None = None,
     workers: int | None = None,
     **options: Any,
 ) -> dict[str, Any]:
@@ -47,10 +49,8 @@ def check(
     reading = choose_layout(data, task and task_named(task).name, DataOptions.parse(options))
     chosen, given = task_named(reading.task), reading.read()
     dataset = training_splits(given, val_fraction=val_fraction, seed=seed)
-    channels, ranges = fit_bands(dataset.splits["train"])
-    preprocessing = override_preprocessing(
-        Preprocessing(mean=(0.0,) * channels, std=(1.0,) * channels, ranges=ranges), range=range
-    )
+    rule = fit_input(dataset.splits["train"], parse_bands(bands))
+    preprocessing = override_preprocessing(rule.apply_to(Preprocessing().for_new_channels(rule.channels)), range=range)
     loader = ImageLoader(preprocessing)
     read = partial(_fingerprint, loader)
 
@@ -75,7 +75,7 @@ def check(
         "task": chosen.name,
         "classes": list(dataset.classes),
         "multi_label": dataset.multi_label,
-        "channels": channels,
+        "channels": rule.channels,
         "ranges": preprocessing.ranges and [list(limits) for limits in preprocessing.ranges],
         "val_held_out": "val" not in given.splits,
         "splits": counts,

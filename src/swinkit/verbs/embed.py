@@ -41,6 +41,7 @@ def embed(
     distributed: bool = False,
     size: int | Sequence[int] | None = None,
     range: Sequence[float] | None = None,
+    bands: int | Sequence[int] | None = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
@@ -57,7 +58,7 @@ def embed(
     file = None if out is None else _archive_path(out)
     job = Job({"out": file}, None, overwrite=overwrite, resume=resume, distributed=distributed)
     options = RunOptions(device, precision, batch_size, workers, runtime)
-    runner = Runner(model, options, size=size, range=range, overrides=overrides)
+    runner = Runner(model, options, size=size, range=range, bands=bands, overrides=overrides)
     if TASKS[runner.model.task].is_dense:
         raise UsageError("embed takes a classifier. For the backbone of this model, give --num-classes 0.")
 

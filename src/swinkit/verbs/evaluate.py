@@ -30,6 +30,7 @@ def evaluate(
     overwrite: bool = False,
     size: int | Sequence[int] | None = None,
     range: Sequence[float] | None = None,
+    bands: int | Sequence[int] | None = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
@@ -51,7 +52,7 @@ def evaluate(
     overrides = {name: value for name, value in overrides.items() if name not in DATA_OPTIONS}
     check_overrides(evaluate, overrides)
     options = RunOptions(device, precision, batch_size, workers, runtime)
-    runner = Runner(model, options, size=size, range=range, overrides=overrides)
+    runner = Runner(model, options, size=size, range=range, bands=bands, overrides=overrides)
     task, split = TASKS[runner.model.task], split and known[split.lower()]
     segmenting = {"resize": resize, "tile": tile, "scales": scales, "flip": flip}
     return task.call(task.evaluate, runner, path, data_options, split, out=out, overwrite=overwrite, **segmenting)

@@ -31,6 +31,7 @@ def explain(
     overwrite: bool = False,
     size: int | Sequence[int] | None = None,
     range: Sequence[float] | None = None,
+    bands: int | Sequence[int] | None = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
@@ -49,7 +50,7 @@ def explain(
     refuse_frozen(model, "explain")
     folder = None if out is None else check_folder(Path(expand_home(out)), overwrite)
     options = RunOptions(device, precision, batch_size, workers)
-    runner = Runner(model, options, size=size, range=range, overrides=overrides, gradients=True)
+    runner = Runner(model, options, size=size, range=range, bands=bands, overrides=overrides, gradients=True)
     results = Explainer(runner, label, pixel).results(expand(images, folder), folder, overwrite)
     return Stream(results, images, "Explaining", bool(folder), folder, _lines)
 

@@ -33,6 +33,7 @@ def export(
     int8: bool = False,
     calibrate: str | os.PathLike[str] | None = None,
     range: Sequence[float] | None = None,
+    bands: int | Sequence[int] | None = None,
     overwrite: bool = False,
     **overrides: Any,
 ) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def export(
 
     precision = "int8" if int8 else "fp16" if fp16 else "fp32"
     with atomic_path(out, overwrite) as draft:
-        runner = Runner(model, RunOptions("cpu", "fp32"), size=size, range=range, overrides=overrides)
+        runner = Runner(model, RunOptions("cpu", "fp32"), size=size, range=range, bands=bands, overrides=overrides)
         checkpoint = _checkpoint(runner)
         images = None
         if calibrate is not None:

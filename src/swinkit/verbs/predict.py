@@ -45,6 +45,7 @@ def predict(
     distributed: bool = False,
     size: int | Sequence[int] | None = None,
     range: Sequence[float] | None = None,
+    bands: int | Sequence[int] | None = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
@@ -77,7 +78,7 @@ def predict(
     writer = job.team.on_main(lambda: labels and choose_writer(labels, format, job.overwrite))
 
     options = RunOptions(device, precision, batch_size, workers, runtime)
-    runner = Runner(model, options, size=size, range=range, overrides=overrides)
+    runner = Runner(model, options, size=size, range=range, bands=bands, overrides=overrides)
     task = TASKS[runner.model.task]
     task_options = {
         "top_k": top_k,

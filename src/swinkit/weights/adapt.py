@@ -9,7 +9,7 @@ from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit._validation import to_tuple
 from swinkit.data.preprocess import override_preprocessing
-from swinkit.models import BackboneConfig, DenseConfig, Preprocessing
+from swinkit.models import BackboneConfig, DenseConfig, Network, Preprocessing
 from swinkit.models.backbones.base import init_linear
 from swinkit.models.network import meta_model
 from swinkit.weights import imagenet
@@ -41,6 +41,13 @@ def _apply_to_backbone(checkpoint: Checkpoint, old: BackboneConfig, overrides: O
     return replace(
         checkpoint, preprocessing=with_normalisation(checkpoint.preprocessing, overrides.mean, overrides.std)
     )
+
+
+def with_channels(model: Network, channels: int) -> Network:
+    """The model if it takes so many channels, or else a copy that does."""
+    if model.config.in_channels == channels:
+        return model
+    return apply(replace(Checkpoint.from_model(model), source=model.source), Overrides(in_channels=channels)).to_model()
 
 
 def with_normalisation(preprocessing: Preprocessing, mean: Any, std: Any) -> Preprocessing:
@@ -83,7 +90,7 @@ def _with_channels(checkpoint: Checkpoint, channels: int) -> Checkpoint:
         weight, how = weight[:, sources] * (before / channels), "repeated and rescaled"
         mean, std = [old.mean[source] for source in sources], [old.std[source] for source in sources]
     log.warning(f"Adapted the first layer from {before} to {channels} channels: its filters were {how}.")
-    preprocessing = replace(old, mean=tuple(mean), std=tuple(std), ranges=None)
+    preprocessing = replace(old.without_bands_and_ranges(), mean=tuple(mean), std=tuple(std))
     return replace(checkpoint, config=config, state=checkpoint.state | {key: weight}, preprocessing=preprocessing)
 
 

@@ -30,6 +30,8 @@ _RCNN_FIELDS_OF_VERSION_1 = {
     *("class_boxes", "box_loss", "mask_stride", "mask_cells", "mask_convs", "mask_heads", "mask_samples"),
     *("refined_masks", "mask_weight"),
 }
+# The fields that version 1 lacks, with the values under which images are read as it read them.
+_PREPROCESSING_OF_VERSION_1 = dict.fromkeys(("bands", "value_type", "other_ranges", "scale")) | {"raw_integers": True}
 
 
 def save(model: nn.Module, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
@@ -112,7 +114,7 @@ def _migrate(record: dict[str, Any]) -> dict[str, Any]:
         architecture = {name: value for name, value in architecture.items() if name not in _RCNN_FIELDS_OF_VERSION_1}
     preprocessing = validate("preprocessing", record["preprocessing"], dict)
     if version < 2:
-        preprocessing = preprocessing | {"scale": None}
+        preprocessing = preprocessing | _PREPROCESSING_OF_VERSION_1
     return record | {"architecture": architecture, "preprocessing": preprocessing}
 
 

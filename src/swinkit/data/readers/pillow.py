@@ -1,22 +1,26 @@
 """Everyday image formats, and PIL images in memory, through Pillow."""
 
-from collections.abc import Callable
-from typing import BinaryIO
+import struct
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, ClassVar, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
-from swinkit.data.readers.base import HEADER_BYTES, FileReader, Metadata, Pixels, Size, Window, check_size, crop
+from swinkit.data.readers.base import HEADER_BYTES, FileReader, Metadata, Pixels, Window, check_single, check_size, crop
 from swinkit.data.readers.orientation import make_upright, steps_for, upright_size
 
 _PLUGINS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-_EXTENT, _FULL_SIZE = "swinkit_extent", "swinkit_full_size"  # keys in the `info` of a JPEG decoded at a reduced size
+_EXTENT = "swinkit_extent"  # a key in the `info` of a JPEG decoded at a reduced size
+_MP_ENTRIES = 0xB002  # the tag that lists the pictures in a camera's JPEG
 
 
 class PillowReader(FileReader):
-    formats = ("JPEG", "PNG", "WebP", "GIF", "BMP", "AVIF", "PNM")
-    suffixes = (
-        *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp", ".avif"),
+    formats: ClassVar[Sequence[str]] = ("JPEG", "WebP", "GIF", "BMP", "AVIF", "PNM")
+    suffixes: ClassVar[Sequence[str]] = (
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".gif", ".bmp", ".avif"),
         *(".pbm", ".pgm", ".ppm", ".pnm"),
     )
 
@@ -25,26 +29,28 @@ class PillowReader(FileReader):
         return _plugin_for(header) is not None
 
     def __init__(self, source: BinaryIO | Image.Image) -> None:
-        self._image = image = source if isinstance(source, Image.Image) else _open(source)
-        # An image in memory is at the frame that its owner chose, and the second frame of an MPO is only a preview.
-        multi_frame = image is not source and image.format != "MPO" and getattr(image, "is_animated", False)
+        self._image = image = source if isinstance(source, Image.Image) else self._open(source)
+        if image is not source:  # an image in memory is at the frame that its owner chose
+            check_single(_count_frames(image), "frames")
         self._is_deep = image.mode.startswith(("I", "F"))
         has_alpha = image.has_transparency_data and not self._is_deep
         self._mode = ("L" if self._is_deep or image.mode in ("1", "L", "LA", "La") else "RGB") + "A" * has_alpha
-        self.size = upright_size((image.height, image.width), _header_orientation(image))
+        exif = _header_exif(image)
+        # Pillow has applied a TIFF's orientation to its size already.
+        self.size = upright_size((image.height, image.width), 1 if image.format == "TIFF" else exif.orientation)
         self.bands = len(self._mode)
-        self.metadata = Metadata("straight" if has_alpha else None, image.format in ("JPEG", "MPO"), multi_frame)
+        self._is_jpeg = image.format in ("JPEG", "MPO")
+        self.metadata = Metadata("straight" if has_alpha else None, self._is_jpeg, from_camera=exif.names_camera)
 
     @property
     def orientation(self) -> int:
         """This decodes a PNG, whose EXIF data may follow its pixels."""
-        return self._image.getexif().get(ExifTags.Base.Orientation, 1)
+        return _exif(self._load() if self._image.format == "PNG" else self._image).orientation
 
     def read(self, window: Window | None = None, short_side: int | None = None) -> Pixels:
-        check_size(self.size)
-        image = self._image
-        draft = image.draft(None, (short_side, short_side)) if short_side and window is None else None
-        image.load()  # this turns a TIFF upright and drops its tag, so it must precede `self.orientation`
+        may_reduce = self._is_jpeg and window is None
+        draft = self._image.draft(None, (short_side, short_side)) if short_side and may_reduce else None
+        image = self._load()  # this turns a TIFF upright and drops its tag, so it must precede `self.orientation`
         if self._is_deep:
             is_pgm16 = image.format == "PPM" and image.mode == "I"
             return self._upright_array(np.asarray(image, np.uint16 if is_pgm16 else None), window)
@@ -54,12 +60,22 @@ class PillowReader(FileReader):
         return crop(image, window)
 
     def read_raw(self, window: Window | None = None) -> tuple[np.ndarray, np.ndarray | None]:
-        check_size(self.size)
-        values, palette = np.asarray(self._image), None
-        if self._image.mode == "P":
-            palette = np.array(self._image.getpalette(), np.uint8).reshape(-1, 3)
+        image, palette = self._load(), None
+        if image.mode == "P":
+            palette = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
             palette = np.pad(palette, ((0, 256 - len(palette)), (0, 0)))
-        return self._upright_array(values, window), palette
+        return self._upright_array(np.asarray(image), window), palette
+
+    def _open(self, file: BinaryIO) -> Image.Image:
+        return open_with_pillow(file)
+
+    def _load(self) -> Image.Image:
+        check_size(self.size)
+        image = self._image
+        if isinstance(image, TiffImageFile) and image.tile:  # with no memory yet, it would apply Pillow's pixel limit
+            image.im = Image.new(image.mode, (image.tag_v2[IMAGEWIDTH], image.tag_v2[IMAGELENGTH]), None).im
+        image.load()
+        return image
 
     def _upright_array(self, values: np.ndarray, window: Window | None) -> np.ndarray:
         return crop(make_upright(np.atleast_3d(values), self.orientation), window)
@@ -71,7 +87,7 @@ class PillowReader(FileReader):
             height, width = width, height
         left = reduced.width - width if steps.flip_horizontal else 0
         top = reduced.height - height if steps.flip_vertical else 0
-        reduced.info[_EXTENT], reduced.info[_FULL_SIZE] = (left, top, width, height), self.size
+        reduced.info[_EXTENT] = (left, top, width, height)
 
 
 def extent_of(image: Image.Image) -> tuple[float, float, float, float]:
@@ -79,22 +95,42 @@ def extent_of(image: Image.Image) -> tuple[float, float, float, float]:
     return image.info.get(_EXTENT, (0, 0, *image.size))
 
 
-def full_size_of(image: Image.Image) -> Size:
-    """The upright height and width before any reduction in decoding."""
-    return image.info.get(_FULL_SIZE, (image.height, image.width))
+class _Exif(NamedTuple):
+    orientation: int = 1
+    names_camera: bool = False
 
 
-def _header_orientation(image: Image.Image) -> int:
-    """The orientation that `image.size` does not yet include, found without decoding."""
-    if image.format == "TIFF":  # Pillow applies it to the size
-        return 1
+def _exif(image: Image.Image) -> _Exif:
+    """Damaged EXIF data counts as none, as it does in a viewer."""
+    try:
+        tags = image.getexif()
+        return _Exif(tags.get(ExifTags.Base.Orientation, 1), ExifTags.Base.Make in tags or ExifTags.Base.Model in tags)
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return _Exif()
+
+
+def _header_exif(image: Image.Image) -> _Exif:
+    """Found without decoding."""
     if image.format == "PNG":  # whose own getexif decodes it, so a blank image parses the header's EXIF data
         info, image = image.info, Image.new("1", (1, 1))
         image.info = info
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+    return _exif(image)
 
 
-def _open(file: BinaryIO) -> Image.Image:
+def _count_frames(image: Image.Image) -> int:
+    """The previews and depth maps in a camera's JPEG are not frames, though the views of a stereo pair are."""
+    if image.format == "TIFF":  # whose pages TiffReader has counted
+        return 1
+    if isinstance(image, JpegImageFile):
+        try:
+            pictures = (image._getmp() or {}).get(_MP_ENTRIES, ())
+        except (SyntaxError, TypeError, IndexError):
+            return 1
+        return sum(picture["Attribute"]["MPType"].startswith("Multi-Frame") for picture in pictures)
+    return getattr(image, "n_frames", 1)
+
+
+def open_with_pillow(file: BinaryIO) -> Image.Image:
     """Replaces `Image.open`, whose pixel limit refuses a 200-megapixel photo and can only be raised globally."""
     file.seek(0)
     plugin = _plugin_for(file.read(HEADER_BYTES))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from swinkit.data.images import UnreadableImage
 from swinkit.data.masks.augment import RandomMaskCrop, resize_mask
+from swinkit.data.masks.coding import IGNORED
 from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
@@ -42,10 +43,12 @@ def _allocate_crops(crops: np.ndarray, data: MaskDataset, samples: Samples) -> n
 
 
 def load_pair(data: MaskDataset, loader: ImageLoader, path: str, row: int, side: int | None) -> tuple[Tensor, Tensor]:
-    """An image, shrunk to this short side if it is larger, and its mask at full size."""
-    (image, size), mask = loader.load_with_size(path, side), data.mask(row)
+    """An image, shrunk to this short side if it is larger, and its mask at full size, ignoring no-data."""
+    (image, size, missing), mask = loader.read(path, side), data.mask(row)
     if size != mask.shape:
         raise UnreadableImage(path, "it no longer has the size of its mask")
+    if missing is not None:
+        mask[resize_mask(missing.byte(), size).numpy() > 0] = IGNORED
     return image, torch.from_numpy(mask)
 
 
