@@ -24,6 +24,7 @@ CHANGE_THE_WEIGHTS = [
     ("size", 24, {}),
     ("window", 4, {"freeze": 0}),
     ("range", (0, 128), {"freeze": 0}),
+    ("bands", (3, 2, 1), {}),
     ("head_lr", 0.1, {}),
     ("head_weight_decay", 10, {}),
     ("layer_decay", 0.5, {}),
