@@ -1,12 +1,18 @@
+import json
+from dataclasses import astuple, replace
+
 import numpy as np
 import pytest
 from object_files import CLASSES, TRUTH, contents, read_objects, write, write_image
 from pycocotools.coco import COCO
+from tiny_detectors import SWIN, tiny_detector
 
+import swinkit
 from swinkit._errors import UsageError
 from swinkit.data.objects import rle
 from swinkit.inference.annotations import choose_writer, write_annotations
 from swinkit.inference.annotations.base import AnnotatedImage, Shape
+from swinkit.models.heads import dense_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 
@@ -77,6 +83,69 @@ def test_pycocotools_opens_the_coco_file(boxes, masks, tmp_path):
         ("traffic light", [0, 0, 40, 80])
     ]
     assert all((path.parent / image["file_name"]).is_file() for image in peer.imgs.values())
+
+
+@pytest.mark.parametrize("format", ["yolo", "voc"])
+def test_labelformat_opens_the_folders(format, boxes, tmp_path):
+    from labelformat.formats import PascalVOCObjectDetectionInput, YOLOv8ObjectDetectionInput
+
+    path = save(tmp_path, format, boxes)
+    if format == "yolo":
+        peer = YOLOv8ObjectDetectionInput(path / "data.yaml", "train")
+    else:
+        peer = PascalVOCObjectDetectionInput(path / "Annotations", ",".join(CLASSES))
+    found = {
+        each.image.filename: [(one.category.name, *np.round(astuple(one.box), 3)) for one in each.objects]
+        for each in peer.get_labels()
+    }
+    assert found == {name: objects for name, (_, objects) in BOXES.items()}
+
+
+@pytest.mark.slow
+def test_label_studios_sdk_opens_the_tasks(boxes, masks, tmp_path):
+    from label_studio_sdk.converter import Converter, brush
+    from label_studio_sdk.label_interface import LabelInterface
+
+    images = [boxes[3], with_masks(boxes[0], masks, 0.5), with_masks(boxes[0], masks, None)]
+    path = save(tmp_path, "labelstudio", images)
+    tasks, config = json.loads(path.read_text()), path.with_suffix(".label_config.xml").read_text()
+    interface = LabelInterface(config)
+    interface.validate()
+    assert all(interface.validate_prediction(task["predictions"][0]) for task in tasks)
+    painted = [brush.decode_rle(result["value"]["rle"]) for result in tasks[2]["predictions"][0]["result"]]
+    assert np.array_equal(np.reshape(painted, (2, 48, 64, 4))[..., 3] > 0, masks)
+
+    accepted = [
+        {"id": id, "data": task["data"], "annotations": task["predictions"]} for id, task in enumerate(tasks[:2])
+    ]
+    converter = Converter(config, project_dir=None, download_resources=False)
+    converter.convert_to_coco(write(tmp_path / "accepted.json", accepted), tmp_path / "peer", is_dir=False)
+    peer = COCO(tmp_path / "peer/result.json")
+    assert np.allclose([entry["bbox"] for entry in peer.imgToAnns[0]], [[1, 2, 29, 13], [25, 5, 25, 15], [3, 3, 6, 6]])
+    assert np.array_equal([peer.annToMask(entry) for entry in peer.imgToAnns[1]], masks)
+
+
+@pytest.mark.parametrize("format", PATHS)
+def test_overwriting_replaces_the_labels(format, boxes, tmp_path):
+    save(tmp_path, format, [image._replace(shapes=[Shape(0, 0.5, (0, 0, 5, 5))]) for image in boxes])
+    assert list(contents(read_objects(save(tmp_path, format, boxes, overwrite=True))).values()) == [BOXES]
+
+
+@pytest.mark.parametrize("task", ["detect", "segment"])
+def test_predict_writes_what_it_returns(task, boxes, tmp_path):
+    model = tiny_detector(masks=True) if task == "detect" else dense_config("upernet", SWIN, 2, width=8).build()
+    model.labels, model.preprocessing = ("cat", "dog"), replace(model.preprocessing, size=(64, 64), resize=None)
+    options = {"min_score": 0} if task == "detect" else {}
+    inputs, path = [boxes[0].path, tmp_path / "gone.jpg"], tmp_path / "labels.json"
+    result, failure = swinkit.predict(model.eval(), inputs, annotations=path, **options)
+    dataset = read_objects(path, task)
+    assert failure.error and list(dataset.splits["all"]) == [boxes[0].path]
+    if task == "segment":
+        assert np.array_equal(dataset.mask(0), result.array + 1)
+    else:
+        objects = dataset.annotations.objects(0)
+        assert np.allclose(objects.boxes, [box.xyxy for box in result.boxes], atol=0.011)
+        assert np.array_equal(objects.masks(), [box.mask_array() for box in result.boxes])
 
 
 @pytest.mark.parametrize("format", PATHS)

@@ -314,3 +314,23 @@ def test_any_value_anywhere_loads_or_is_refused_clearly(file, read):
         assert objects.masks().shape == (len(objects), *objects.size) and np.isfinite(objects.boxes).all()
         loaded += 1
     assert loaded > 30
+
+
+def test_a_cvat_file_that_labelformat_wrote(tmp_path):
+    from labelformat.formats import COCOObjectDetectionInput, CVATObjectDetectionOutput
+
+    source = export(tmp_path, **LAYOUTS["coco, Label Studio"] | {"prefix": ""}) / "result.json"
+    CVATObjectDetectionOutput(tmp_path, "task").save(COCOObjectDetectionInput(source))
+    assert contents(read_objects(tmp_path / "annotations.xml")) == contents(read_objects(source))
+
+
+@pytest.mark.slow
+def test_shapes_as_label_studios_sdk_makes_them(read):
+    from label_studio_sdk.converter.brush import mask2rle
+    from label_studio_sdk.converter.utils import convert_annotation_to_yolo_obb
+
+    turned, mask = {"x": 40, "y": 30, "width": 30, "height": 20, "rotation": 37}, canvas(blob_at=(20, 13))
+    objects = read(*studio(region("rectangle", **turned), region("brush", rle=mask2rle(255 * mask.astype(np.uint8)))))
+    corners = convert_annotation_to_yolo_obb({**turned, "original_width": 64, "original_height": 48}, normalize=False)
+    assert objects.boxes[0].tolist() == pytest.approx([*np.min(corners, 0), *np.max(corners, 0)])
+    assert np.array_equal(objects.masks()[1], mask)

@@ -37,7 +37,7 @@ def recognises(file: Path) -> bool:
 
 
 def read(path: Path, builder: Builder) -> None:
-    sidecars = Sidecars(list(files_below(builder.root, SUFFIX)), "JSON", builder)
+    sidecars = Sidecars(list(files_below(builder.root, SUFFIX)), builder)
     for name, file in with_progress(sidecars.files.items(), len(sidecars.files), "Reading"):
         split = split_of(posixpath.dirname(name))
         with builder.faults.skipping("annotation files", file, split):
@@ -49,7 +49,7 @@ def read(path: Path, builder: Builder) -> None:
             if image := sidecars.claim_image(name, written if isinstance(written, str) else ""):
                 size = stated_size(document.get("imageHeight"), document.get("imageWidth"))
                 _add_shapes(shapes, file, builder.add_image(image, split, file, size), builder)
-    sidecars.warn_of_other_images()
+    builder.warn_of_other_images(sidecars.described, "with no usable JSON file")
 
 
 def _add_shapes(shapes: list[Any], file: Path, row: int, builder: Builder) -> None:

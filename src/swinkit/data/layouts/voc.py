@@ -23,7 +23,7 @@ def recognises(file: Path) -> bool:
 
 
 def read(path: Path, builder: Builder) -> None:
-    sidecars = Sidecars(list(files_below(builder.root, SUFFIX)), "XML", builder)
+    sidecars = Sidecars(list(files_below(builder.root, SUFFIX)), builder)
     bases = {_base_and_stem(name)[0] for name in sidecars.files}
     listings = {base: _read_image_sets(builder.root / base) for base in sorted(bases)}
     without_xml = {base: dict(listing) for base, listing in listings.items()}
@@ -42,7 +42,7 @@ def read(path: Path, builder: Builder) -> None:
                     _add_objects(annotation, file, builder.add_image(image, split, file, size), builder)
     for base, listing in without_xml.items():
         _add_images_without_xml(base, listing, sidecars.described, builder)
-    sidecars.warn_of_other_images()
+    builder.warn_of_other_images(sidecars.described, "with no usable XML file")
 
 
 def _base_and_stem(name: str) -> tuple[str, str]:

@@ -1,9 +1,10 @@
 """What the annotation formats share: gathering objects into arrays, and mending or dropping the odd ones."""
 
 import json
+import posixpath
 import unicodedata
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -164,6 +165,13 @@ class Builder:
         """All that was drawn on one image."""
         for name, (box, mask), where, _, crowd, difficult in join_groups(shapes, self.size(row)):
             self.add_object(row, self.label(name), box, where, mask=mask, crowd=crowd, difficult=difficult)
+
+    def warn_of_other_images(self, described: Collection[str], which: str) -> None:
+        """Those that lie beside the described ones. Nothing says that they have no objects."""
+        folders = set(map(posixpath.dirname, described))
+        for image in self.finder.images:
+            if image not in described and posixpath.dirname(image) in folders:
+                self.warn(f"Images {which} are left out", self.root / image)
 
     def finish(self, path: str, format: str) -> ObjectDataset:
         splits, order, spans = self._rows_by_split(), self._distinct_objects(), self._mask_spans()

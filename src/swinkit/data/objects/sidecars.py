@@ -9,12 +9,11 @@ from swinkit.data.objects.search import split_of
 
 
 class Sidecars:
-    def __init__(self, files: list[Path], kind: str, builder: Builder) -> None:
-        """`kind` is what notices call such a file, as in "XML"."""
+    def __init__(self, files: list[Path], builder: Builder) -> None:
         self.files = {builder.finder.name_of(file): file for file in files}
         self.described: dict[str, Path] = {}  # by image
         self._stems = {path_key(name.rpartition(".")[0]) for name in self.files}
-        self._kind, self._builder = kind, builder
+        self._builder = builder
 
     def claim_image(self, name: str, written: str, stem: str = "") -> str | None:
         """The image of the file `name`, which calls it `written`. None, with a notice, if the file is to be left out.
@@ -36,9 +35,3 @@ class Sidecars:
                 raise ValueError(f"{self.described.get(image, 'another file')} describes {image} too")
             return None
         return image
-
-    def warn_of_other_images(self) -> None:
-        folders = set(map(posixpath.dirname, self.described))
-        for image in self._builder.finder.images:
-            if image not in self.described and posixpath.dirname(image) in folders:
-                self._builder.warn(f"Images with no usable {self._kind} file are left out", self._builder.root / image)

@@ -23,12 +23,14 @@ def describe(dataset: ObjectDataset) -> dict[str, Any]:
     notes.append(f"Boxes with no area, which are dropped: {dataset.dropped:,}")
     notes.append(f"Boxes past the edge, which are clipped: {dataset.clipped:,}")
     totals = {"dropped_boxes": dataset.dropped, "clipped_boxes": dataset.clipped}
+    notices = [notice._asdict() for notice in dataset.notices]
     unreadable = [
         {"path": samples[index], "error": dataset.unusable[samples.rows[index]]}
         for samples in dataset.splits.values()
         for index in np.flatnonzero(np.isin(samples.rows, list(dataset.unusable)))
     ]
-    return {"format": dataset.format, "objects": splits, **totals, "unreadable": unreadable, "notes": notes}
+    problems = {**totals, "notices": notices, "unreadable": unreadable}
+    return {"format": dataset.format, "objects": splits, **problems, "notes": notes}
 
 
 def _counts(dataset: ObjectDataset, samples: Samples) -> dict[str, Any]:

@@ -84,6 +84,7 @@ def coco_results(found: Detections, image_id: Any, category_ids: Sequence[Any]) 
 
 def _evaluate(truth: Sequence[Objects], found: Sequence[Detections], classes: int, limit: int, masks: bool) -> COCOeval:
     objects = [entry for image, each in enumerate(truth) for entry in _coco_objects(each, image, masks)]
+    objects += [region for image, each in enumerate(truth) for region in _unchecked(each, found[image], image)]
     results = [entry for image, each in enumerate(found) for entry in coco_results(each, image, each.labels.tolist())]
     for entry in results:
         entry["area"] = rle.area_of(entry["segmentation"]) if masks else entry["bbox"][2] * entry["bbox"][3]
@@ -119,6 +120,16 @@ def _coco_objects(objects: Objects, image: int, masks: bool) -> list[dict[str, A
     return entries
 
 
+def _unchecked(objects: Objects, found: Detections, image: int) -> list[dict[str, Any]]:
+    """As in LVIS, a class that is not fully annotated in an image has no false positives there: a crowd covers it."""
+    if objects.complete is None:
+        return []
+    height, width = objects.size
+    whole = {"bbox": [0, 0, width, height], "segmentation": {"size": [height, width], "counts": [0, height * width]}}
+    labels = sorted(set(found.labels.tolist()) - set(objects.complete))
+    return [{"image_id": image, "category_id": label, **whole, "area": 0, "iscrowd": 1} for label in labels]
+
+
 def _xywh(boxes: np.ndarray) -> list[list[float]]:
     boxes = boxes.astype(np.float64)
     return np.c_[boxes[:, :2], boxes[:, 2:] - boxes[:, :2]].round(3).tolist()
@@ -138,7 +149,7 @@ def _matches(evaluation: COCOeval, truth: Sequence[Objects], found: Sequence[Det
     # These are indexed by COCO id, so their first entry stands for "no match".
     scores = np.concatenate([[-1], *(each.scores for each in found)])
     right, wrong = np.zeros((2, len(scores)), bool)
-    found_at = np.full(1 + sum(map(len, truth)), np.inf)
+    found_at = np.full(1 + len(evaluation.cocoGt.anns), np.inf)
     for entry in evaluation.evalImgs:
         if entry and entry["aRng"] == evaluation.params.areaRng[0]:  # objects of any size
             counted, matched = ~entry["dtIgnore"][0], entry["dtMatches"][0] > 0
@@ -146,6 +157,6 @@ def _matches(evaluation: COCOeval, truth: Sequence[Objects], found: Sequence[Det
             found_at[entry["gtIds"]] = np.where(entry["gtIgnore"], np.inf, scores[entry["gtMatches"][0].astype(int)])
 
     def by_image(values: np.ndarray, images: Sequence[Objects | Detections]) -> list[np.ndarray]:
-        return np.split(values[1:], np.cumsum(list(map(len, images)))[:-1])
+        return np.split(values[1:], np.cumsum(list(map(len, images))))[:-1]
 
     return list(map(Matches, by_image(right, found), by_image(wrong, found), by_image(found_at, truth)))
