@@ -121,4 +121,7 @@ def _draft_prefix(path: Path) -> str:
 def _replace_folder(draft: Path, path: Path) -> None:
     """Replace the entries that `draft` has, each in one step. Anything else in the folder is the user's, and stays."""
     for entry in draft.iterdir():
-        shutil.move(entry, path / entry.name)
+        if entry.is_dir() and (path / entry.name).is_dir():
+            _replace_folder(entry, path / entry.name)
+        else:
+            shutil.move(entry, path / entry.name)
