@@ -17,11 +17,17 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", name.lower())
 
 
+def is_images_folder(name: str) -> bool:
+    """Such as images, train_imgs or JPEGImages, but not cat_images."""
+    words = set(words_of(name))
+    return bool(words & _IMAGE_WORDS) and words <= _IMAGE_WORDS | _FILLER_WORDS
+
+
 def are_containers(names: Collection[str]) -> bool:
     """Whether sibling folders only store files: one is called images, or all are like data_1 and batch2."""
-    words = [set(words_of(name)) for name in names]
-    if any(each & _IMAGE_WORDS and each <= _IMAGE_WORDS | _FILLER_WORDS for each in words):
+    if any(map(is_images_folder, names)):
         return True
+    words = [set(words_of(name)) for name in names]
     plain = _BATCH_WORDS | _FILLER_WORDS
     return all(each <= plain and each & {*_BATCH_WORDS, *SPLIT_NAMES, "data", "dataset"} for each in words)
 

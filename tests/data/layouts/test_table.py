@@ -1,7 +1,7 @@
 import pytest
 
 from swinkit._errors import SwinkitError
-from swinkit.data.layouts.choosing import read_data
+from swinkit.data.layouts.choosing import RELEASED, read_data
 from swinkit.data.splits import training_splits
 
 
@@ -62,24 +62,54 @@ def test_lists_keep_commas_and_apostrophes_in_names(read):
     assert data.classes == ("3", "7", "(left)", "potter's wheel", "tench, Tinca")
 
 
-def test_doubtful_cells_are_pointed_out(read, caplog):
+def test_an_absolute_path_a_comma_in_a_name_and_a_gap(read, caplog):
     data = read('path,label\n/x/a,"tench, Tinca tinca"\nb,\nc,1.0\nd,1\n')
     assert listing(data) == {"/x/a": ("all", "tench, Tinca tinca"), "c": ("all", "1"), "d": ("all", "1")}
-    assert data.splits["all"][0] == "/x/a"
-    assert "1 of its images have no label" in caplog.text and "read as one class" in caplog.text
+    assert data.splits["all"][0] == "/x/a" and "left out 1 image with no label" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("text", "warning"),
+    ("header", "cells", "classes"),
     [
-        ("path,label\na,cat\nb,dog\nb,cat\n", "multi-label, since 1 of its images have several labels, such as b"),
-        ("path,label\na,cat\nb,#N/A\n", "'#N/A' is read as a class"),
-        ("path,tags\na,haze road\nb,road\n", "'haze road' is read as one class"),
+        ("tags", ["haze road", "road"], ("haze", "road")),
+        ("Target", ["16 0", "7", "7 0"], ("0", "7", "16")),
+        ("labels", ["rust", "scab", "scab rust"], ("rust", "scab")),
+        ("label", ["cat", "dog", '"cat,dog"'], ("cat", "dog")),
+        ("labels", ["hot dog", "dog"], ("dog", "hot dog")),
+        ("label", ["hot dog", "not hot dog"], ("hot dog", "not hot dog")),
+        ("label", ["red car", "red bus", "old car", "old bus"], ("old bus", "old car", "red bus", "red car")),
+        ("label", ["EU", "NA", "SA"], ("EU", "NA", "SA")),
+        ("label", ["cat", "NA", "None"], ("None", "cat")),
     ],
 )
-def test_a_doubtful_count_of_labels_is_pointed_out(read, caplog, text, warning):
-    read(text)
-    assert warning in caplog.text
+def test_what_parts_labels_is_judged_from_the_whole_column(read, header, cells, classes):
+    assert read(f"path,{header}\n" + "".join(f"p{i},{cell}\n" for i, cell in enumerate(cells))).classes == classes
+
+
+GOOD = "path,label,split\n" + "".join(f"p{index},{index % 2},train\n" for index in range(20))
+
+
+@pytest.mark.parametrize(
+    ("rows", "warning"),
+    [
+        ("x,0,train\nx,1,train\n", "1 image with conflicting labels, such as x"),
+        ("x,0;7,train\n", "1 image with conflicting labels"),
+        ("x,#N/A,train\ny,#N/A,train\n", "2 rows whose label is #N/A, the first on line 22"),
+        ("x,0.5,train\n", "1 row with a fault, the first on line 22: the label is 0.5"),
+        ("x,0,trian\n,1,train\nz,0,train,1\n", "3 rows with a fault, the first on line 22: the split is 'trian'"),
+    ],
+)
+def test_a_few_odd_rows_are_dropped_and_counted(read, caplog, rows, warning):
+    data = read(GOOD + rows)
+    assert (listing(data), data.classes, data.multi_label) == (listing(read(GOOD)), ("0", "1"), False)
+    assert data.splits["train"].values is None and warning in caplog.text
+
+
+def test_a_released_run_reads_its_table_as_it_did(read, tmp_path):
+    read(GOOD.replace("split", "split,patient_id").replace("train", "train,7") + "x,#N/A,train,8\np0,1,train,7\n")
+    data = read_data(tmp_path / "data.csv", "classify", record=RELEASED)
+    assert (data.classes, data.multi_label) == (("0", "1", "#N/A"), True)
+    assert len(set(data.splits["train"].groups)) == 21
 
 
 def test_a_group_is_held_out_whole(read):
@@ -102,8 +132,6 @@ def test_a_group_is_held_out_whole(read):
         ('path,label,note\na,cat,"big\nb,dog,small\n', "line 2: .*quotation mark"),
         ("path,label,split\na,cat,trian\n", "line 2: .*Did you mean 'train'"),
         ("path,label,split\na,cat,\n", "line 2: the split is ''"),
-        ("path,label,split\na,cat,train\n\na,cat,val\n", "lines 2 and 4"),
-        ("path,label,split,group\na,cat,train,7\nb,cat,train,8\nc,dog,test,7\n", "lines 2 and 4"),
     ],
 )
 def test_mistakes_are_named(read, text, message):

@@ -23,7 +23,12 @@ def find(survey: Survey) -> Iterator[Evidence]:
     if not survey.is_folder:
         return
     root = _unwrap(survey, survey.path)
-    splits, left_out = _split_folders(survey, root)
+    try:
+        splits, left_out = _split_folders(survey, root)
+    except SwinkitError:
+        if survey.task in (None, "classify"):
+            raise
+        return
     classes = {folder: _class_folders(survey, folder) for folder in splits}
     names = sorted({name for each in classes.values() for name in each})
     if names:
@@ -112,7 +117,7 @@ def _split_folders(survey: Survey, root: str) -> tuple[dict[str, str], list[str]
     others = [name for name in children if name not in named and next(survey.walk(os.path.join(root, name)), None)]
     if others and len(named) < 2 and not any(children[name] for name in named):
         for name, inner in children.items():
-            if len(inner) > 1 and all(folder.lower() in SPLIT_NAMES for folder in inner):
+            if len(inner) > 1 and all(folder.lower() in SPLIT_NAMES for folder in inner) and not are_containers([name]):
                 raise SwinkitError(
                     f"{os.path.join(root, name)} holds splits ({', '.join(inner)}). "
                     "Splits go above classes, as in DATA/train/CLASS/image.jpg."

@@ -1,0 +1,1 @@
+"""Tables that name images: their rows, and which columns hold the images and the labels."""
