@@ -20,7 +20,9 @@ def evaluate(
             metavar="train|val|test|all", help="Default: val, else test, else what the run held out, else all."
         ),
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a detector's COCO results.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the predictions: a .csv, or a detector's COCO .json.")
+    ] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
     **shared: Any,

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageEnhance
 from swinkit.explaining.frame import Box, Frame
 from swinkit.explaining.probe import BlockAttention, Grid
 from swinkit.explaining.results import scale_to_peak
-from swinkit.tasks.drawing import font, truncate_text
+from swinkit.tasks.drawing import draw_text, font, truncate_text
 
 SIDE, PANEL_SIDE = 640, 440  # the long side of a photo: alone, and in a sheet
 LINE, GAP, NARROWEST = 24, 8, 360
@@ -112,9 +112,7 @@ def _add_title(picture: Image.Image, title: str, figure: str) -> Image.Image:
     page = Image.new("RGB", (width, picture.height + LINE), "white")
     page.paste(picture, ((width - picture.width) // 2, 0))
     pen = ImageDraw.Draw(page)
-    pen.text(
-        (GAP, middle), truncate_text(title, font(), width - font().getlength(figure) - 3 * GAP), "black", font(), "lm"
-    )
+    draw_text(pen, (GAP, middle), title, width - font().getlength(figure) - 3 * GAP)
     pen.text((width - GAP, middle), figure, "black", font(), "rm")
     return page
 

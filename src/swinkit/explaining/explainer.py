@@ -11,6 +11,8 @@ import torch
 from PIL import Image
 
 from swinkit._errors import SwinkitError, UsageError
+from swinkit._files import NotWritten
+from swinkit._log import log
 from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.stream import Input
 from swinkit.explaining import drawing
@@ -53,10 +55,14 @@ class Explainer:
     def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[Explanation]:
         """One for each input, in order. Failures are logged."""
         for item in self.runner.map(lambda source: self._read(source, out is not None), self._probe, inputs):
-            if item.value:
-                yield self._result(item.input, *item.value, out, overwrite)
-            else:
-                yield Explanation(item.input.path, error=item.reason)
+            result = Explanation(item.input.path, error=item.reason)
+            try:
+                if item.value:
+                    result = self._result(item.input, *item.value, out, overwrite)
+            except NotWritten as error:
+                log.error(str(error))
+                result = Explanation(item.input.path, error=error.reason)
+            yield result
 
     def _read(self, source: Source, to_draw: bool) -> _Photo:
         x, size, seen = self.runner.loader.prepare_with_box(source)

@@ -136,6 +136,7 @@ def open_journal(path: Path | None, result_type: type[R]) -> Iterator[Journal[R]
     """The file stays only if the block fails and there is something to resume. With no path, it is a temporary one."""
     name = path or tempfile.gettempdir()
     with write_errors(name):
+        is_new_folder = path is not None and not path.parent.exists()
         file = _open_locked(path) if path else tempfile.TemporaryFile()  # noqa: SIM115 (closing may fail)
     journal = Journal(file, name, result_type)
     try:
@@ -146,6 +147,8 @@ def open_journal(path: Path | None, result_type: type[R]) -> Iterator[Journal[R]
             file.close()
         if path and not journal.can_resume:
             path.unlink(missing_ok=True)
+            if is_new_folder and not any(path.parent.iterdir()):
+                path.parent.rmdir()
 
 
 def _open_locked(path: Path) -> IO[bytes]:

@@ -1,32 +1,103 @@
-"""What all drawings share: the font, the classes' colours, and text that is safe to draw."""
+"""What all drawings share: fonts, the classes' colours, text that is safe to draw, and legends."""
 
 import colorsys
-from functools import cache
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
-from PIL import Image, ImageFont
+from PIL import Image, ImageDraw, ImageFont
 
 from swinkit._files import atomic_path
+from swinkit._log import log
 
 Colour = tuple[int, int, int]
 
+MAX_LEGEND_ENTRIES = 24
+_MAX_CHARACTERS = 200
 _DISTINCT = "2f7ed8 f28f1c 2ca02c d62728 9467bd 17becf e377c2 e6d11a 8c564b 9be564 1a3d8f ff9896 0b7a75 c5b0d5 7a1f5c"
 
 
-@cache
-def font(size: int = 15) -> ImageFont.FreeTypeFont:
-    """Matplotlib's font covers many more scripts than Pillow's own."""
-    import matplotlib
-
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
+def font(size: int = 15, text: str = "") -> ImageFont.FreeTypeFont:
+    """Matplotlib's font, which covers many more scripts than Pillow's own, or an installed one if `text` needs it."""
+    return _open_font(_font_file_for(_one_line(text)), size)
 
 
 def truncate_text(text: str, typeface: ImageFont.FreeTypeFont, width: float) -> str:
-    """One printable line, cut short with an ellipsis where it is wider than `width` pixels."""
-    text = "".join(character if character.isprintable() else " " for character in text[:200])
+    """One printable line, cut short with an ellipsis where it is wider than `width` pixels.
+
+    A character that the font lacks is spelled as its code, since all of those would be drawn as the same empty box.
+    """
+    text = _one_line(text)
+    missing = _missing_characters(str(typeface.path), text)
+    text = "".join(ascii(character)[1:-1] if character in missing else character for character in text)
     while len(text) > 1 and typeface.getlength(text) > width:
         text = text[:-2] + "…"
     return text
+
+
+def draw_text(
+    pen: ImageDraw.ImageDraw, start: tuple[float, float], text: str, width: float, size: int = 15, fill: str = "black"
+) -> None:
+    """A user's text on one line, whose left middle is at `start`."""
+    typeface = font(size, text)
+    pen.text(start, truncate_text(text, typeface, width), fill=fill, font=typeface, anchor="lm")
+
+
+def _one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text[:_MAX_CHARACTERS])
+
+
+@cache
+def _open_font(file: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(file, size)
+
+
+@lru_cache(4096)
+def _font_file_for(text: str) -> str:
+    import matplotlib
+
+    own = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+    if not _missing_characters(own, text):
+        return own
+    if found := next((file for file in _installed_fonts() if not _missing_characters(file, text)), None):
+        return found
+    _warn_of_missing_font()
+    return own
+
+
+def _missing_characters(file: str, text: str) -> set[str]:
+    return set() if text.isascii() else set(text) - _characters_in(file)
+
+
+@lru_cache(16)
+def _characters_in(file: str) -> frozenset[str]:
+    from matplotlib.ft2font import FT2Font
+
+    return frozenset(map(chr, FT2Font(file).get_charmap()))
+
+
+@cache
+def _installed_fonts() -> list[str]:
+    """The upright fonts of normal weight that Pillow can scale, the largest first, since those cover the most."""
+    from matplotlib.font_manager import findSystemFonts
+
+    found = []
+    for file in findSystemFonts():
+        with suppress(OSError):
+            family, style = ImageFont.truetype(file, 15).getname()
+            is_placeholder = "lastresort" in str(family).lower().replace(" ", "")  # it has a box for every character
+            if style in ("Regular", "Book", "Medium", "Normal", "Roman", "W3") and not is_placeholder:
+                found.append(file)
+    return sorted(found, key=lambda file: (-Path(file).stat().st_size, file))
+
+
+@cache
+def _warn_of_missing_font() -> None:
+    log.warning(
+        "No installed font has all the labels' characters, so the pictures show the codes of those it lacks. "
+        "Install one for that script, such as Noto Sans CJK for Chinese, Japanese and Korean."
+    )
 
 
 def colour_of(index: int) -> Colour:
@@ -42,6 +113,32 @@ def colour_of(index: int) -> Colour:
 def text_colour_on(colour: Colour) -> str:
     """The colour of text that can be read on this one."""
     return "black" if 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 140 else "white"
+
+
+def add_legend(picture: Image.Image, entries: Sequence[tuple[str, Colour, str]]) -> Image.Image:
+    """The picture above each class's name, colour and figure. The first entries are shown, and the rest counted."""
+    em = max(max(picture.size) // 70, 15)
+    line, width = round(1.6 * em), max(picture.width, 16 * em)
+    columns = width // (15 * em)
+    shown = entries[: MAX_LEGEND_ENTRIES - 1] if len(entries) > MAX_LEGEND_ENTRIES else entries
+    rows, step = -(-min(len(entries), MAX_LEGEND_ENTRIES) // columns), width // columns
+    page = Image.new("RGB", (width, picture.height + rows * line + em), "white")
+    page.paste(picture, ((width - picture.width) // 2, 0))
+    pen = ImageDraw.Draw(page)
+    figures_end = 1.4 * em + max((font(em).getlength(figure) for _, _, figure in shown), default=0)
+
+    def corner(rank: int) -> tuple[int, int]:
+        return rank // rows * step + em // 2, picture.height + em // 2 + rank % rows * line + line // 2
+
+    for rank, (name, colour, figure) in enumerate(shown):
+        x, y = corner(rank)
+        # The figure stands between the swatch and the name, where it cannot be read as the next column's.
+        pen.rectangle((x, y - em // 2, x + em, y + em // 2), fill=colour, outline="black")
+        pen.text((x + figures_end, y), figure, fill="#555555", font=font(em), anchor="rm")
+        draw_text(pen, (x + figures_end + em / 2, y), name, step - figures_end - 2 * em, em)
+    if hidden := len(entries) - len(shown):
+        draw_text(pen, corner(len(shown)), f"and {hidden} more", step, em, "#555555")
+    return page
 
 
 def save_picture(picture: Image.Image, path: Path, overwrite: bool) -> None:

@@ -38,3 +38,22 @@ def test_tiny_pictures_with_no_boxes_or_zero_area_boxes_can_be_drawn():
     empty = rle.encode(np.zeros((1, 900), np.uint8))
     assert draw_objects(Image.new("L", (20, 10)), np.zeros((0, 4)), [], []).size == (400, 200)
     assert draw_objects(Image.new("L", (900, 1)), [[5, 0, 5, 0]], [99], ["a"], [empty], longest=300).size == (300, 1)
+
+
+def grid(step, side, count):
+    return [[x, y, x + side, y + side] for x in range(100, 700, step)[:count] for y in range(100, 700, step)[:count]]
+
+
+def test_a_crowd_gets_no_tags_and_a_legend():
+    boxes, black = grid(20, 8, 30), Image.new("RGB", (800, 800))
+    bare = np.asarray(draw_objects(black, boxes, [1] * 900, [""] * 900))
+    page = np.asarray(draw_objects(black, boxes, [1] * 900, ["car 90%"] * 900, names=["bus", "car"]))
+    assert np.array_equal(page[:800], bare) and (page[800:] == colour_of(1)).all(2).any()
+    assert not bare[102:106, 102:106].any()  # the outline leaves the object in view
+
+
+def test_in_a_small_cluster_no_tag_hides_an_object():
+    boxes, black = grid(14, 12, 4), Image.new("RGB", (800, 800))
+    bare, tagged = (np.asarray(draw_objects(black, boxes, [0] * 16, [text] * 16)) for text in ("", "car 90%"))
+    changed = (bare != tagged).any(2)
+    assert changed.any() and max(changed[top:bottom, left:right].mean() for left, top, right, bottom in boxes) <= 0.25

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw
 
 from swinkit.tasks.classify.results import Label, labels_to_show
-from swinkit.tasks.drawing import font, truncate_text
+from swinkit.tasks.drawing import draw_text, font
 
 PICTURE_SIDE = 640
 
@@ -21,7 +21,6 @@ def draw_labels(labels: Sequence[Label], picture: Image.Image) -> Image.Image:
         middle = picture.height + 4 + line * rank + line // 2
         pen.rectangle((4, middle - 11, width - 5, middle + 11), fill="#f0f2f5")
         pen.rectangle((4, middle - 11, 4 + (width - 9) * label.score, middle + 11), fill="#a8cdf0")
-        text = truncate_text(label.label, typeface, width - 90)
-        pen.text((10, middle), text, fill="black", font=typeface, anchor="lm")
+        draw_text(pen, (10, middle), label.label, width - 90)
         pen.text((width - 10, middle), f"{label.score:.1%}", fill="black", font=typeface, anchor="rm")
     return page

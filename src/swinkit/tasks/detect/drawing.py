@@ -1,15 +1,18 @@
 """Boxes, their labels and their masks, drawn on a picture."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 from swinkit.data.objects.rle import Rle, decode
-from swinkit.tasks.drawing import Colour, colour_of, font, text_colour_on, truncate_text
+from swinkit.tasks.drawing import Colour, add_legend, colour_of, font, text_colour_on, truncate_text
 
 PICTURE_SIDE = 1280
 _SMALLEST_SIDE = 400  # a smaller picture is enlarged, or its labels would hide it
+_MOST_COVERED = 0.2  # the share of the picture that tags may cover; a more crowded one gets none
+_MOST_HIDDEN = 0.25  # the share of an object's box that a tag may cover
 
 Rectangle = tuple[float, float, float, float]
 
@@ -24,10 +27,12 @@ def draw_objects(
     faint: np.ndarray | Sequence[bool] | None = None,
     longest: int | None = None,
     size: tuple[int, int] | None = None,
+    names: Sequence[str] | None = None,
 ) -> Image.Image:
     """A copy with the objects on it, the first on top, no longer than `longest`. `faint` ones are drawn thin and pale.
 
     The boxes are in the pixels of an image whose height and width are `size`: by default, the picture's own.
+    Texts that would hide objects are left out. With the classes' `names`, a legend then counts each colour.
     """
     height, width = size or (picture.height, picture.width)
     scale = min(max(*picture.size, _SMALLEST_SIDE), longest or np.inf) / max(picture.size)
@@ -43,9 +48,12 @@ def draw_objects(
     pen, line = ImageDraw.Draw(page), max(round(max(page.size) / 400), 2)
     for (left, top, right, bottom), colour, weak in reversed(list(zip(corners, colours, pale, strict=True))):
         edges = left, top, max(right - 1, left), max(bottom - 1, top)
-        pen.rectangle(edges, outline=colour, width=1 if weak else line)
-    _draw_tags(page, corners, colours, texts)
-    return page
+        thickest = max(int(min(right - left, bottom - top)) // 6, 1)  # or the outline would fill a small box
+        pen.rectangle(edges, outline=colour, width=1 if weak else min(line, thickest))
+    if _draw_tags(page, corners, colours, texts) or not names:
+        return page
+    counts = Counter(map(int, labels)).most_common()
+    return add_legend(page, [(names[label], colour_of(label), f"{count:,}") for label, count in counts])
 
 
 def _lighten(colour: Colour) -> Colour:
@@ -65,19 +73,34 @@ def _draw_mask(page: Image.Image, mask: Rle, colour: Colour) -> None:
         page.paste(colour, region, ImageChops.lighter(inside.point(lambda value: value * 2 // 5), rim))
 
 
-def _draw_tags(page: Image.Image, boxes: list[Rectangle], colours: list[Colour], texts: Sequence[str]) -> None:
-    """Each tag goes at a corner of its box where it hides no other. A tag with no free corner is left out."""
-    typeface = font(min(max(round(max(page.size) / 55), 11), 18))
-    pen, high = ImageDraw.Draw(page), typeface.size + 4
-    taken: list[Rectangle] = []
-    for (left, top, right, bottom), colour, text in zip(boxes, colours, texts, strict=True):
-        if not (text := truncate_text(text, typeface, page.width / 2)):
+def _draw_tags(page: Image.Image, boxes: list[Rectangle], colours: list[Colour], texts: Sequence[str]) -> bool:
+    """Each tag goes at a corner of its box where it hides no object and no other tag. Tells whether all were drawn."""
+    size = min(max(round(max(page.size) / 55), 11), 18)
+    pen, high = ImageDraw.Draw(page), size + 4
+    typical_width = 0.6 * size  # of a character
+    lengths = (min(len(text) * typical_width, page.width / 2) for text in texts)
+    if sum(lengths) * high > _MOST_COVERED * page.width * page.height:
+        return False
+    objects, tags, drew_all = np.reshape(boxes, (-1, 4)), np.empty((0, 4)), True
+    areas = (objects[:, 2:] - objects[:, :2]).prod(1)
+    for (left, top, right, bottom), colour, whole in zip(boxes, colours, texts, strict=True):
+        typeface = font(size, whole)
+        if not (text := truncate_text(whole, typeface, page.width / 2)):
             continue
         wide = typeface.getlength(text) + 6
         for x, y in ((x, y) for x in (left, right - wide) for y in (top - high, top, bottom - high, bottom)):
             x, y = max(min(x, page.width - wide), 0), max(min(y, page.height - high), 0)
-            if not any(x < x1 and x0 < x + wide and y < y1 and y0 < y + high for x0, y0, x1, y1 in taken):
-                taken.append((x, y, x + wide, y + high))
+            tag = x, y, x + wide, y + high
+            if not _overlaps(tag, tags).any() and (_overlaps(tag, objects) <= _MOST_HIDDEN * areas).all():
+                tags = np.vstack((tags, tag))
                 pen.rectangle((x, y, x + wide - 1, y + high - 1), fill=colour)
                 pen.text((x + 3, y + high / 2), text, fill=text_colour_on(colour), font=typeface, anchor="lm")
                 break
+        else:
+            drew_all = False
+    return drew_all
+
+
+def _overlaps(one: Rectangle, others: np.ndarray) -> np.ndarray:
+    """The area that it shares with each."""
+    return (np.minimum(one[2:], others[:, 2:]) - np.maximum(one[:2], others[:, :2])).clip(0).prod(1)

@@ -41,7 +41,9 @@ class Prediction(Predictor[Detection]):
             if out:
                 picture = picture or self.runner.loader.thumbnail(item.source, PICTURE_SIDE)
                 texts = [f"{box.label} {box.score:.0%}" for box in boxes]
-                page = draw_objects(picture, found.boxes, found.labels, texts, found.masks, size=found.size)
+                page = draw_objects(
+                    picture, found.boxes, found.labels, texts, found.masks, size=found.size, names=self.names
+                )
                 save_picture(page, out / f"{item.name}.png", overwrite)
             yield Detection(item.path, boxes)
 

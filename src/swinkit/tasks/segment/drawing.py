@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import Tensor
 
-from swinkit.tasks.drawing import Colour, font, truncate_text
+from swinkit.tasks.drawing import Colour, add_legend
 
 OPACITY = 0.55
-MAX_ENTRIES = 24  # in a legend
 _GAP = 6  # pixels between panels
 
 
@@ -37,29 +36,8 @@ def overlay(picture: Image.Image, mask: np.ndarray, colours: Sequence[Colour], o
 
 
 def with_legend(picture: Image.Image, entries: Sequence[tuple[str, Colour, float]]) -> Image.Image:
-    """The picture above each class's name, colour and share. The first entries are shown, and the rest counted."""
-    typeface = font(em := max(max(picture.size) // 70, 15))
-    line, width = round(1.6 * em), max(picture.width, 16 * em)
-    columns = width // (15 * em)
-    shown = entries[: MAX_ENTRIES - 1] if len(entries) > MAX_ENTRIES else entries
-    rows, step = -(-min(len(entries), MAX_ENTRIES) // columns), width // columns
-    page = Image.new("RGB", (width, picture.height + rows * line + em), "white")
-    page.paste(picture, ((width - picture.width) // 2, 0))
-    pen = ImageDraw.Draw(page)
-
-    def corner(rank: int) -> tuple[int, int]:
-        return rank // rows * step + em // 2, picture.height + em // 2 + rank % rows * line + line // 2
-
-    for rank, (name, colour, share) in enumerate(shown):
-        x, y = corner(rank)
-        pen.rectangle((x, y - em // 2, x + em, y + em // 2), fill=colour, outline="black")
-        pen.text(
-            (x + 1.5 * em, y), truncate_text(name, typeface, step - 7 * em), fill="black", font=typeface, anchor="lm"
-        )
-        pen.text((x + step - 1.5 * em, y), percent(share), fill="#555555", font=typeface, anchor="rm")
-    if hidden := len(entries) - len(shown):
-        pen.text(corner(len(shown)), f"and {hidden} more", fill="#555555", font=typeface, anchor="lm")
-    return page
+    """The picture above each class's name, colour and share of the pixels."""
+    return add_legend(picture, [(name, colour, percent(share)) for name, colour, share in entries])
 
 
 def percent(share: float) -> str:
