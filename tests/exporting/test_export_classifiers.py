@@ -1,6 +1,8 @@
 """Classifiers as ONNX files, run through the runtimes' own APIs at shapes that export neither traces nor checks."""
 
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -8,7 +10,7 @@ import pytest
 import torch
 from exported_files import RUNTIMES, element_types, run_file
 from helpers import tiny_swin, tiny_vit
-from image_files import write_images
+from image_files import picture, write_images
 from training_helpers import CLASSES, write_folders
 
 import swinkit
@@ -91,6 +93,50 @@ def test_predict_and_evaluate_match_the_source_model(labelled, runtime, file, si
         assert [each.score for each in theirs.labels] == pytest.approx([each.score for each in ours.labels], abs=1e-4)
     source = swinkit.evaluate(labelled / "model", data, size=size)
     assert swinkit.evaluate(labelled / file, data, runtime=runtime)["per_class"] == source["per_class"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_k": 2}, {"scores": True}, {"size": (24, 40)}, {"range": (9, 99)}, {"batch_size": 3, "workers": 0}]
+)
+def test_each_option_of_predict_acts_as_on_the_source_model(labelled, tmp_path, options):
+    for name in "model", "free.onnx":
+        swinkit.predict(swinkit.load(labelled / name), labelled / "data", csv=tmp_path / f"{name}.csv", **options)
+    ours, theirs = (re.split("[,\n]", (tmp_path / f"{name}.csv").read_text()) for name in ("model", "free.onnx"))
+    for expected, cell in zip(ours, theirs, strict=True):
+        assert cell == expected or float(cell) == pytest.approx(float(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["torch", "int8", *RUNTIMES])
+def test_a_loaded_model_serves_several_threads_at_once(labelled, kind):
+    model = swinkit.load(labelled / "free.onnx", runtime=kind) if kind in RUNTIMES else swinkit.load(labelled / "model")
+    model = swinkit.optimize(model, "int8") if kind == "int8" else model
+
+    def answer(seed):
+        images = [picture(seed=seed)] * (1 + seed % 3)
+        return [label.score for result in swinkit.predict(model, images, size=24 + seed % 4) for label in result.labels]
+
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(answer, range(24)))
+    for seed, scores in enumerate(together):
+        assert scores == pytest.approx(answer(seed), abs=1e-5)
+
+
+def test_a_loaded_file_is_refused_where_weights_are_needed(labelled, tmp_path):
+    loaded, data = swinkit.load(labelled / "free.onnx"), labelled / "data"
+    assert swinkit.evaluate(loaded, data, device="cpu", runtime="onnxruntime")["images"] == 7
+    for message, call in [
+        ("exported", lambda: swinkit.save(loaded, tmp_path / "a")),
+        ("exported", lambda: swinkit.convert(loaded, tmp_path / "a", to="timm")),
+        ("exported", lambda: swinkit.export(loaded, tmp_path / "a.onnx")),
+        ("exported", lambda: swinkit.train(data, tmp_path / "a", model=loaded)),
+        ("exported", lambda: swinkit.optimize(loaded)),
+        ("exported", lambda: swinkit.info(loaded)),
+        ("no gradients", lambda: swinkit.explain(loaded, data)),
+        ("loaded already", lambda: swinkit.predict(loaded, data, runtime="openvino")),
+        ("are for an .onnx", lambda: swinkit.load(labelled / "model", runtime="openvino")),
+    ]:
+        with pytest.raises(swinkit.SwinkitError, match=message):
+            call()
 
 
 @pytest.mark.parametrize(

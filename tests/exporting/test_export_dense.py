@@ -5,6 +5,7 @@ import pytest
 import torch
 from exported_files import RUNTIMES, run_file
 from helpers import randomise, tiny_swin, tiny_vit
+from image_files import picture
 from mask_files import NAMES, write_scenes
 from shapes import write_coco
 from tiny_detectors import tiny_detector
@@ -32,6 +33,10 @@ def test_a_segmenter_takes_any_size_and_matches_the_source_model(backbone, tmp_p
             torch.testing.assert_close(run(x)[0], logits, atol=1e-4 * logits.abs().max().item(), rtol=0)
         actual = swinkit.evaluate(path, data, ignore_index=9, runtime=runtime)
         assert 0 < actual["miou"] == pytest.approx(expected["miou"], abs=1e-3)
+        loaded, image = swinkit.load(path, runtime=runtime), picture(70, 90)
+        for options in {}, {"tile": 48}, {"tile": 0}, {"resize": 40}, {"scales": (0.5, 1), "flip": True}, {"size": 40}:
+            ours, theirs = (next(swinkit.predict(each, image, **options)).array for each in (model, loaded))
+            assert (ours == theirs).mean() > 0.99, options
 
 
 @pytest.mark.parametrize(("head", "masks", "min_stride"), [("atss", False, 4), ("rcnn", True, 8)])
@@ -49,8 +54,12 @@ def test_a_detector_matches_the_source_model(head, masks, min_stride, tmp_path):
     images = write_coco(tmp_path / "data", val=3) / "val"
     scores = sorted(box.score for result in swinkit.predict(model, images, min_score=0) for box in result.boxes)
     between_two = sum(scores[len(scores) // 2 :][:2]) / 2
+    x = torch.randn(1, 3, 64, 96)
     for runtime in RUNTIMES:
         loaded = swinkit.load(path, runtime=runtime)
+        for most in 3, 25:  # the config's limit is 10
+            counts = [len(each(x, min_score=0, max_detections=most)[0]["scores"]) for each in (loaded, model)]
+            assert counts == [most, most]
         for options in {}, {"min_score": 0}, {"min_score": between_two}, {"min_score": 0.05, "size": (48, 64)}:
             expected = list(swinkit.predict(model, images, **options))
             assert not options or any(result.boxes for result in expected)

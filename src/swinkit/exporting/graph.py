@@ -36,15 +36,16 @@ def trace(
     fixed_axes = {0: batch, 2: size, 3: size}
     shape = (batch or _TRACED_AT[0], model.config.in_channels, *(size or _TRACED_AT[1:]))
     rules = TASKS[model.task].export
-    inputs = torch.empty(shape), [torch.empty(()) for _ in rules.constants]
+    constants = rules.constants(model)
+    inputs = torch.empty(shape), [torch.empty(()) for _ in constants]
     dynamic_axes = {axis: torch.export.Dim.DYNAMIC for axis, fixed in fixed_axes.items() if fixed is None}
-    dynamic = dynamic_axes, [None] * len(rules.constants)
+    dynamic = dynamic_axes, [None] * len(constants)
     # ONNX has no assertions, and the bounds that torch asserts on a detector's counts overflow int64.
     with torch.no_grad(), _quietly(), torch._dynamo.config.patch(do_not_emit_runtime_asserts=True):
         program = torch.export.export(_TensorOutputs(model, rules), inputs, dynamic_shapes=dynamic, strict=False)
         exported = torch.onnx.export(
             program,
-            input_names=[INPUT, *rules.constants],
+            input_names=[INPUT, *constants],
             output_names=rules.output_names(model),
             opset_version=OPSET,
             verbose=False,
@@ -63,7 +64,7 @@ def trace(
         graph.opset_imports.pop(_DOMAIN, None)
         optimizer.fold_constants(graph, onnx_shape_inference=True, output_size_limit=_LARGEST_FOLDED)
     _tidy(graph)
-    for name, value in reversed([*rules.constants.items()]):  # only now, so that no equal constant is merged with them
+    for name, value in reversed([*constants.items()]):  # only now, so that no equal constant is merged with them
         constant = graph.graph.inputs.pop()
         constant.const_value = ir.tensor(value, ir.DataType.FLOAT, name)
         graph.graph.register_initializer(constant)

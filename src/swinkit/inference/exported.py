@@ -15,6 +15,7 @@ from torch import Tensor
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import expand_home
+from swinkit._log import log
 from swinkit.data.preprocess import override_preprocessing
 from swinkit.inference import runtimes
 from swinkit.inference.options import RunOptions
@@ -50,6 +51,7 @@ class Exported(Network):
         self.labels, self.label_ids, self.multi_label = described.labels, described.label_ids, described.multi_label
         self.preprocessing, self.source = described.preprocessing, path
         self.fixed_batch, self.fixed_size = batch or None, (height, width) if height and width else None
+        self._warned_of_limit = False
         self.runtime, self.device_name = (runtime or "onnxruntime").lower(), device
         with _wrap_errors(f"Cannot load {path}"):
             self._defaults = _make_inputs(file.graph, _SETTINGS)
@@ -65,7 +67,7 @@ class Exported(Network):
     ) -> Any:
         given = {"min_score": min_score, "max_detections": max_detections}
         settings = {
-            name: default if given[name] is None else np.array(given[name], default.dtype)
+            name: np.array(default if given[name] is None else given[name], default.dtype)
             for name, default in self._defaults.items()
         }
         height, width = x.shape[2:]
@@ -73,7 +75,7 @@ class Exported(Network):
             x = F.pad(x, (0, max(self.fixed_size[1] - width, 0), 0, max(self.fixed_size[0] - height, 0)))
         parts = [self._run(part, settings) for part in x.split(self.fixed_batch or len(x))]
         if _row_outputs(self.config):
-            return [_best(found, min_score, max_detections) for part in parts for found in part]
+            return [self._best(found, min_score, max_detections) for part in parts for found in part]
         output = torch.cat(parts)
         return output[..., :height, :width] if output.ndim == 4 else output
 
@@ -81,6 +83,15 @@ class Exported(Network):
         if self.config.num_classes:
             raise UsageError(f"{self.source} gives only logits. For vectors, export the model with --num-classes 0.")
         return self(x)
+
+    def _best(self, found: dict[str, Tensor], min_score: float | None, most: int | None) -> dict[str, Tensor]:
+        """Apply the settings that the graph does not take: an earlier release's has no `max_detections`."""
+        kept = ~(found["scores"] < (min_score or 0))  # a NaN stays, since it marks an overflow
+        limit = self.config.max_detections
+        if "max_detections" not in self._defaults and kept.sum() == limit < (most or 0) and not self._warned_of_limit:
+            self._warned_of_limit = True
+            log.warning(f"{self.source} finds at most {limit} objects in an image. Export it again to lift the limit.")
+        return {name: rows[kept][:most] for name, rows in found.items()}
 
     def _run(self, x: Tensor, settings: Mapping[str, np.ndarray]) -> Any:
         count = len(x)
@@ -116,12 +127,6 @@ def open_model(
 
 def _row_outputs(config: Config) -> tuple[str, ...]:
     return config.row_outputs if isinstance(config, DenseConfig) else ()
-
-
-def _best(found: dict[str, Tensor], min_score: float | None, max_detections: int | None) -> dict[str, Tensor]:
-    """For a graph that does not take the settings, as after another tool has folded its constants."""
-    kept = ~(found["scores"] < (min_score or 0))  # a NaN stays, since it marks an overflow
-    return {name: rows[kept][:max_detections] for name, rows in found.items()}
 
 
 def _make_inputs(graph: Any, names: Sequence[str]) -> dict[str, np.ndarray]:

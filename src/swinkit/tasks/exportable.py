@@ -12,8 +12,11 @@ from swinkit.data.preprocess import ImageLoader
 class ExportRules(ABC):
     """How to trace a task's model, verify the file and calibrate it. The defaults suit a model with one output."""
 
-    constants: Mapping[str, float] = {}  # scalars that `forward` takes. The file holds them, and a runtime may override
-    verify_with: Mapping[str, float] = {}  # their values while the file is verified
+    verify_with: Mapping[str, float] = {}  # the values of some of the constants while the file is verified
+
+    def constants(self, model: Any) -> dict[str, float]:
+        """The scalars that `forward` takes. The file holds these values, and `Exported` can replace them."""
+        return {}
 
     def output_names(self, model: Any) -> list[str]:
         return ["logits" if model.config.num_classes else "embedding"]

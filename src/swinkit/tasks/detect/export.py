@@ -19,15 +19,17 @@ Output = dict[str, Tensor]  # of one image
 
 
 class Export(ExportRules):
-    constants = {"min_score": MIN_SCORE}  # noqa: RUF012 (never changed)
     # A detector finds nothing in noise, and two empty results would always agree.
-    verify_with = dict.fromkeys(constants, 0.0)
+    verify_with = {"min_score": 0.0}  # noqa: RUF012 (never changed)
+
+    def constants(self, model: Any) -> dict[str, float]:
+        return {"min_score": MIN_SCORE, "max_detections": float(model.config.max_detections)}
 
     def output_names(self, model: Any) -> list[str]:
         return list(model.flat_outputs)
 
     def forward(self, model: Any, x: Tensor, *constants: Tensor) -> Any:
-        return model.flat(x, min_score=constants[0])
+        return model.flat(x, min_score=constants[0], max_detections=constants[1])
 
     def reference(self, model: Any, x: Tensor) -> list[Output]:
         return model(x, paste=False, **self.verify_with)
