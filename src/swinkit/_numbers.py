@@ -16,3 +16,8 @@ def evenly_spaced(total: int, limit: int) -> list[int]:
 def ratio(part: float, whole: float) -> float | None:
     """None where the whole is 0, as for a metric that the data does not define."""
     return float(part / whole) if whole else None
+
+
+def format_score(value: float, decimals: int) -> str:
+    """A regressor's errors may be tiny, and then keep their first digits."""
+    return f"{value:.{decimals - 1}g}" if 0 < abs(value) < 0.01 else f"{value:.{decimals}f}"

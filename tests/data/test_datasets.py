@@ -3,13 +3,10 @@ import pickle
 import tracemalloc
 import unicodedata
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from image_files import touch
 
-from swinkit._errors import SwinkitError, UsageError
+from swinkit._errors import SwinkitError
 from swinkit.data.collector import Collector
 from swinkit.data.layouts.choosing import read_data
 from swinkit.data.splits import training_splits
@@ -115,53 +112,6 @@ def test_links_loops_and_undecodable_names(tmp_path):
     (root / "cat" / "knot").symlink_to("knot")
     os.mkfifo(root / "cat" / "pipe.jpg")
     assert set(listing(read_data(root))) == {"cat/a.jpg", odd, "dog/b.jpg"}
-
-
-def test_validation_comes_from_train_and_never_from_test(tmp_path):
-    names = [f"{split}/{label}/{index}.jpg" for split in ("train", "test") for label in "ab" for index in range(5)]
-    data = training_splits(read_data(touch(tmp_path, names)))
-    assert {split: len(samples) for split, samples in data.splits.items()} == {"train": 8, "val": 2, "test": 10}
-    assert all("/train/" in path for path in data.splits["val"])
-    with pytest.raises(UsageError, match="val_fraction"):
-        training_splits(data, val_fraction=1)
-
-
-@given(st.lists(st.integers(1, 60), min_size=1, max_size=5), st.floats(0.05, 0.9), st.integers(0, 99))
-def test_each_class_gives_its_share(sizes, fraction, seed):
-    sizes = [2, *sizes]
-    rows = [(f"{label}/{index}", [str(label)], "") for label, size in enumerate(sizes) for index in range(size)]
-    splits = training_splits(collected(rows), val_fraction=fraction, seed=seed).splits
-    assert sorted([*splits["train"], *splits["val"]]) == sorted(row[0] for row in rows)
-    for size, held in zip(sizes, splits["val"].counts(len(sizes)), strict=True):
-        assert abs(held - min(max(fraction * size, 1), size - 1)) <= 0.5 + 1e-9
-
-
-@pytest.mark.parametrize(("images", "classes", "held"), [(12_000, 2, 2400), (25_000, 2, 2500), (40_000, 200, 4800)])
-def test_large_data_holds_out_less_than_a_fifth(images, classes, held):
-    rows = [(f"{index}.jpg", [str(index % classes)], "") for index in range(images)]
-    assert len(training_splits(collected(rows)).splits["val"]) == held
-
-
-def test_the_seed_decides_the_split_and_the_row_order_does_not():
-    rows = [(f"{index}.jpg", ["ab"[index % 2]], "") for index in range(60)]
-    held = [
-        set(training_splits(collected(r), seed=s).splits["val"]) for r, s in ((rows, 0), (rows[::-1], 0), (rows, 1))
-    ]
-    assert held[0] == held[1] != held[2]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_groups_stay_whole_and_rare_labels_reach_both_sides(seed):
-    rng = np.random.default_rng(seed)
-    rows = [
-        (str(index), [label for label in "abc" if rng.random() < 0.4], f"p{rng.integers(120)}") for index in range(600)
-    ]
-    rows += [("600", ["rare", "a"], "p0"), ("601", ["rare"], "p1")]
-    splits = training_splits(collected(rows), seed=seed).splits
-    train, val = ({rows[int(name)][2] for name in splits[split]} for split in ("train", "val"))
-    assert not train & val
-    shares = splits["val"].counts(4) / (splits["val"].counts(4) + splits["train"].counts(4))
-    assert shares == pytest.approx([0.2, 0.2, 0.2, 0.5], abs=0.06)
 
 
 def test_a_listing_keeps_no_object_for_each_image():

@@ -38,7 +38,7 @@ def test_the_tables_of_tasks_and_options_import_no_task_and_no_torch():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"task": "segmnet"}, "task must be one of classify, segment, detect.*Did you mean 'segment'"),
+        ({"task": "segmnet"}, "task must be one of classify, regress, segment, detect.*Did you mean 'segment'"),
         ({"task": "detect", "head": "upernet"}, "head must be one of rcnn, cascade, atss, not 'upernet'"),
     ],
 )

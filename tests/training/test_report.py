@@ -42,7 +42,7 @@ def run(pretrained, tmp_path_factory):
 
 
 def check(page):
-    assert [source[:15] for source in page.sources] == ["data:image/png;", "data:image/jpeg"]
+    assert [source[:15] for source in page.sources] == ["data:image/png;"] * 2 + ["data:image/jpeg"]
     text = "|".join(page.text)
     first, second = AWKWARD
     assert f"{second}|2|1|{first}|0|3" in text  # the confusion matrix
@@ -50,6 +50,7 @@ def check(page):
     assert "balanced accuracy" in text and "|val|0.833|0.833|" in text and "top5" not in text
     assert re.search(rf"predicted: {re.escape(first)} \(\d\.\d\d\)\|true: {re.escape(second)}\|23\.png", text)
     assert "<b>.png" in text
+    assert "Threshold|Sensitivity|Specificity" in text
 
 
 def test_the_report_is_self_contained_and_escapes_names(run):

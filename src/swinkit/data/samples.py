@@ -92,6 +92,12 @@ class Samples(Sequence[Source]):
             return DatasetItem(self.items, int(self.rows[index]))
         return self._source(os.path.join(self.root, self._file_name(index)), index)
 
+    @property
+    def numbers(self) -> np.ndarray:
+        """`values`, of samples that are known to have them."""
+        assert self.values is not None
+        return self.values
+
     def paths(self) -> Iterator[str]:
         """Each sample's file. Several times as fast as indexing."""
         folder = os.path.join(self.root, "")

@@ -41,7 +41,7 @@ class Explainer:
 
     def __init__(self, runner: Runner, label: str | int | None, pixel: Sequence[int] | None) -> None:
         model = runner.model
-        if (task := TASKS[model.task]).is_dense:
+        if (task := TASKS[model.task]).name != "classify":
             raise UsageError(f"explain takes a classifier, and this is a {task.noun} model. Try predict --out.")
         if not any(isinstance(part, Backbone) for part in model.modules()):
             raise UsageError(NO_GRADIENTS)

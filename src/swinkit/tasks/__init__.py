@@ -98,6 +98,15 @@ _TASKS = (
         sizing_with_resize="short side to {}, centre crop",
     ),
     Task(
+        name="regress",
+        noun="regression",
+        is_dense=False,
+        train_options=("crop_scale", "crop_padding"),
+        sizing="squashed",
+        sizing_with_resize="short side to {}, centre crop",
+        default_augment="none",  # a mirrored image may have another value, such as an angle
+    ),
+    Task(
         name="segment",
         noun="segmentation",
         is_dense=True,

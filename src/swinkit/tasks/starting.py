@@ -1,14 +1,20 @@
 """The model that a run starts from."""
 
 import tempfile
+from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from swinkit import weights
+from swinkit._device import physical_memory
+from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit.data.fitting import fit_input
 from swinkit.data.preprocess import override_preprocessing
 from swinkit.data.samples import Samples
-from swinkit.models import DenseNetwork, Network, backbone_of
+from swinkit.models import Backbone, Config, DenseNetwork, Network, Preprocessing, backbone_of
+from swinkit.models.network import meta_model
 from swinkit.tasks.options import FlatOptions
 from swinkit.weights.adapt import with_channels
 
@@ -35,6 +41,28 @@ def starting_model(options: FlatOptions, train: Samples) -> Network:
         log.warning(f"The model was made to {model.task}, so only its backbone is used.")
     model.preprocessing = override_preprocessing(rule.apply_to(model.preprocessing), range=options.range)
     return model
+
+
+def starting_backbone(options: FlatOptions, train: Samples) -> tuple[Backbone, Preprocessing]:
+    """For a model with a linear head. A segmenter's or a detector's sizes do not suit one."""
+    start = starting_model(options, train)
+    backbone, preprocessing = backbone_of(start), start.preprocessing
+    if backbone is not start:
+        own = backbone.preprocessing
+        preprocessing = replace(preprocessing, size=own.size, resize=own.resize, scale=None)
+    return backbone, preprocessing
+
+
+def build_model(config: Config) -> Any:
+    """With fresh weights. One that cannot fit is refused first, since Linux would grant the memory and then kill us."""
+    parameters, memory = sum(map(Tensor.numel, meta_model(config).parameters())), physical_memory()
+    if 2 * 4 * parameters > memory:  # saving takes a copy
+        width = f" and width {vars(config)['width']:,}" if "width" in vars(config) else ""
+        raise UsageError(
+            f"A model of {config.num_classes:,} outputs{width} has {parameters:,} parameters, which do not fit in this "
+            f"machine's {memory / 1e9:.0f} GB. Choose a smaller --model or --head-width."
+        )
+    return config.build()
 
 
 def copy_backbone(source: Network, target: Network) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress
 
 from swinkit._log import log
+from swinkit._numbers import format_score
 from swinkit._progress import stderr, with_progress
 from swinkit.tasks.intervals import Interval
 from swinkit.tasks.options import FlatOptions
@@ -31,7 +32,8 @@ def data_summary(task: TrainingTask) -> str:
 
 
 def with_interval(score: float, interval: Interval | None) -> str:
-    return f"{score:.4f} (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else f"{score:.4f}"
+    ends = " to ".join(format_score(end, 3) for end in interval or ())
+    return format_score(score, 4) + (f" (95%: {ends})" if ends else "")
 
 
 class Display:

@@ -11,6 +11,7 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from PIL.Image import Image
 
+from swinkit._numbers import format_score
 from swinkit.tasks.intervals import Intervals
 from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.trainable import Evaluation, Section, Split
@@ -100,4 +101,6 @@ def _uri(kind: str, buffer: io.BytesIO) -> str:
 def _cell(value: Any) -> str:
     if value is None or value != value:
         return "n/a"
-    return f"{value:.3f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value
+    if isinstance(value, float):
+        return format_score(value, 3)
+    return f"{value:,}" if isinstance(value, int) else value

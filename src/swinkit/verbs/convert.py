@@ -94,5 +94,7 @@ def _report_omissions(checkpoint: Checkpoint, converted: Converted, to: str, as_
         log.info(f"The file holds no labels or preprocessing. The model's is {preprocessing}.")
     elif preprocessing.ranges:
         log.warning(f"{to} has no place for the model's value ranges. Scale images by {preprocessing.ranges}.")
+    if checkpoint.regresses:
+        log.warning(f"{to} does not record that the model is a regressor. Its logits are the values themselves.")
     if checkpoint.multi_label and not FORMATS[to].stores_multi_label:
         log.warning(f"{to} does not record that the model is multi-label. Its scores are sigmoids.")

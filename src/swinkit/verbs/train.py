@@ -10,12 +10,10 @@ from swinkit import weights
 from swinkit._device import pick_device
 from swinkit._errors import UsageError
 from swinkit._files import expand_home
-from swinkit.data.layouts.choosing import RELEASED, Reading, choose_layout
-from swinkit.data.options import DataOptions
 from swinkit.data.splits.seen import Memory, extend_record, save_held_out
 from swinkit.data.splits.training import default_val_fraction
 from swinkit.models import Network
-from swinkit.tasks import TASKS, task_named
+from swinkit.tasks import TASKS
 from swinkit.tasks.options import FlatOptions, read_config
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training import defaults, failures, preflight, splitting
@@ -25,11 +23,12 @@ from swinkit.training.finishing import TrainResult, finish
 from swinkit.training.learner import Learner
 from swinkit.training.loop import Loop
 from swinkit.training.processes import Processes
+from swinkit.training.reading import read_run_data
 from swinkit.training.run_folder import FORMAT_VERSION, Identity, RunFolder
 
 
 def train(
-    data: str | os.PathLike[str],
+    data: Any,
     out: str | os.PathLike[str],
     *,
     config: str | os.PathLike[str] | None = None,
@@ -38,6 +37,9 @@ def train(
     **options: Any,
 ) -> TrainResult:
     """Train a model for the task that the layout of `data` shows, and keep the run in the folder `out`.
+
+    `data` is a folder or a file. For a classifier it may also be a map-style Dataset of `(image, label)`, or a dict of
+    those by split.
 
     `options` are the flags of `swinkit train`, such as `model="swin_s"`, `epochs=5` or `batch_size=32`. They take
     precedence over those in the TOML file `config`. `resume` continues the run in `out`, or starts it if there is none.
@@ -49,25 +51,25 @@ def train(
     with ExitStack() as stack:
         stack.callback(run.release)
         stack.enter_context(failures.explain_memory_errors(failures.WHILE_TRAINING))
-        loop, resolved = _set_up(expand_home(data), asked, run, stack)
+        loop, resolved = _set_up(data, asked, run, stack)
         loop.train()
         return finish(loop, resolved)
 
 
-def _set_up(source: str, options: FlatOptions, run: RunFolder, stack: ExitStack) -> tuple[Loop, FlatOptions]:
+def _set_up(source: Any, options: FlatOptions, run: RunFolder, stack: ExitStack) -> tuple[Loop, FlatOptions]:
     options, processes, started_as = _open_run(options, run)
     stack.enter_context(processes.use_device())
     display = Display(processes.is_main)
     stack.callback(display.close)
 
     with failures.explain_memory_errors(failures.WHILE_READING):
-        reading = _choose_reading(source, options, started_as)
-        options, data = defaults.before_data(options.replace(task=reading.task)), reading.read()
+        name, data, location, reading = read_run_data(source, options, started_as)
+        options = defaults.before_data(options.replace(task=name))
         if started_as:
             memory, division = Memory(), splitting.recorded_split(data, started_as, run.path, processes)
         else:
             memory, division = splitting.draw_split(data, options, processes)
-        task = TASKS[options.task].training(division.apply(data))
+        task = TASKS[name].training(division.apply(data))
     version = started_as.format_version if started_as else FORMAT_VERSION
     fingerprint = task.fingerprint(version)
     if started_as and started_as.fingerprint != fingerprint:
@@ -92,14 +94,7 @@ def _set_up(source: str, options: FlatOptions, run: RunFolder, stack: ExitStack)
     display.info(plan(task, options, batches))
     if started_as:
         loop.restore()
-    identity = Identity(
-        version,
-        str(Path(data.path).resolve()),
-        fingerprint,
-        batches.total_batch,
-        division.sides.tobytes(),
-        reading.record(),
-    )
+    identity = Identity(version, location, fingerprint, batches.total_batch, division.sides.tobytes(), reading)
     processes.run_on_main(lambda: run.begin(options, identity))
     if division.holds_out and not started_as:
         processes.run_on_main(lambda: save_held_out(task.data.splits["val"], run.path))
@@ -118,15 +113,6 @@ def _open_run(options: FlatOptions, run: RunFolder) -> tuple[FlatOptions, Proces
     if options.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise UsageError("--tensorboard needs TensorBoard: pip install tensorboard")
     return options, processes, identity
-
-
-def _choose_reading(source: str, options: FlatOptions, started_as: Identity | None) -> Reading:
-    if options.task:
-        defaults.check_task(options, task_named(options.task))
-    record = started_as and (started_as.reading or RELEASED)
-    reading = choose_layout(source, options.task, DataOptions.parse(options.given()), record=record)
-    defaults.check_task(options, task_named(reading.task))
-    return reading
 
 
 def _model(task: TrainingTask, options: FlatOptions, memory: Memory, run: RunFolder) -> Network:

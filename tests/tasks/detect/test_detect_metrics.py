@@ -1,10 +1,14 @@
+from itertools import compress
+
 import numpy as np
 import pytest
 from shapes import objects_of
 
 from swinkit.data.objects import rle
 from swinkit.tasks.detect.inference import Detections
+from swinkit.tasks.detect.intervals import detection_intervals
 from swinkit.tasks.detect.metrics import best_threshold, score
+from swinkit.tasks.intervals import intervals_of
 
 SIZE = (200, 300)
 A, B, ELSEWHERE = [10, 10, 50, 50], [100, 100, 200, 200], [250, 0, 290, 30]
@@ -74,3 +78,21 @@ def test_a_hundred_detections_count_unless_an_image_has_more_objects():
     grid = [[x, y, x + 9, y + 9] for x in range(0, 150, 10) for y in range(0, 100, 10)]
     assert score([objects_of(SIZE, grid)], [found(grid)], "a").figures["box_ap"] == pytest.approx(1)
     assert score([objects_of(SIZE, grid[-1:])], [found(grid)], "a").figures["box_ap"] == 0
+
+
+def test_intervals_are_those_of_scoring_each_subset_afresh_with_pycocotools():
+    rng, truth, results = np.random.default_rng(0), [], []
+    for _ in range(6):
+        corners, labels = rng.integers(0, 80, (5, 2)), rng.integers(2, size=5)
+        boxes = np.c_[corners, corners + rng.integers(15, 120, (5, 1))]
+        truth.append(objects_of(SIZE, boxes[:4].tolist(), labels[:4].tolist()))
+        results.append(found(boxes[1:] + rng.integers(0, 6, (4, 4)), rng.random(4), labels[1:]))
+
+    def afresh(kept):
+        figures = score(list(compress(truth, kept)), list(compress(results, kept)), "ab").figures
+        return {name: value for name, value in figures.items() if name != "per_class"}
+
+    ours = detection_intervals(score(truth, results, "ab"), np.arange(6))
+    assert ours["box_ap"] and ours == {
+        name: ends and pytest.approx(ends) for name, ends in intervals_of(afresh, np.arange(6)).items()
+    }

@@ -37,8 +37,11 @@ def _unseen_part(data: LabelledData, division: Division, memory: Memory, side: i
     seen = _recall(data, division, memory, members)
     if side == TEST:
         return _without(members, seen.trained | seen.validated, "test", "trained or validated")
-    if (members & seen.trained).any() and (seen.trained | seen.validated)[members].all():
-        return _drawn_from_both(data, division, memory)
+    if (members & seen.trained).any():
+        held = _drawn_from_both(data, division, memory)
+        if held.sum() > (members & ~seen.trained).sum():
+            log.info("The model was trained on some of the val split, so what its run held out is scored.")
+            return held
     return _without(members, seen.trained, "val", "trained")
 
 
@@ -48,10 +51,7 @@ def _drawn_from_both(data: LabelledData, division: Division, memory: Memory) -> 
     in_train, in_val = (seen.validated & ~seen.trained & (division.given == side) for side in (TRAIN, VAL))
     keys = content_keys(division.samples.select(in_train))
     in_val[in_val] = ~np.isin(content_keys(division.samples.select(in_val)), keys)
-    if not (held := in_train | in_val).any():
-        return _without(division.given == VAL, seen.trained, "val", "trained")
-    log.info(f"The model was trained on some of the val split, so the {held.sum():,} images that it held out are used.")
-    return held
+    return in_train | in_val
 
 
 def _part_of_unsplit(

@@ -15,9 +15,9 @@ def classifier_defaults(options: FlatOptions, model: Backbone, images: int, on_c
         options = _small_from_scratch(options, model, images)
     options = options.with_defaults(
         size=size,
-        epochs=_epochs(images, options.scratch, on_cpu),
-        batch_size=_batch_size(images, max(size), on_cpu),
-        freeze=_frozen_stages(options, model, images) if on_cpu else 0,
+        epochs=default_epochs(images, options.scratch, on_cpu),
+        batch_size=default_batch_size(images, max(size), on_cpu),
+        freeze=frozen_stages(freezable_stages(options, model), images) if on_cpu and options.augment == "photo" else 0,
         label_smoothing=0.0 if model.multi_label else 0.1,
     )
     # Strong regularisation pays only in a long run from fresh weights.
@@ -44,7 +44,7 @@ def _small_from_scratch(options: FlatOptions, model: Backbone, images: int) -> F
             weight_decay=0.2,
             bias_table_lr=0.05 if model.bias_tables() else None,
             schedule="linear",
-            batch_size=min(64, _batch_size(images, TINY, True)),
+            batch_size=min(64, default_batch_size(images, TINY, True)),
         )
     if options.augment in ("photo", "aerial") and options.crop_scale is None:
         is_short = options.epochs is not None and options.epochs < 5  # large shifts help only in longer runs
@@ -52,20 +52,19 @@ def _small_from_scratch(options: FlatOptions, model: Backbone, images: int) -> F
     return options
 
 
-def _epochs(images: int, scratch: bool, on_cpu: bool) -> int:
+def default_epochs(images: int, scratch: bool, on_cpu: bool) -> int:
     if scratch:
         return 30 if on_cpu else 100
     images_to_see, least = (750, 3) if on_cpu else (5000, 5)
     return min(max(round(images_to_see / images), least), 30)
 
 
-def _batch_size(images: int, side: int, on_cpu: bool) -> int:
+def default_batch_size(images: int, side: int, on_cpu: bool) -> int:
     fits = 128 if side <= TINY else (64 if side <= 256 else 16) // (4 if on_cpu else 1)
     gives_enough_steps = 2 ** int(math.log2(max(images / 24, 8)))
     return min(fits, gives_enough_steps)
 
 
-def _frozen_stages(options: FlatOptions, model: Backbone, images: int) -> int:
+def frozen_stages(stages: int, images: int) -> int:
     """Pretrained early stages suit any photo. Training them is most of the cost, and overfits on few images."""
-    stages = freezable_stages(options, model) if options.augment == "photo" else 0
     return max(stages - 1, 0) if images < 500 else stages // 2 if images < 2000 else 0

@@ -50,7 +50,10 @@ class TrainingImages(Examples):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image = torch.from_numpy(self.cache[index]) if index in self.cache else self._decode(index)
         image = augment.erase(normalize(self.augmentation(image), self.loader.preprocessing), self.options.erasing)
-        return image, torch.from_numpy(self.samples.multi_hot(self.classes, index)).float()
+        return image, torch.from_numpy(self.target(index)).float()
+
+    def target(self, index: int) -> np.ndarray:
+        return self.samples.multi_hot(self.classes, index)
 
     def collate(self, items: list[Any]) -> tuple[Tensor, Tensor]:
         images, targets = map(torch.stack, zip(*items, strict=True))

@@ -9,6 +9,7 @@ from PIL.Image import Image
 
 from swinkit.data.images import UnreadableImage
 from swinkit.tasks.classify.metrics import THRESHOLD
+from swinkit.tasks.classify.roc import roc_sections
 from swinkit.tasks.trainable import Picture, Section
 
 _MAX_NAMED = 24  # classes in a confusion matrix with names and counts
@@ -28,6 +29,7 @@ def sections(
     per_class.sort(key=lambda row: row[4] or 0)
     multi_label = targets.ndim == 2
     return [
+        *(roc_sections(scores, targets, classes) if len(classes) == 2 and not multi_label else []),
         *([_label_confusion(scores, targets, classes)] if multi_label else _confusion(figures["confusion"], classes)),
         Section("Classes", "The lowest F1 first.", header=["Class", *_COLUMNS.values()], rows=per_class),
         _mistakes(scores, targets, classes, look_up),

@@ -11,7 +11,7 @@ from torch import Tensor
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import LabelledData
-from swinkit.models import Backbone, backbone_of
+from swinkit.models import Backbone
 from swinkit.tasks.classify.defaults import TINY, classifier_defaults
 from swinkit.tasks.classify.examples import EvaluationImages, TrainingImages
 from swinkit.tasks.classify.loss import Loss, Teacher, class_weights, plain_losses
@@ -21,7 +21,7 @@ from swinkit.tasks.classify.results import scores_of
 from swinkit.tasks.intervals import Intervals, intervals_of
 from swinkit.tasks.matching import match_classes
 from swinkit.tasks.options import FlatOptions, TrainOptions
-from swinkit.tasks.starting import open_model, starting_model
+from swinkit.tasks.starting import build_model, open_model, starting_backbone
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 from swinkit.weights.transfer_classes import match_names, rows_per_class, transfer_rows
 
@@ -35,16 +35,11 @@ class Training(TrainingTask[LabelledData, Backbone]):
             self.metrics = ("mean_ap", "micro_f1", "macro_f1", "exact_match", "auroc", "loss")
 
     def new_model(self, options: FlatOptions) -> Backbone:
-        start = starting_model(options, self.data.splits["train"])
-        model, preprocessing = backbone_of(start), start.preprocessing
-        if model is not start:
-            preprocessing = dataclasses.replace(
-                preprocessing, size=model.preprocessing.size, resize=model.preprocessing.resize
-            )
+        model, preprocessing = starting_backbone(options, self.data.splits["train"])
         if options.augment == "medical" or max(preprocessing.size) <= TINY:
             preprocessing = dataclasses.replace(preprocessing, resize=None)
 
-        student = dataclasses.replace(model.config, num_classes=len(self.data.classes)).build()
+        student = build_model(dataclasses.replace(model.config, num_classes=len(self.data.classes)))
         if not options.scratch:
             student.load_state_dict(model.state_dict() | self._head(model, student))
         student.labels, student.multi_label = self.data.classes, self.data.multi_label
@@ -57,7 +52,7 @@ class Training(TrainingTask[LabelledData, Backbone]):
         Otherwise the head starts with zero weights, so that its first gradients cannot disturb the backbone.
         """
         fresh, matches = new.state_dict(), match_names(self.data.classes, old.labels, old.label_ids)
-        if None not in matches and old.multi_label == self.data.multi_label:
+        if None not in matches and (old.task, old.multi_label) == ("classify", self.data.multi_label):
             return transfer_rows(old.state_dict(), fresh, new.config, matches)
         train = self.data.splits["train"]
         odds = (torch.from_numpy(train.counts(len(matches)) + 1) / (len(train) + 2)).logit()
@@ -79,7 +74,7 @@ class Training(TrainingTask[LabelledData, Backbone]):
         teacher = None
         if options.distillation.teacher is not None:
             teacher_model = open_model(options.distillation.teacher)
-            if not isinstance(teacher_model, Backbone):
+            if not isinstance(teacher_model, Backbone) or teacher_model.task != "classify":
                 raise UsageError("The teacher must be a classifier.")
             teacher = Teacher(teacher_model, self._teacher_columns(teacher_model), preprocessing, device)
         self._loss = Loss(

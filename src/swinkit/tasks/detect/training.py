@@ -25,7 +25,7 @@ from swinkit.tasks.detect.metrics import score
 from swinkit.tasks.detect.report import sections
 from swinkit.tasks.detect.reuse_heads import reuse_heads
 from swinkit.tasks.options import FlatOptions, TrainOptions
-from swinkit.tasks.starting import copy_backbone, starting_model
+from swinkit.tasks.starting import build_model, copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 
 
@@ -57,7 +57,7 @@ class Training(TrainingTask[ObjectDataset, Detector]):
             masks=stats.masks and config.finds_masks,
             width=options.head_width or config.width,
         )
-        model = config.build()
+        model = build_model(config)
         model.labels = self.data.classes
         model.preprocessing = replace(start.preprocessing, size=size, resize=None)
         if not options.scratch:

@@ -24,7 +24,7 @@ from swinkit.tasks.segment.loss import Loss, class_weights
 from swinkit.tasks.segment.metrics import Confusion, segmentation_intervals, segmentation_metrics
 from swinkit.tasks.segment.report import ImageScore, MaskPreview, class_table, confusions, worst_images
 from swinkit.tasks.segment.results import Classes
-from swinkit.tasks.starting import copy_backbone, starting_model
+from swinkit.tasks.starting import build_model, copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Section, Split, TrainingTask
 from swinkit.weights.transfer_classes import match_names, transfer_rows
 
@@ -45,10 +45,10 @@ class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
         backbone = start.config.backbone.headless()
         has_head = isinstance(start, SegmentationNetwork)
         if has_head and options.head_width in (None, start.config.width):
-            model = replace(start.config, num_classes=len(classes)).build()
+            model = build_model(replace(start.config, num_classes=len(classes)))
             self._head_is_trained = not options.scratch
         else:
-            model = new_head(backbone, len(classes), len(self._train), options.head_width, on_cpu).build()
+            model = build_model(new_head(backbone, len(classes), len(self._train), options.head_width, on_cpu))
             if has_head and not options.scratch:
                 log.warning(f"The model's head is {start.config.width} wide, so only its backbone is used.")
         self._init_class_biases(model)

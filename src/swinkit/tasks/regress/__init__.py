@@ -1,0 +1,1 @@
+"""Regression: one number for an image, or several."""
