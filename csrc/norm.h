@@ -12,12 +12,17 @@ struct Moments {
     float mean, inverse_deviation;
 };
 
+// The lanes of the result add up to the sum of term(x) over the row.
+template <class Term> INLINE Vec sum_by_lane(const float* row, Index width, Term term) {
+    Vec totals[SEVERAL] = {};
+    in_groups(width / LANES, GROUP { EACH totals[i] += term(load(row + (first + i) * LANES)); });
+    if (const Index n = width % LANES) totals[0] += first_lanes(term(load(row + width - n, n)), n);
+    return totals[0] + totals[1] + (totals[2] + totals[3]);
+}
+
 INLINE Moments moments(const float* row, Index width, float eps) {
     auto mean_of = [&](auto term) __attribute__((always_inline)) {
-        Vec totals[SEVERAL] = {};
-        in_groups(width / LANES, GROUP { EACH totals[i] += term(load(row + (first + i) * LANES)); });
-        if (const Index n = width % LANES) totals[0] += first_lanes(term(load(row + width - n, n)), n);
-        return sum(totals[0] + totals[1] + (totals[2] + totals[3])) * (1.0f / width);
+        return sum(sum_by_lane(row, width, term)) * (1.0f / width);
     };
     const float mean = mean_of([](Vec x) { return x; });
     return {mean, 1 / __builtin_sqrtf(mean_of([=](Vec x) { return (x - mean) * (x - mean); }) + eps)};

@@ -94,6 +94,19 @@ template <int STEP = LANES / 2> INLINE void transpose(Vec (&square)[LANES]) {
     if constexpr (STEP > 1) transpose<STEP / 2>(square);
 }
 
+// Lane i of the result combines all the lanes of rows[i]. That takes a third of the steps of reducing each row alone.
+template <int STEP = LANES / 2, class Combine> INLINE Vec reduce_rows(Vec (&rows)[LANES], Combine combine) {
+    UNROLL for (int row = 0; row < STEP; row++) {
+        swap_blocks<STEP>(rows[row], rows[row + STEP], EachLane{});
+        rows[row] = combine(rows[row], rows[row + STEP]);
+    }
+    if constexpr (STEP > 1) return reduce_rows<STEP / 2>(rows, combine);
+    else return rows[0];
+}
+
+INLINE Vec sum_rows(Vec (&rows)[LANES]) { return reduce_rows(rows, [](Vec a, Vec b) { return a + b; }); }
+INLINE Vec largest_of_rows(Vec (&rows)[LANES]) { return reduce_rows(rows, [](Vec a, Vec b) { return most(a, b); }); }
+
 // The functions below work on N vectors at once, step by step. Each is one long chain of dependent operations, and the
 // processor cannot look far enough ahead to overlap one call with the next.
 #define EACH UNROLL for (int i = 0; i < N; i++)

@@ -15,12 +15,17 @@
 typedef uint8_t LaneBytes __attribute__((vector_size(LANES), aligned(1)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
-// Stores the lowest byte of each lane.
+// Stores the lowest byte of each lane. GCC makes scalar code of a conversion straight from 32 bits to 8.
 INLINE void store_low_bytes(char* to, Bits v) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+    *reinterpret_cast<LaneBytes*>(to) = (LaneBytes)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)v);
+#elif defined(__AVX2__)
     const __m256i halves = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
     const __m256i joined = _mm256_permutevar8x32_epi32(halves, _mm256_set1_epi64x(4ll << 32));
     memcpy(to, &joined, LANES);
+#elif defined(__ARM_FEATURE_DOTPROD)
+    const uint8x16_t low = vqtbl1q_u8((uint8x16_t)v, uint8x16_t{0, 4, 8, 12});
+    memcpy(to, &low, LANES);
 #else
     *reinterpret_cast<LaneBytes*>(to) = __builtin_convertvector(v, LaneBytes);
 #endif

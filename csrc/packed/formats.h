@@ -35,7 +35,7 @@ template <class Write> INLINE void each_padded_vector(const float* x, Index coun
 //   ROW      bytes from one token's chunk to the next token's: an odd number of cache lines, which spreads the sets
 //   encode   stores `count` channels of up to ENCODED_AT_ONCE tokens
 //   dot      the instruction
-constexpr Index ENCODED_AT_ONCE = 8;
+constexpr Index ENCODED_AT_ONCE = LANES;  // so that their scales are computed as one vector
 
 struct Fp32 {
     using Value = float;
@@ -86,8 +86,8 @@ struct Int8 {
     // The range from the lowest to the highest value takes 254 steps. The last step lets the zero point be a whole
     // number, so that zero is exact. A chunk that is not finite gets a NaN step, which reaches all the token's outputs.
     static void encode(Rows x, Index rows, Index count, char* to) {
-        float inverse_step[ENCODED_AT_ONCE];
-        for (Index r = 0; r < rows; r++) {  // a loop of its own, so that the tokens' divisions overlap
+        Vec lows[LANES], highs[LANES], totals[LANES];
+        for (Index r = 0; r < rows; r++) {
             Vec low[2] = {}, high[2] = {}, total[2] = {};
             auto include = [&](int i, Vec v) __attribute__((always_inline)) {
                 low[i] = least(low[i], v), high[i] = most(high[i], v), total[i] += v;
@@ -96,14 +96,18 @@ struct Int8 {
             for (; c + 2 * LANES <= count; c += 2 * LANES)
                 include(0, load(x[r] + c)), include(1, load(x[r] + c + LANES));
             for (; c < count; c += LANES) include(0, load(x[r] + c, count - c));
-            const float below = largest(-least(low[0], low[1])), range = below + largest(most(high[0], high[1]));
-            inverse_step[r] = range > 1e-30f ? 254 / range : 0;
-            scale(to + r * ROW) = {range * (1.0f / 254) + 0 * sum(total[0] + total[1]),
-                                   __builtin_ceilf(below * inverse_step[r]) + LOWEST_BYTE};
+            lows[r] = -least(low[0], low[1]), highs[r] = most(high[0], high[1]), totals[r] = total[0] + total[1];
         }
+        for (Index r = rows; r < LANES; r++) lows[r] = highs[r] = totals[r] = Vec{};
+        const Vec below = largest_of_rows(lows), range = below + largest_of_rows(highs);
+        const Vec inverse_step = range > 1e-30f ? 254 / range : Vec{};
+        const Vec step = range * (1.0f / 254) + 0 * sum_rows(totals);
+        const Vec steps_below = below * inverse_step, nearest = steps_below + ROUNDER - ROUNDER;
+        const Vec zero = (nearest < steps_below ? nearest + 1 : nearest) + LOWEST_BYTE;
         for (Index r = 0; r < rows; r++, to += ROW) {
-            const Vec factor = splat(inverse_step[r]), offset = splat(ROUNDER + scale(to).zero);
-            each_padded_vector(x[r], count, [&](Index c, Vec v) {
+            scale(to) = {step[r], zero[r]};
+            const Vec factor = splat(inverse_step[r]), offset = splat(ROUNDER + zero[r]);
+            each_padded_vector(x[r], count, [=](Index c, Vec v) {
                 store_low_bytes(to + c, (Bits)(v * factor + offset));
             });
         }

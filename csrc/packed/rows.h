@@ -8,10 +8,19 @@ namespace packed {
 
 // to (+)= norm(from), for at most ENCODED_AT_ONCE tokens. `to` may be `from`.
 template <bool ADD> void normalize(Rows from, Index rows, Index width, const Norm norm, Rows to) {
-    Moments all[ENCODED_AT_ONCE];
-    for (Index r = 0; r < rows; r++) all[r] = moments(from[r], width, norm.eps);
+    auto means_of = [&](auto term) __attribute__((always_inline)) {
+        Vec totals[LANES];
+        for (Index r = 0; r < rows; r++)
+            totals[r] = sum_by_lane(from[r], width, [&](Vec x) __attribute__((always_inline)) { return term(r, x); });
+        for (Index r = rows; r < LANES; r++) totals[r] = Vec{};
+        return sum_rows(totals) * (1.0f / width);
+    };
+    const Vec mean = means_of([](Index, Vec x) { return x; });
+    Vec deviation = means_of([&](Index r, Vec x) { return (x - mean[r]) * (x - mean[r]); }) + float(norm.eps);
+    for (Index r = 0; r < LANES; r++) deviation[r] = __builtin_sqrtf(deviation[r]);
+    const Vec inverse_deviation = 1 / deviation;
     for (Index r = 0; r < rows; r++) {
-        const Moments m = all[r];
+        const Moments m{mean[r], inverse_deviation[r]};
         const float* x = from[r];
         float* out = to[r];
         each_vector(width, [&](Index c, Index n) __attribute__((always_inline)) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
+typedef int32_t __m128i __attribute__((vector_size(16)));
 typedef int32_t __m256i __attribute__((vector_size(32)));
 typedef int32_t __m512i __attribute__((vector_size(64)));
 typedef float __m512 __attribute__((vector_size(64)));
@@ -49,6 +50,12 @@ EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
     __m512i sums{};
     for (int i = 0; i < 32; i++) sums[i / 2] += element<int16_t>(a, i) * element<int16_t>(b, i);
     return sums;
+}
+
+EMULATED __m128i _mm512_maskz_cvtepi32_epi8(uint16_t mask, __m512i a) {
+    uint8_t bytes[16];
+    for (int lane = 0; lane < 16; lane++) bytes[lane] = mask >> lane & 1 ? a[lane] : 0;
+    return element<__m128i>(bytes, 0);
 }
 
 EMULATED __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
