@@ -1,54 +1,93 @@
 // Shifted-window attention on tokens that stay in place.
 //
 // A task is one head over a run of windows. Logits are held as (key, query) with the queries in the lanes, so the
-// softmax needs no sum across lanes, and in units of log 2, so its exponential needs no scaling.
+// softmax needs no sum across lanes, and in units of log 2, so its exponential needs no scaling. Keys and values are
+// read where they lie, which lets a head's work fit in the first-level cache.
 #pragma once
 
 #include "product.h"
-#include "threads.h"
+#include "windows.h"
 
 struct AttentionJob {
     const float* qkv;                  // (batch, height, width, 3, heads, size)
-    const float *pad, *table, *scale;  // (3, heads, size); ((2 window - 1)^2, heads); (heads,); each may be null
+    const float *pad, *table, *scale;  // (3, heads, size); (window.table_rows(), heads); (heads,); each may be null
     Index batch, height, width, heads, size;
-    Index window, down, right;  // and the shift along each axis
-    Index runs;                 // that the windows are shared among
-    float* out;                 // (batch, height, width, heads, size)
+    Window window;
+    Index runs;  // that the windows are shared among
+    float* out;  // (batch, height, width, heads, size)
 };
 
 constexpr float MASK = -100 * LOG2_E;
-constexpr Index QUERIES = (64 + PANEL - 1) / PANEL * PANEL;  // worked on at a time
+constexpr Index QUERIES = 64;  // worked on at a time
 
-struct AttentionWorker {
+// The relative position bias of one head at a time.
+//
+// The keys in one column of the window use a strip of the table that is one window wide. Each strip is stored on its
+// own, so a key's biases are consecutive rows of a strip, and lie in the order of the queries.
+class Bias {
     const AttentionJob job;
-    const Index count, lanes, size, channels;  // tokens in a window; that, and the head's size, in whole vectors
-    Index head = -1;
-    bool masked = false;
+    const Index floats, slots;  // of one head's strips; heads whose strips are kept
+    Index* held;                // the head in each slot
+    float *own_table, *strips;
+    const float* current = nullptr;
+    int32_t* start;  // of each key's biases
 
-    Index* token;         // where each of the window's tokens lies in the map; -1 for padding
-    int32_t* position;    // a pair's row in the table is the difference of these, plus the centre
-    float* region;        // tokens attend to each other where this is equal
-    float *q, *k, *v;     // (count, size); q is scaled, and in V2 q and k have unit length before that
-    float *q_inverse, *k_inverse;  // V2: one over each length
-    float *offsets, *bias;         // this head's table; (count, lanes)
-    float *columns, *weights;      // (size, QUERIES); (count, QUERIES)
-    float *inverse_total, *result;  // (QUERIES,); (QUERIES, size)
+public:
+    Bias(const AttentionJob& job, Index slots, Scratch& s)
+        : job(job), floats(job.window.width * job.window.table_height() * job.window.width + LANES), slots(slots),
+          held(s.take<Index>(slots)), own_table(s.take(job.window.table_rows() + LANES)),
+          strips(s.take(slots * floats)), start(s.take<int32_t>(job.window.area())) {
+        const Index height = job.window.height, width = job.window.width;
+        for (Index slot = 0; s.memory && slot < slots; slot++) held[slot] = -1;
+        for (Index y = 0; s.memory && y < height; y++)
+            for (Index x = 0; x < width; x++) start[y * width + x] = (x * (2 * height - 1) + height - 1 - y) * width;
+    }
+
+    void use_head(Index head) {
+        float* to = strips + head % slots * floats;
+        current = to;
+        if (std::exchange(held[head % slots], head) == head) return;
+        const Window w = job.window;
+        for (Index i = 0; i < w.table_rows(); i++)
+            own_table[i] = job.table ? job.table[i * job.heads + head] * LOG2_E : 0;
+        for (Index x = 0; x < w.width; x++)
+            for (Index y = 0; y < w.table_height(); y++, to += w.width)  // each copy spills into the next one's place
+                for (Index i = 0; i < w.width; i += LANES)
+                    store(to + i, load(own_table + y * w.table_width() + w.width - 1 - x + i));
+        store(to, Vec{});
+    }
+
+    const float* of_key(Index key) const { return current + start[key]; }
+};
+
+struct AttentionWorker : WindowFinder {
+    const AttentionJob job;
+    const Index count, size, channels;  // tokens in a window; the head's size in whole vectors
+    Index head = -1;
+    Bias bias;
+    float* zeros;                    // the padding token, if the job has none
+    const float **source, **value;   // each token's query, which its key and value follow; its value in whole vectors
+    float* padded_values;            // (count, size), if the head's size is not whole vectors
+    float *q_inverse, *k_inverse;    // V2: one over each length
+    float *columns, *weights;        // the scaled queries, (size, QUERIES); (count, QUERIES)
+    float *largest, *inverse_total;  // (QUERIES,) each
     Upcoming upcoming;
 
-    AttentionWorker(const AttentionJob& job, Scratch& s)
-        : job(job), count(job.window * job.window), lanes(round_up(count, LANES)), size(round_up(job.size, LANES)),
-          channels(job.heads * job.size), token(s.take<Index>(count)), position(s.take<int32_t>(count)),
-          region(s.take(lanes)), q(s.take(count * size)), k(s.take(count * size)), v(s.take(count * size)),
-          q_inverse(s.take(count)), k_inverse(s.take(count)), offsets(s.take(table_rows() + LANES)),
-          bias(s.take(count * lanes + LANES)), columns(s.take(size * QUERIES)), weights(s.take(count * QUERIES)),
-          inverse_total(s.take(QUERIES)), result(s.take(QUERIES * size)),
-          upcoming(s, 7 * count) {}
+    AttentionWorker(const AttentionJob& job, Scratch& s, Index heads_kept = 1)
+        : WindowFinder(job.window, job.height, job.width, s), job(job), count(window.area()),
+          size(round_up(job.size, LANES)), channels(job.heads * job.size), bias(job, heads_kept, s),
+          zeros(s.take(3 * channels)), source(s.take<const float*>(count)), value(s.take<const float*>(count)),
+          padded_values(s.take(size == job.size ? 0 : count * size)), q_inverse(s.take(round_up(count, LANES))),
+          k_inverse(s.take(round_up(count, LANES))), columns(s.take(size * QUERIES)), weights(s.take(count * QUERIES)),
+          largest(s.take(QUERIES)), inverse_total(s.take(QUERIES)), upcoming(s, 7 * count) {
+        if (s.memory && !job.pad) memset(zeros, 0, 3 * channels * sizeof(float));
+    }
 
-    Index table_rows() const { return (2 * job.window - 1) * (2 * job.window - 1); }
-    Index windows_down() const { return ceil_div(job.height, job.window); }
-    Index windows_across() const { return ceil_div(job.width, job.window); }
-    Index first_window(Index run) const { return share(job.batch * windows_down() * windows_across(), job.runs, run); }
+    Index first_window(Index run) const {
+        return share(job.batch * window.count_in(job.height, job.width), job.runs, run);
+    }
     float query_factor() const { return job.scale ? job.scale[head] : 1 / __builtin_sqrtf(job.size); }
+    void use_head(Index wanted) { bias.use_head(head = wanted); }
 
     void run(Index task) {
         use_head(task % job.heads);
@@ -61,42 +100,8 @@ struct AttentionWorker {
 
     // The current head of the window that was last located.
     void attend_window() {
-        read_window();
+        find_tokens();
         for (Index first = 0; first < count; first += QUERIES) attend(first, least(QUERIES, count - first));
-    }
-
-    void use_head(Index wanted) {
-        if (head == wanted) return;
-        head = wanted;
-        const Index side = 2 * job.window - 1, centre = table_rows() / 2;
-        for (Index y = 0, i = 0; y < job.window; y++)
-            for (Index x = 0; x < job.window; x++) position[i++] = y * side + x;
-        for (Index i = 0; i < table_rows(); i++) offsets[i] = job.table ? job.table[i * job.heads + head] * LOG2_E : 0;
-        // A row of queries reads a run of the table. Each copy spills into the next, which then overwrites it.
-        for (Index key = 0; key < count; key++) {
-            for (Index query = 0; query < count; query += job.window) {
-                const float* from = offsets + centre + position[query] - position[key];
-                for (Index x = 0; x < job.window; x += LANES) store(bias + key * lanes + query + x, load(from + x));
-            }
-            store(bias + key * lanes + count, Vec{});
-        }
-    }
-
-    // Padding, rolling and cutting into windows, as arithmetic on indices.
-    void locate(Index index) {
-        const Index across = windows_across(), down = windows_down(), image = index / (across * down);
-        const Index top = index / across % down * job.window + job.down, left = index % across * job.window + job.right;
-        const Index rows = down * job.window, columns = across * job.window;
-        masked = top + job.window > rows || left + job.window > columns;
-        Index i = 0;
-        for (Index y = top; y < top + job.window; y++)
-            for (Index x = left; x < left + job.window; x++, i++) {
-                const Index row = y < rows ? y : y - rows, column = x < columns ? x : x - columns;
-                const bool inside = row < job.height && column < job.width;
-                token[i] = inside ? (image * job.height + row) * job.width + column : -1;
-                region[i] = 2 * (y >= rows) + (x >= columns);
-            }
-        for (; i < lanes; i++) region[i] = 0;
     }
 
     // A head's slice of a token is too short for the processor to see the next one coming.
@@ -114,70 +119,93 @@ struct AttentionWorker {
         }
     }
 
-    void read_window() {
-        const float factor = query_factor() * LOG2_E;
-        for (Index i = 0; i < count; i++) {
-            const float* from = token[i] < 0 ? job.pad : job.qkv + token[i] * 3 * channels;
-            auto part = [&](Index which) { return from ? from + which * channels + head * job.size : nullptr; };
-            if (job.scale) q_inverse[i] = inverse_length(part(0)), k_inverse[i] = inverse_length(part(1));
-            read_row(part(0), job.scale ? factor * q_inverse[i] : factor, q + i * size);
-            read_row(part(1), job.scale ? k_inverse[i] : 1, k + i * size);
-            read_row(part(2), 1, v + i * size);
+    void find_tokens() {
+        const float *qkv = job.qkv + head * job.size, *pad = (job.pad ? job.pad : zeros) + head * job.size;
+        for (Index i = 0, width = channels; i < count; i++) {
+            source[i] = token[i] < 0 ? pad : qkv + token[i] * 3 * width;
+            value[i] = source[i] + 2 * width;
         }
+        for (Index i = 0; size != job.size && i < count; i++) {
+            float* padded = padded_values + i * size;
+            each_vector(job.size, [&](Index c, Index n) { store(padded + c, load(value[i] + c, n)); });
+            value[i] = padded;
+        }
+        if (job.scale) inverse_lengths(0, q_inverse), inverse_lengths(channels, k_inverse);
     }
 
-    INLINE float inverse_length(const float* row) const {
-        Vec squares{};
-        if (row) each_vector(job.size, [&](Index c, Index n) { squares += load(row + c, n) * load(row + c, n); });
-        const float square = sum(squares);
-        return square > 0 ? 1 / __builtin_sqrtf(square) : 0;  // a padded key is zero
-    }
-
-    INLINE void read_row(const float* from, float factor, float* to) const {
-        each_vector(job.size, [&](Index c, Index n) { store(to + c, from ? load(from + c, n) * factor : Vec{}); });
-    }
-
-    // out[key][query] = keys[key] . queries[query]
-    void dot_products(const float* keys, const float* queries, Index n, float* out) {
-        transpose_rows(queries, size, n, size, columns, QUERIES, QUERIES);
-        multiply({keys, size, 1}, count, job.size, Panels::row_major(columns, QUERIES), ceil_div(n, LANES),
-                 Panels::row_major(out, QUERIES), false, upcoming);
-    }
-
-    // result[query] = sum over keys of pairs[key][query] * rows[key]
-    void mix_keys(const float* pairs, float* rows, Index n) {
-        multiply({pairs, 1, QUERIES}, n, count, Panels::row_major(rows, size), size / LANES,
-                 Panels::row_major(result, size), false, upcoming);
+    void inverse_lengths(Index offset, float* to) const {
+        for (Index first = 0; first < count; first += LANES) {
+            Vec squares[LANES] = {};
+            for (Index i = 0; i < least<Index>(LANES, count - first); i++) {
+                const float* row = source[first + i] + offset;
+                each_vector(job.size, [&](Index c, Index n) { squares[i] += load(row + c, n) * load(row + c, n); });
+            }
+            const Vec square = sum_rows(squares);
+            store(to + first, square > 0 ? 1 / square_root(square) : Vec{});  // a padded key is zero
+        }
     }
 
     // Writes the output of `n` queries. Their probabilities are left as `weights` times `inverse_total`.
     void attend(Index first, Index n) {
-        dot_products(k, q + first * size, n, weights);
-        for (Index lane = 0; lane < n; lane += LANES) exponentiate(first + lane, lane);
-        mix_keys(weights, v, n);
-        for (Index i = 0; i < n; i++) {
-            if (token[first + i] < 0) continue;
-            float* to = job.out + token[first + i] * channels + head * job.size;
-            const float *from = result + i * size, inverse = inverse_total[i];
-            each_vector(job.size, [&](Index c, Index m) { store(to + c, load(from + c) * inverse, m); });
+        transpose_rows([&](Index i) { return source[first + i]; }, n, job.size, columns, QUERIES, QUERIES);
+        const float factor = query_factor() * LOG2_E;
+        for (Index lane = 0; lane < n; lane += LANES) {
+            const Vec scale = job.scale ? factor * load(q_inverse + first + lane) : splat(factor);
+            for (Index c = 0; c < job.size; c++)
+                store(columns + c * QUERIES + lane, load(columns + c * QUERIES + lane) * scale);
+            store(largest + lane, splat(-__builtin_inff()));
         }
+        each_block(count, ceil_div(n, LANES), [&]<int R, int V>(Index key, Index vector) {
+            upcoming.request();
+            find_logits<R, V>(key, vector * LANES, first);
+        });
+        for (Index lane = 0; lane < n; lane += LANES) exponentiate(lane);
+        each_block(n, size / LANES, [&]<int R, int V>(Index query, Index vector) {
+            upcoming.request();
+            mix_values<R, V>(query, vector * LANES, first);
+        });
     }
 
-    INLINE void exponentiate(Index query, Index lane) {
+    // Of R keys, and V vectors of the queries that start at `first`.
+    template <int R, int V> __attribute__((noinline)) void find_logits(Index key, Index lane, Index first) {
+        const float *keys[R], *queries = columns + lane;
+        UNROLL for (int r = 0; r < R; r++) keys[r] = source[key + r] + channels;
+        Vec x[R][V], top[V];
+        sum_products(x, job.size, [&](int r, Index c) { return keys[r][c]; },
+                     [&](Index c) { return queries + c * QUERIES; });
+        if (job.scale) EACH_SUM x[r][v] *= k_inverse[key + r];
+        EACH_SUM x[r][v] += load(bias.of_key(key + r) + first + lane + v * LANES);
+        const float* own_region = region + first + lane;
+        if (masked) EACH_SUM x[r][v] += load(own_region + v * LANES) != region[key + r] ? splat(MASK) : Vec{};
+        UNROLL for (int v = 0; v < V; v++) top[v] = load(largest + lane + v * LANES);
+        float* to = weights + key * QUERIES + lane;
+        EACH_SUM store(to + r * QUERIES + v * LANES, x[r][v]), top[v] = most(top[v], x[r][v]);
+        UNROLL for (int v = 0; v < V; v++) store(largest + lane + v * LANES, top[v]);
+    }
+
+    INLINE void exponentiate(Index lane) {
         float* column = weights + lane;
-        const Vec own = load(region + query);
-        Vec largest = splat(-__builtin_inff()), total{};
-        for (Index key = 0; key < count; key++) {
-            Vec logit = load(column + key * QUERIES) + load(bias + key * lanes + query);
-            if (masked) logit += own != region[key] ? splat(MASK) : Vec{};
-            store(column + key * QUERIES, logit);
-            largest = most(largest, logit);
-        }
+        const Vec top = load(largest + lane);
+        Vec total{};
         in_groups(count, GROUP {
-            EACH x[i] = load(column + (first + i) * QUERIES) - largest;
+            EACH x[i] = load(column + (first + i) * QUERIES) - top;
             exp2_or_zero(x);
             EACH store(column + (first + i) * QUERIES, x[i]), total += x[i];
         });
         store(inverse_total + lane, 1 / total);
+    }
+
+    // The output of R queries, in V vectors of channels.
+    template <int R, int V> __attribute__((noinline)) void mix_values(Index query, Index c, Index first) {
+        const float *pairs = weights + query, **rows = value;
+        Vec x[R][V];
+        sum_products(x, count, [&](int r, Index key) { return pairs[key * QUERIES + r]; },
+                     [&](Index key) { return rows[key] + c; });
+        UNROLL for (int r = 0; r < R; r++) {
+            if (token[first + query + r] < 0) continue;
+            float* to = job.out + token[first + query + r] * channels + head * job.size + c;
+            UNROLL for (int v = 0; v < V; v++)
+                store(to + v * LANES, x[r][v] * inverse_total[query + r], job.size - c - v * LANES);
+        }
     }
 };

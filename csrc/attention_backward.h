@@ -15,13 +15,18 @@ struct AttentionBackwardJob {
 
 struct AttentionBackwardWorker : AttentionWorker {
     const AttentionBackwardJob backward;
+    const Index lanes;                  // `count` in whole vectors
+    float *q, *k, *v;                   // (count, size); q is scaled, and in V2 q and k have unit length before that
     float *grad_out, *grad_k, *grad_v;  // (count, size)
-    float *grad_logits, *grad_bias;     // like `weights` and `bias`
+    float *grad_logits, *grad_bias;     // like `weights`; (count, lanes)
+    float* result;                      // (QUERIES, size)
     Index run_index = 0;
 
     AttentionBackwardWorker(const AttentionBackwardJob& job, Scratch& s)
-        : AttentionWorker(job.forward, s), backward(job), grad_out(s.take(count * size)), grad_k(s.take(count * size)),
-          grad_v(s.take(count * size)), grad_logits(s.take(count * QUERIES)), grad_bias(s.take(count * lanes)) {}
+        : AttentionWorker(job.forward, s), backward(job), lanes(round_up(count, LANES)), q(s.take(count * size)),
+          k(s.take(count * size)), v(s.take(count * size)), grad_out(s.take(count * size)),
+          grad_k(s.take(count * size)), grad_v(s.take(count * size)), grad_logits(s.take(count * QUERIES)),
+          grad_bias(s.take(count * lanes)), result(s.take(QUERIES * size)) {}
 
     void run(Index task) {
         use_head(task % job.heads);
@@ -31,9 +36,6 @@ struct AttentionBackwardWorker : AttentionWorker {
             if (w + 1 < end) expect(w + 1, backward.grad_qkv);
             locate(w);
             read_window();
-            for (Index i = 0; i < count; i++)
-                read_row(token[i] < 0 ? nullptr : backward.grad + token[i] * channels + head * job.size, 1,
-                         grad_out + i * size);
             for (Index first = 0; first < count; first += QUERIES)
                 through_queries(first, least(QUERIES, count - first));
             for (Index i = 0; i < count; i++) {
@@ -42,21 +44,42 @@ struct AttentionBackwardWorker : AttentionWorker {
                 write_row(grad_v + i * size, 1, i, 2);
             }
         }
-        float* grad_table = backward.grad_table + run_index * table_rows() * job.heads + head;
-        for (Index key = 0; key < count; key++)
-            for (Index query = 0; query < count; query++) {
-                const Index offset = table_rows() / 2 + position[query] - position[key];
-                grad_table[offset * job.heads] += grad_bias[key * lanes + query];
-            }
+        float* grad_table = backward.grad_table + run_index * window.table_rows() * job.heads + head;
+        for (Index key = 0; key < count; key++) {
+            const Index key_y = key / window.width, key_x = key % window.width;
+            const Index start = window.table_rows() / 2 - key_y * window.table_width() - key_x;
+            for (Index y = 0, query = 0; y < window.height; y++)
+                for (Index x = 0; x < window.width; x++, query++)
+                    grad_table[(start + y * window.table_width() + x) * job.heads] += grad_bias[key * lanes + query];
+        }
+    }
+
+    void read_window() {
+        find_tokens();
+        const float factor = query_factor() * LOG2_E;
+        for (Index i = 0; i < count; i++) {
+            const float* from = source[i];
+            const float* grad = backward.grad + most<Index>(token[i], 0) * channels + head * job.size;
+            const float q_factor = job.scale ? factor * q_inverse[i] : factor, k_factor = job.scale ? k_inverse[i] : 1;
+            each_vector(job.size, [&](Index c, Index n) __attribute__((always_inline)) {
+                store(q + i * size + c, load(from + c, n) * q_factor);
+                store(k + i * size + c, load(from + channels + c, n) * k_factor);
+                store(v + i * size + c, load(value[i] + c));
+                store(grad_out + i * size + c, token[i] < 0 ? Vec{} : load(grad + c, n));
+            });
+        }
     }
 
     void through_queries(Index first, Index n) {
         attend(first, n);
-        dot_products(v, grad_out + first * size, n, grad_logits);
+        transpose_rows(grad_out + first * size, size, n, size, columns, QUERIES, QUERIES);
+        multiply({v, size, 1}, count, job.size, Panels::row_major(columns, QUERIES), ceil_div(n, LANES),
+                 Panels::row_major(grad_logits, QUERIES), false, upcoming);
         for (Index lane = 0; lane < n; lane += LANES) through_softmax(first + lane, lane);
         mix_queries(weights, grad_out + first * size, n, grad_v, first > 0);
         mix_queries(grad_logits, q + first * size, n, grad_k, first > 0);
-        mix_keys(grad_logits, k, n);
+        multiply({grad_logits, 1, QUERIES}, n, count, Panels::row_major(k, size), size / LANES,
+                 Panels::row_major(result, size), false, upcoming);
         const float factor = query_factor();
         float grad_scale = 0;
         for (Index i = 0; i < n; i++) {

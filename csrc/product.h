@@ -53,12 +53,21 @@ public:
     }
 };
 
+#define EACH_SUM UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
+
+// Calls body<rows, vectors>(), with both as constants.
+template <int R = ROWS, int V = VECTORS, class Body> INLINE void with_shape(Index rows, Index vectors, Body body) {
+    if constexpr (R > 1) if (rows < R) return with_shape<R - 1, V>(rows, vectors, body);
+    if constexpr (V > 1) if (vectors < V) return with_shape<R, V - 1>(rows, vectors, body);
+    body.template operator()<R, V>();
+}
+
 // `next` is two rows of `a` that a later block will need.
 template <int R, int V>
 __attribute__((noinline)) void multiply_block(const Scalars& a, const float* b, Index b_row, Index depth, float* out,
                                               Index out_row, bool add, const float* const (&next)[2]) {
     Vec sums[R][V];
-    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Vec{};
+    EACH_SUM sums[r][v] = Vec{};
     const float *column = a.data, *next0 = next[0], *next1 = next[1];
     const Index a_row = a.row, a_step = a.step;
     // Unrolled any further, or by hand, this loop runs out of registers on AVX2.
@@ -72,17 +81,10 @@ __attribute__((noinline)) void multiply_block(const Scalars& a, const float* b, 
             UNROLL for (int v = 0; v < V; v++) sums[r][v] += scalar * lanes[v];
         }
     }
-    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
+    EACH_SUM {
         float* to = out + r * out_row + v * LANES;
         store(to, add ? sums[r][v] + load(to) : sums[r][v]);
     }
-}
-
-template <int R = ROWS, int V = VECTORS, class... Arguments>
-INLINE void multiply_block_of(Index rows, Index vectors, const Arguments&... arguments) {
-    if constexpr (R > 1) if (rows < R) return multiply_block_of<R - 1, V>(rows, vectors, arguments...);
-    if constexpr (V > 1) if (vectors < V) return multiply_block_of<R, V - 1>(rows, vectors, arguments...);
-    multiply_block<R, V>(arguments...);
 }
 
 // Sets `out`, or adds to it. Weights come from far away, so each block of rows requests the block after it.
@@ -97,22 +99,52 @@ inline void multiply(Scalars a, Index rows, Index depth, Panels b, Index vectors
             const float* const next[2] = {block.data + least(count + p, last_wanted) * a.row,
                                           block.data + least(count + p + panels, last_wanted) * a.row};
             upcoming.request();
-            multiply_block_of(count, vectors - p * VECTORS, block, b.data + p * b.panel, b.row, depth,
-                              out.data + first * out.row + p * out.panel, out.row, add, next);
+            with_shape(count, vectors - p * VECTORS, [&]<int R, int V>() __attribute__((always_inline)) {
+                multiply_block<R, V>(block, b.data + p * b.panel, b.row, depth,
+                                     out.data + first * out.row + p * out.panel, out.row, add, next);
+            });
         }
     }
 }
 
-// to[c][r] = from[r][c]. Lanes of `to` past the last row, up to `writable`, become zero.
-inline void transpose_rows(const float* from, Index from_row, Index rows, Index columns, float* to, Index to_row,
-                           Index writable) {
+// The same product for operands that lie anywhere: sums[r] = sum over k of scalar(r, k) times the V vectors at row(k).
+template <int R, int V, class Scalar, class Row>
+INLINE void sum_products(Vec (&sums)[R][V], Index depth, Scalar scalar, Row row) {
+    EACH_SUM sums[r][v] = Vec{};
+    for (Index k = 0; k < depth; k++) {
+        Vec lanes[V];
+        UNROLL for (int v = 0; v < V; v++) lanes[v] = load(row(k) + v * LANES);
+        EACH_SUM sums[r][v] += splat(scalar(r, k)) * lanes[v];
+    }
+}
+
+// Cuts a result evenly into blocks that fit the registers, and calls body<R, V>(first row, first vector) for each.
+template <class Body> INLINE void each_block(Index rows, Index vectors, Body body) {
+    auto each_part = [](int32_t total, int32_t most, auto visit) __attribute__((always_inline)) {
+        const int32_t parts = (total + most - 1) / most, fewest = total / parts, longer = total % parts;
+        for (int32_t part = 0, first = 0; part < parts; first += fewest + (part++ < longer))
+            visit(first, fewest + (part < longer));
+    };
+    each_part(vectors, VECTORS, [&](Index vector, Index width) __attribute__((always_inline)) {
+        each_part(rows, ROWS, [&](Index row, Index height) __attribute__((always_inline)) {
+            with_shape(height, width, [&]<int R, int V>() { body.template operator()<R, V>(row, vector); });
+        });
+    });
+}
+
+// to[c][r] = row(r)[c]. Lanes of `to` past the last row, up to `writable`, become zero.
+template <class Row> void transpose_rows(Row row, Index rows, Index columns, float* to, Index to_row, Index writable) {
     each_vector(columns, [&](Index c, Index n) __attribute__((always_inline)) {
         for (Index r = 0; r < rows; r += LANES) {
             Vec square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++)
-                square[i] = r + i < rows ? load(from + (r + i) * from_row + c, n) : Vec{};
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = r + i < rows ? load(row(r + i) + c, n) : Vec{};
             transpose(square);
             UNROLL for (int i = 0; i < LANES; i++) if (i < n) store(to + (c + i) * to_row + r, square[i], writable - r);
         }
     });
+}
+
+inline void transpose_rows(const float* from, Index from_row, Index rows, Index columns, float* to, Index to_row,
+                           Index writable) {
+    transpose_rows([=](Index r) { return from + r * from_row; }, rows, columns, to, to_row, writable);
 }

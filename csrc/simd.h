@@ -34,6 +34,11 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 
+INLINE Vec square_root(Vec v) {
+    for (int lane = 0; lane < LANES; lane++) v[lane] = __builtin_sqrtf(v[lane]);
+    return v;
+}
+
 // The first `count` floats, and zeros. Memory past them is not touched.
 INLINE Vec load(const float* from, Index count) {
     if (__builtin_expect(count >= LANES, 1)) return load(from);

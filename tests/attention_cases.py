@@ -35,10 +35,12 @@ def _sampler(draw):
     return lambda *shape: torch.randn(shape, generator=generator)
 
 
-def _windows(largest):
-    return st.integers(1, largest).flatmap(
-        lambda size: st.builds(Window, st.just(size), st.integers(0, size - 1), st.booleans())
-    )
+@st.composite
+def _windows(draw, largest):
+    height = draw(st.integers(1, largest))
+    width = draw(st.just(height) | st.integers(1, largest))
+    down, right = draw(st.integers(0, height - 1)), draw(st.integers(0, width - 1))
+    return Window(height, width, down, right, keep_shift=draw(st.booleans()), shift_first=draw(st.booleans()))
 
 
 def _strided(draw, randn, *shape):
@@ -56,7 +58,7 @@ def attention_cases(draw, largest_window=24, largest_side=40, largest_head=70):
     return AttentionCase(
         _strided(draw, randn, draw(st.integers(1, 2)), draw(sides), draw(sides), channels),
         randn(channels) if draw(st.booleans()) else None,
-        randn((2 * window.size - 1) ** 2, heads) if draw(st.booleans()) else None,
+        randn(window.table_rows, heads) if draw(st.booleans()) else None,
         10 * randn(heads).sigmoid() if draw(st.booleans()) else None,
         heads,
         window,
@@ -86,7 +88,7 @@ def block_cases(draw):
         _linear(draw, randn, hidden, width),
         heads,
         window,
-        randn((2 * window.size - 1) ** 2, heads) if window and draw(st.booleans()) else None,
+        randn(window.table_rows, heads) if window and draw(st.booleans()) else None,
         10 * randn(heads).sigmoid() if window and draw(st.booleans()) else None,
         draw(st.booleans()),
         keep1,

@@ -16,15 +16,13 @@ struct Block {
     Norm norm1, norm2;
     Layer qkv, proj, fc1, fc2;
     const float *pad, *table, *scale;  // as in AttentionJob
-    Index shift, keep_shift;           // as in `Window` in swinkit/ops/contract.py
+    Window window;                     // all of a job's blocks have one size of window; none is global attention
 };
 
 struct BlocksJob {
     const float* x;  // (batch, height, width, channels)
     float* out;
-    Index batch, height, width, channels;
-    Index heads, window;  // a window of 0 is global attention
-    Index post_norm;
+    Index batch, height, width, channels, heads, post_norm;
     const Block* blocks;
     Index count;
     float* workspace;  // BlocksPlan::workspace_floats() of them, on a cache line
@@ -52,20 +50,23 @@ struct Intermediates {
 };
 
 struct BlocksPlan : BlocksJob {
-    Index threads, tokens, windows = 0;
+    Index threads, tokens, window_area, windows = 0;
     Index windows_at_once = 0;  // that one thread takes through a block; 0 if the threads share each step
+    Index runs = 0;             // of consecutive windows; each is a task
     mutable Progress progress;
 
-    BlocksPlan(const BlocksJob& job, Index threads) : BlocksJob(job), threads(threads), tokens(batch * height * width) {
-        if (!window) return;
-        windows = batch * ceil_div(height, window) * ceil_div(width, window);
+    BlocksPlan(const BlocksJob& job, Index threads)
+        : BlocksJob(job), threads(threads), tokens(batch * height * width), window_area(blocks->window.area()) {
+        if (!window_area) return;
+        windows = batch * blocks->window.count_in(height, width);
         const bool shares_evenly = 10 * windows >= 9 * round_up(windows, threads);
-        if (shares_evenly && windows >= 2 * threads)
-            windows_at_once = most<Index>(1, least(TILE / (window * window), windows / (8 * threads)));
+        if (!shares_evenly || windows < 2 * threads) return;
+        windows_at_once = most<Index>(1, least(TILE / window_area, windows / (8 * threads)));
+        runs = least(ceil_div(windows, windows_at_once), 32 * threads);
     }
 
     Index shared_rows() const { return windows_at_once ? 0 : tokens; }
-    Index own_rows() const { return windows_at_once * window * window; }
+    Index own_rows() const { return windows_at_once * window_area; }
 
     Index workspace_floats() const {
         Scratch measure;
@@ -88,14 +89,13 @@ struct BlocksWorker {
           normalized{s.take(ENCODED_AT_ONCE * job.channels), job.channels},
           activated{s.take(TILE * (CHUNK + LINE)), CHUNK + LINE}, origin(s.take<Index>(job.own_rows())),
           attention_scratch(s) {
-        if (job.window) window_attention(job.blocks[0], own, s);
+        if (job.window_area) window_attention(job.blocks[0], own, s);
         else global_attention(s);
     }
 
     AttentionWorker window_attention(const Block& b, const Intermediates& on, Scratch& s) const {
-        auto shift = [&](Index side) { return b.keep_shift || side > job.window ? b.shift : 0; };
         return {{on.qkv.data, b.pad, b.table, b.scale, job.batch, job.height, job.width, job.heads,
-                 job.channels / job.heads, job.window, shift(job.height), shift(job.width), 1, on.branch.data}, s};
+                 job.channels / job.heads, b.window, 1, on.branch.data}, s, job.windows_at_once ? job.heads : 1};
     }
 
     GlobalAttention global_attention(Scratch& s) const {
@@ -106,17 +106,38 @@ struct BlocksWorker {
         Team team(job.progress, job.threads);
         for (Index i = 0; i < job.count; i++) {
             const float* x = i == 0 ? job.x : job.out;
-            if (!job.windows_at_once) share_block(team, job.blocks[i], x);
-            else team.each(ceil_div(job.windows, job.windows_at_once), [&](Index task) {
-                own_block(job.blocks[i], x, piece(job.windows, job.windows_at_once, task));
-            });
+            if (job.windows_at_once) divide_block(team, job.blocks[i], x);
+            else share_block(team, job.blocks[i], x);
+        }
+    }
+
+    void divide_block(Team& team, const Block& b, const float* x) {
+        Scratch s = attention_scratch;
+        AttentionWorker attention = window_attention(b, own, s);
+        team.each(job.runs, [&](Index task) {
+            const Range run = part(ceil_div(job.windows, job.windows_at_once), job.runs, task);
+            for (Index n = run.first, end = n + run.count; n < end; n++) {
+                attention.upcoming.clear();
+                if (n + 1 < end) expect(attention, x, piece(job.windows, job.windows_at_once, n + 1));
+                own_block(attention, b, x, piece(job.windows, job.windows_at_once, n));
+            }
+        });
+    }
+
+    // Has the attention step prefetch the tokens of the windows that come next, as far as its list has room.
+    void expect(AttentionWorker& attention, const float* x, Range windows) const {
+        for (Index w = 0; w < least<Index>(windows.count, 3); w++) {
+            attention.locate(windows.first + w);
+            for (Index i = 0; i < attention.count; i++) {
+                if (attention.token[i] < 0) continue;
+                attention.upcoming.add(x + attention.token[i] * job.channels, job.channels);
+                if (x != job.out) attention.upcoming.add(job.out + attention.token[i] * job.channels, job.channels);
+            }
         }
     }
 
     // Each token lies in one window, so the map can be updated in place.
-    void own_block(const Block& b, const float* x, Range windows) {
-        Scratch s = attention_scratch;
-        AttentionWorker attention = window_attention(b, own, s);
+    void own_block(AttentionWorker& attention, const Block& b, const float* x, Range windows) {
         const Index bytes = job.channels * sizeof(float);
         Index rows = 0;
         for (Index w = 0; w < windows.count; w++) {
@@ -145,7 +166,7 @@ struct BlocksWorker {
         });
         run_block(team, b, out, job.tokens, shared, [&] {
             Scratch s = attention_scratch;
-            if (job.window) {
+            if (job.window_area) {
                 AttentionWorker attention = window_attention(b, shared, s);
                 team.each(job.heads * job.windows, [&](Index task) {
                     attention.use_head(task / job.windows);

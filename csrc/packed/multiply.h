@@ -15,8 +15,6 @@ INLINE Bits broadcast_word(const char* from) {
     return word + Bits{};
 }
 
-#define EACH_SUM UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
-
 // Calls step(word, r, v, activations, weights) for one group of words of R tokens and V vectors of output channels.
 template <class F, int R, int V, class Step> INLINE void each_product(const char* a, const char* w, Step step) {
     UNROLL for (int word = 0; word < GROUP_WORDS; word++) {
@@ -78,13 +76,6 @@ __attribute__((noinline)) void multiply_block(char* tokens, const char* panel, I
     }
 }
 
-template <class F, int R = ROWS, int V = VECTORS, class... Arguments>
-INLINE void multiply_block_of(Index rows, Index vectors, Arguments... arguments) {
-    if constexpr (R > 1) if (rows < R) return multiply_block_of<F, R - 1, V>(rows, vectors, arguments...);
-    if constexpr (V > 1) if (vectors < V) return multiply_block_of<F, R, V - 1>(rows, vectors, arguments...);
-    multiply_block<F, R, V>(arguments...);
-}
-
 struct Range {
     Index first, count;
 };
@@ -106,8 +97,10 @@ template <class F> void multiply(const Layer& layer, Operand x, Range rows, Rang
                 const Rows to = out.from(row, column);
                 float spare[ROWS][PANEL];  // for a last vector that the row has no room for
                 const bool whole = width % LANES == 0;
-                multiply_block_of<F>(count, vectors, tokens, panel, groups, whole ? to : Rows{spare[0], PANEL},
-                                     add && whole, ahead);
+                const Rows written = whole ? to : Rows{spare[0], PANEL};
+                with_shape(count, vectors, [&]<int R, int V>() __attribute__((always_inline)) {
+                    multiply_block<F, R, V>(tokens, panel, groups, written, add && whole, ahead);
+                });
                 for (Index r = 0; !whole && r < count; r++)
                     for (Index c = 0; c < width; c++) to[r][c] = spare[r][c] + (add ? to[r][c] : 0);
                 row += count;

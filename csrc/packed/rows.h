@@ -16,9 +16,8 @@ template <bool ADD> void normalize(Rows from, Index rows, Index width, const Nor
         return sum_rows(totals) * (1.0f / width);
     };
     const Vec mean = means_of([](Index, Vec x) { return x; });
-    Vec deviation = means_of([&](Index r, Vec x) { return (x - mean[r]) * (x - mean[r]); }) + float(norm.eps);
-    for (Index r = 0; r < LANES; r++) deviation[r] = __builtin_sqrtf(deviation[r]);
-    const Vec inverse_deviation = 1 / deviation;
+    const Vec variance = means_of([&](Index r, Vec x) { return (x - mean[r]) * (x - mean[r]); });
+    const Vec inverse_deviation = 1 / square_root(variance + float(norm.eps));
     for (Index r = 0; r < rows; r++) {
         const Moments m{mean[r], inverse_deviation[r]};
         const float* x = from[r];

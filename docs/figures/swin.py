@@ -21,7 +21,7 @@ def groups(shift: int) -> Tensor:
     """Each token's group, (SIDE, SIDE): with equal logits and one-hot values, attention shows who hears whom."""
     values = torch.eye(SIDE**2).view(1, SIDE, SIDE, -1)
     qkv = torch.cat([0 * values, 0 * values, values], -1)
-    heard = reference.window_attention(qkv, None, None, None, 1, Window(SIZE, shift, False))[0] > 1e-6
+    heard = reference.window_attention(qkv, None, None, None, 1, Window.square(SIZE, shift, False))[0] > 1e-6
     return heard.int().argmax(-1).unique(return_inverse=True)[1]
 
 
@@ -43,7 +43,7 @@ def windows() -> Figure:
 
 def masks() -> Figure:
     figure = Figure(figsize=(9, 2.6), layout="constrained")
-    allowed = reference.shift_mask(SIDE, SIDE, SIZE, SHIFT, SHIFT, torch.device("cpu")) == 0
+    allowed = reference.shift_mask(SIDE, SIDE, Window.square(SIZE, SHIFT), torch.device("cpu")) == 0
     names = ("Top left", "Top right", "Bottom left", "Bottom right")
     for axes, mask, name in zip(figure.subplots(1, 4), allowed, names, strict=True):
         axes.pcolormesh(mask, cmap=ListedColormap(["#eeeeee", "#33658a"]), vmin=0, vmax=1, edgecolors="white", lw=0.3)

@@ -27,7 +27,7 @@ def operands(device, dtype, shape, window, heads=2, dim=32, cosine=False, table=
     tensors = {
         "qkv": torch.randn(*shape, 3 * heads * dim).to(dtype),
         "pad": torch.randn(3 * heads * dim).to(dtype).float() if pad else None,
-        "table": torch.randn((2 * window.size - 1) ** 2, heads) if table else None,
+        "table": torch.randn(window.table_rows, heads) if table else None,
         "scale": 2 + 6 * torch.rand(heads) if cosine else None,
     }
     return {name: None if x is None else x.to(device).requires_grad_() for name, x in tensors.items()}
@@ -57,11 +57,11 @@ def expected(tensors, window, heads=2):
 @pytest.mark.parametrize(
     ("shape", "window"),
     [
-        gpu_only((2, 14, 7), Window(7)),
-        ((1, 14, 14), Window(7, 3)),
-        ((1, 9, 5), Window(8, 4)),  # padded, and shifted along one axis only
-        gpu_only((2, 3, 4), Window(4, 2, keep_shift=True)),
-        gpu_only((2, 13, 30), Window(12, 6)),
+        gpu_only((2, 14, 7), Window.square(7)),
+        ((1, 14, 14), Window.square(7, 3)),
+        ((1, 9, 5), Window.square(8, 4)),  # padded, and shifted along one axis only
+        gpu_only((2, 3, 4), Window.square(4, 2, keep_shift=True)),
+        gpu_only((2, 13, 30), Window.square(12, 6)),
     ],
     ids=str,
 )
@@ -74,7 +74,7 @@ def test_matches_the_reference(attend, cosine, shape, window, device, dtype, clo
 
 @pytest.mark.parametrize("cosine", [False, True], ids=["v1", "v2"])
 def test_a_window_of_several_tiles(cosine, device, close):
-    window = Window(9, 4, keep_shift=True)
+    window = Window.square(9, 4, keep_shift=True)
     tensors = operands(device, torch.float32, (1, 10, 7), window, cosine=cosine)
     close(results(triton_attention, tensors, window), expected(tensors, window), torch.float32, slack=4)
 
@@ -87,7 +87,7 @@ def test_random_shapes(seed, device, close):
         pick.randint(1, 3),
         pick.choice([3, 8, 20, 48]),
     )
-    window = Window(size, pick.randrange(size), pick.random() < 0.5)
+    window = Window.square(size, pick.randrange(size), pick.random() < 0.5)
     shape = (pick.randint(1, 2), pick.randint(1, 2 * size), pick.randint(1, 2 * size))
     present = {name: pick.random() < 0.6 for name in ("cosine", "table")}
     tensors = operands(device, torch.float32, shape, window, heads, dim, **present, pad=present["cosine"] or seed % 2)
@@ -100,7 +100,7 @@ def test_random_shapes(seed, device, close):
     [(14, 32, False), (16, 32, True), (24, 32, True), (32, 16, False), (7, 64, False), (8, 128, True), (12, 80, False)],
 )
 def test_large_windows_and_heads(size, dim, cosine, cuda, dtype, close):
-    window = Window(size, size // 2)
+    window = Window.square(size, size // 2)
     tensors = operands(cuda, dtype, (3, 2 * size + 3, 2 * size), window, dim=dim, cosine=cosine)
     close(results(gpu.window_attention, tensors, window), expected(tensors, window), dtype, slack=4 if cosine else 1)
 
@@ -111,7 +111,7 @@ def test_a_program_sums_over_many_windows_in_a_fixed_order(size, device, close, 
 
     if device.type == "cpu":
         monkeypatch.setattr(attention, "multiprocessors", lambda device: 0)  # one program a head and tile
-    window = Window(size, size // 2)
+    window = Window.square(size, size // 2)
     shape = (2, size + 1, size) if device.type == "cpu" else (64, 61, 47)
     tensors = operands(device, torch.float16, shape, window, cosine=True)
     first, second = (results(triton_attention, tensors, window) for _ in range(2))
@@ -123,7 +123,7 @@ def test_a_program_sums_over_many_windows_in_a_fixed_order(size, device, close, 
 @pytest.mark.parametrize("size", [4, gpu_only(9)])
 def test_the_mask_keeps_opposite_edges_apart(attend, size, device):
     """The last row and the first share windows after the roll, and so do the last column and the first."""
-    window = Window(size, size // 2)
+    window = Window.square(size, size // 2)
     qkv = torch.randn(1, 2 * size, 2 * size, 48, device=device)
     changed = qkv.clone()
     changed[:, -1, -1, 32:] += 100
@@ -134,7 +134,7 @@ def test_the_mask_keeps_opposite_edges_apart(attend, size, device):
 
 
 def test_the_mask_is_added_so_a_large_logit_outweighs_it(device, close):
-    window = Window(2, 1, keep_shift=True)  # each token is a region of its own
+    window = Window.square(2, 1, keep_shift=True)  # each token is a region of its own
     qkv = torch.randn(8, 2, 2, 48, device=device)
     qkv[..., 1:16] = qkv[..., 17:32] = 0
     tensors = {"qkv": qkv.requires_grad_(), "pad": None, "table": None, "scale": torch.tensor([100.0], device=device)}
@@ -145,7 +145,7 @@ def test_the_mask_is_added_so_a_large_logit_outweighs_it(device, close):
 
 @both_paths
 def test_a_zero_key_in_cosine_attention_gets_no_gradient(attend, device, dtype, close):
-    window = Window(4, 2)
+    window = Window.square(4, 2)
     tensors = operands(device, dtype, (1, 5, 3), window, cosine=True)
     with torch.no_grad():
         tensors["pad"][64:128] = tensors["qkv"][:, 0, :, 64:128] = 0
@@ -158,7 +158,7 @@ def test_a_zero_key_in_cosine_attention_gets_no_gradient(attend, device, dtype, 
 @pytest.mark.parametrize("size", [4, gpu_only(9)])
 @pytest.mark.parametrize("learns", ["qkv", "pad", "table", "scale"])
 def test_frozen_and_strided_operands(attend, size, learns, device, close):
-    window = Window(size, size // 2, keep_shift=True)
+    window = Window.square(size, size // 2, keep_shift=True)
     tensors = operands(device, torch.float32, (1, size - 1, 3), window, cosine=True)
     tensors = {name: torch.stack([x.detach()] * 2, -1)[..., 1] for name, x in tensors.items()}
     tensors[learns].requires_grad_()
@@ -168,7 +168,7 @@ def test_frozen_and_strided_operands(attend, size, learns, device, close):
 @both_paths
 @pytest.mark.parametrize("table_learns", [False, True])
 def test_second_derivatives(attend, table_learns, device, close):
-    window = Window(4, 2)
+    window = Window.square(4, 2)
 
     def curvature(attend, tensors):
         qkv, pad, table, scale = tensors.values()
@@ -190,7 +190,7 @@ def test_second_derivatives(attend, table_learns, device, close):
 @pytest.mark.parametrize("size", [4, gpu_only(9)])
 def test_compiles_as_one_graph(attend, size, device, close):
     torch.compiler.reset()
-    window = Window(size, size // 2)
+    window = Window.square(size, size // 2)
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
     for height in (size + 1, size + 2):  # the second call makes the size symbolic
         tensors = operands(device, torch.float32, (1, height, 3), window, cosine=True)
@@ -198,7 +198,7 @@ def test_compiles_as_one_graph(attend, size, device, close):
 
 
 def test_follows_the_tf32_switch(cuda, monkeypatch):
-    window = Window(7, 3)
+    window = Window.square(7, 3)
     tensors = operands(cuda, torch.float32, (2, 14, 14), window)
     wanted = expected(tensors, window)["out"]
 
@@ -216,7 +216,7 @@ def test_follows_the_tf32_switch(cuda, monkeypatch):
     ids=str,
 )
 def test_beyond_the_kernels_limits(kind, batch, size, dim, cuda, close):
-    window = Window(size, size // 2)
+    window = Window.square(size, size // 2)
     tensors = operands(cuda, kind, (batch, size + 2, size), window, dim=dim)
     tensors = in_double(tensors) if kind == torch.float64 else tensors
     close(results(gpu.window_attention, tensors, window), expected(tensors, window), kind)
@@ -225,7 +225,7 @@ def test_beyond_the_kernels_limits(kind, batch, size, dim, cuda, close):
 def test_offsets_past_32_bits(cuda, close):
     if torch.cuda.mem_get_info()[0] < 20 * 2**30:
         pytest.skip("needs 20 GiB of free GPU memory")
-    window, side = Window(7), 7 * 490
+    window, side = Window.square(7), 7 * 490
     tensors = operands(cuda, torch.bfloat16, (1, 7, 7), window, pad=False)
     qkv = tensors["qkv"].detach().repeat(1, side // 7, side // 7, 1).requires_grad_()
     assert qkv.numel() > 2**31

@@ -40,7 +40,9 @@ def check_attention(kernel, case):
     assert_near(grad, expected)  # the pass leaves the output in the gradient's place
     for ours, operand in zip(gradients, exact[:4], strict=True):
         if operand is not None:
-            assert_near(ours, operand.grad, 3e-5 if case.window.size <= 16 else 1e-4)  # fp32 sums of up to 576 terms
+            assert_near(
+                ours, operand.grad, 3e-5 if max(case.window[:2]) <= 16 else 1e-4
+            )  # fp32 sums of up to 576 terms
 
 
 def check_step(ours, oracle, operands, differentiable=tensors):
@@ -86,12 +88,12 @@ def test_attention_on_arm(tmp_path_factory):
 @pytest.mark.parametrize("size", range(2, 25))
 def test_attention_in_every_window(kernel, size):
     qkv, table = torch.randn(1, size + 2, 2 * size, 48), torch.randn((2 * size - 1) ** 2, 2)
-    check_attention(kernel, AttentionCase(qkv, torch.randn(48), table, None, 2, Window(size, size // 2)))
+    check_attention(kernel, AttentionCase(qkv, torch.randn(48), table, None, 2, Window.square(size, size // 2)))
 
 
 def test_a_masked_pair_wins_when_its_logit_is_high_enough(kernel):
     qkv = torch.tensor([[[[1.0, -1, 0], [1, 1, 7]]]])
-    out = kernel.attention(qkv, torch.tensor([1.0, -1, 0]), None, torch.tensor([100.0]), 1, Window(2, 1, True))
+    out = kernel.attention(qkv, torch.tensor([1.0, -1, 0]), None, torch.tensor([100.0]), 1, Window.square(2, 1, True))
     assert out[0, 0, 0].item() == pytest.approx(7)
 
 
@@ -120,7 +122,7 @@ def test_any_number_of_threads(steps, threads, count):
 
 
 def test_attention_gradients_do_not_depend_on_the_threads(kernel, threads):
-    case = (torch.randn(5, 30, 30, 48), torch.randn(48), torch.randn(49, 2), torch.rand(2), 2, Window(4, 2))
+    case = (torch.randn(5, 30, 30, 48), torch.randn(48), torch.randn(49, 2), torch.rand(2), 2, Window.square(4, 2))
     grad, results = torch.randn(5, 30, 30, 16), []
     for count in (1, 2, 5):
         threads(count)
@@ -146,7 +148,7 @@ def test_norm_is_exact_far_from_zero(kernel):
 def test_a_bad_value_spoils_its_window_and_no_other(kernel, bad):
     qkv = torch.randn(2, 8, 8, 24)
     qkv[0, 1, 1, 8:16] = bad * torch.tensor([1, -1] * 4)  # one key
-    spoilt = ~kernel.attention(qkv, None, None, None, 1, Window(4)).isfinite()
+    spoilt = ~kernel.attention(qkv, None, None, None, 1, Window.square(4)).isfinite()
     assert spoilt[0, :4, :4].float().mean() > 0.9
     assert spoilt.sum() == spoilt[0, :4, :4].sum()
 
@@ -168,11 +170,11 @@ def test_roi_align_reads_nothing_for_a_region_that_is_not_finite(kernel):
 def test_operands_that_do_not_fit_are_refused(kernel):
     qkv, x = torch.randn(1, 4, 4, 24), torch.randn(3, 8)
     calls = [
-        lambda: kernel.attention(qkv, None, torch.randn(9, 2), None, 2, Window(4)),
-        lambda: kernel.attention(qkv, torch.randn(23), None, None, 2, Window(4)),
-        lambda: kernel.attention(qkv, None, None, None, 5, Window(4)),
-        lambda: kernel.attention(qkv, None, None, None, 2, Window(4, 4)),
-        lambda: kernel.attention(qkv.half(), None, None, None, 2, Window(4)),
+        lambda: kernel.attention(qkv, None, torch.randn(9, 2), None, 2, Window.square(4)),
+        lambda: kernel.attention(qkv, torch.randn(23), None, None, 2, Window.square(4)),
+        lambda: kernel.attention(qkv, None, None, None, 5, Window.square(4)),
+        lambda: kernel.attention(qkv, None, None, None, 2, Window.square(4, 4)),
+        lambda: kernel.attention(qkv.half(), None, None, None, 2, Window.square(4)),
         lambda: kernel.linear(x, Linear(torch.randn(4, 9), None)),
         lambda: kernel.linear(x, Linear(torch.randn(4, 8), torch.randn(3))),
         lambda: kernel.roi_align(qkv, torch.tensor([[1.0, 0, 0, 2, 2]]), 2, 1),

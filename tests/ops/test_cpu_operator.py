@@ -28,7 +28,7 @@ def test_the_kernel_was_built():
 
 @needs_kernel
 def test_the_operator_is_well_formed():
-    results = torch.library.opcheck(torch.ops.swinkit.window_attention, (*operands(), 2, 4, 2, False))
+    results = torch.library.opcheck(torch.ops.swinkit.window_attention, (*operands(), 2, *Window.square(4, 2, False)))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -46,8 +46,10 @@ def test_a_model_calls_the_operator_by_default():
 def test_first_and_second_derivatives():
     inputs, results = operands(), []
     for attention in (ops.window_attention, reference.window_attention):
-        first = torch.autograd.grad(attention(*inputs, 2, Window(4, 2)).square().sum(), inputs)
-        (slope,) = torch.autograd.grad(attention(*inputs, 2, Window(4, 2)).square().sum(), inputs[0], create_graph=True)
+        first = torch.autograd.grad(attention(*inputs, 2, Window.square(4, 2)).square().sum(), inputs)
+        (slope,) = torch.autograd.grad(
+            attention(*inputs, 2, Window.square(4, 2)).square().sum(), inputs[0], create_graph=True
+        )
         results.append((first, torch.autograd.grad(slope.square().sum(), inputs)))
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
@@ -70,7 +72,7 @@ qkv, count = torch.empty(4, 28, 28, 24), lambda: len(os.listdir("/proc/self/task
 for threads in (1, 5):
     torch.set_num_threads(threads)
     before = count()
-    ops.window_attention(qkv, None, None, None, 2, ops.Window(7))
+    ops.window_attention(qkv, None, None, None, 2, ops.Window.square(7))
     print(count() - before)
 print(ops.kernel_name(qkv.device))
 """

@@ -38,7 +38,7 @@ def random_norm(width):
 
 
 def random_block(width, heads, window, post_norm=False):
-    table = window and torch.randn((2 * window.size - 1) ** 2, heads)
+    table = window and torch.randn(window.table_rows, heads)
     qkv, proj = random_layer(3 * width, width), random_layer(width, width)
     fc1, fc2 = random_layer(4 * width, width), random_layer(width, 4 * width)
     return Block(random_norm(width), qkv, proj, random_norm(width), fc1, fc2, heads, window, table, None, post_norm)
@@ -170,7 +170,7 @@ def test_global_attention_over_several_blocks_of_keys(kernel, tokens):
 @pytest.mark.parametrize("post_norm", [False, True])
 def test_results_depend_on_neither_the_threads_nor_the_batch(kernel, threads, post_norm):
     """One thread takes these windows whole, while 16 share each step."""
-    blocks = [random_block(104, 2, Window(4, shift), post_norm) for shift in (0, 2, 0)]
+    blocks = [random_block(104, 2, Window.square(4, shift), post_norm) for shift in (0, 2, 0)]
     x = expected = torch.randn(2, 9, 7, 104)
     for block in blocks:
         expected = reference.block(expected, block)
@@ -186,7 +186,7 @@ def test_results_depend_on_neither_the_threads_nor_the_batch(kernel, threads, po
 
 
 def test_nan_stays_in_its_image(kernel):
-    packed, x = pack(kernel, [random_block(16, 2, Window(4))], "int8"), torch.randn(2, 4, 8, 16)
+    packed, x = pack(kernel, [random_block(16, 2, Window.square(4))], "int8"), torch.randn(2, 4, 8, 16)
     x[0, 1, 1, 3] = torch.nan
     spoilt = torch.zeros(x.shape, dtype=torch.bool)
     spoilt[0, :, :4] = True
@@ -194,7 +194,7 @@ def test_nan_stays_in_its_image(kernel):
 
 
 def test_operands_that_do_not_fit_are_refused(kernel):
-    block = random_block(16, 2, Window(4))
+    block = random_block(16, 2, Window.square(4))
     calls = [
         lambda: pack(kernel, [block], "int8")(torch.randn(1, 4, 4, 15)),
         lambda: pack(kernel, [block], "int8")(torch.randn(1, 4, 4, 16).half()),

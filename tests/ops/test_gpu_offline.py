@@ -12,6 +12,7 @@ import torch
 from swinkit.ops import Linear, Norm, Window
 
 triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 SHARED_MEMORY = 99 * 1024  # the least that a GPU of compute capability 8.0 or later gives a program
 
@@ -58,7 +59,7 @@ def test_attention_compiles(dtype, size, dim, cosine, launches, compiled):
 
     qkv = torch.randn(1, size + 1, size, 3 * dim, dtype=dtype, requires_grad=True)
     table, scale = torch.randn((2 * size - 1) ** 2, 1, requires_grad=True), torch.ones(1) if cosine else None
-    window_attention(qkv, torch.randn(3 * dim), table, scale, 1, Window(size, size // 2)).sum().backward()
+    window_attention(qkv, torch.randn(3 * dim), table, scale, 1, Window.square(size, size // 2)).sum().backward()
     assert_fit(compiled, launches)
     assert all("mma" in kernel.asm["ptx"] for kernel in compiled)
 

@@ -48,7 +48,7 @@ def layout(op: Nodes, height: Value, width: Value, heads: int, window: Window, m
     to_map = op.Gather(op.Gather(places, down.unrolled, axis=0), across.unrolled, axis=1)
 
     mask = None
-    if window.shift:
+    if window.down:
         region = partition(op.Add(op.view(op.Mul(down.wrapped, 2), -1, 1), across.wrapped))
         mask = op.Where(op.Equal(op.Unsqueeze(region, [3]), op.Unsqueeze(region, [2])), 0.0, masked)
     return Layout(op.view(to_windows, -1), op.view(to_map, -1), mask, windows)
@@ -64,7 +64,7 @@ def _axis(op: Nodes, side: Value, window: Window) -> _Axis:
     windows = op.Div(op.Add(side, window.size - 1), window.size)
     padded = op.Mul(windows, window.size)
     # An axis that one window covers is not shifted.
-    shift = window.shift if window.keep_shift else op.Mul(op.Min(op.Sub(windows, 1), 1), window.shift)
+    shift = window.down if window.keep_shift else op.Mul(op.Min(op.Sub(windows, 1), 1), window.down)
     moved = op.Add(_arange(op, padded), shift)
     unrolled = op.Mod(op.Add(_arange(op, side), op.Sub(padded, shift)), padded)
     return _Axis(windows, padded, op.Mod(moved, padded), op.Div(moved, padded), unrolled)

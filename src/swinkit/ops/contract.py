@@ -8,17 +8,42 @@ MASK = -100.0  # added to the logit of two tokens that share a window only becau
 
 
 class Window(NamedTuple):
-    """The square windows of one block."""
+    """The windows of one block, and how far they are shifted along each axis."""
 
-    size: int
-    shift: int = 0
+    height: int
+    width: int
+    down: int = 0
+    right: int = 0
     keep_shift: bool = False  # shift even along an axis that one window covers, as detection backbones do
+    shift_first: bool = False  # roll the map and then pad it, as timm does; the authors pad first
+
+    @staticmethod
+    def square(size: int, shift: int = 0, keep_shift: bool = False) -> "Window":
+        return Window(size, size, shift, shift, keep_shift)
+
+    @property
+    def size(self) -> int:
+        """The side of a square window, which is what swinkit's own models have."""
+        assert self.height == self.width
+        return self.height
+
+    @property
+    def table_rows(self) -> int:
+        """The number of offsets between two tokens of a window."""
+        return (2 * self.height - 1) * (2 * self.width - 1)
 
     def shifts(self, height: int, width: int) -> tuple[int, int]:
         """The shift along each axis of a map of this size."""
         return (
-            self.shift if self.keep_shift or height > self.size else 0,
-            self.shift if self.keep_shift or width > self.size else 0,
+            self.down if self.keep_shift or height > self.height else 0,
+            self.right if self.keep_shift or width > self.width else 0,
+        )
+
+    def padded(self, height: int, width: int) -> tuple[int, int]:
+        """The size of a map once it is filled up to whole windows."""
+        return (
+            (height + self.height - 1) // self.height * self.height,
+            (width + self.width - 1) // self.width * self.width,
         )
 
 
@@ -44,7 +69,7 @@ class Block(NamedTuple):
     fc2: Linear
     heads: int
     window: Window | None = None  # None is ViT's global attention over (B, N, C)
-    table: Tensor | None = None  # ((2M - 1)², heads): the bias of each offset, query minus key, rows first
+    table: Tensor | None = None  # (window.table_rows, heads): the bias of each offset, query minus key, rows first
     scale: Tensor | None = None  # (heads,): makes the attention cosine, as in V2
     post_norm: bool = False  # each norm follows its branch, as in V2
     keep1: Tensor | None = None  # (B,): drop path's factor on the attention branch

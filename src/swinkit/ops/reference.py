@@ -12,18 +12,18 @@ def window_attention(
 ) -> Tensor:
     """Shifted-window attention, from (B, H, W, 3C) to (B, H, W, C).
 
-    `pad` (3C,) is the token that fills the map up to whole windows; None is zeros. `table` ((2M - 1)², heads) is the
+    `pad` (3C,) is the token that fills the map up to whole windows; None is zeros. `table` (table_rows, heads) is the
     relative position bias. With `scale` (heads,), the logits are scaled cosines, as in V2.
     """
     batch, height, width, _ = qkv.shape
-    size, (down, right) = window.size, window.shifts(height, width)
-    rows, columns = (height + size - 1) // size * size, (width + size - 1) // size * size
+    (down, right), (rows, columns) = window.shifts(height, width), window.padded(height, width)
 
-    x = F.pad(qkv, (0, 0, 0, columns - width, 0, rows - height))
+    x = qkv.roll((-down, -right), (1, 2)) if window.shift_first else qkv
+    x = F.pad(x, (0, 0, 0, columns - width, 0, rows - height))
     row, column = torch.arange(rows, device=x.device), torch.arange(columns, device=x.device)
     if pad is not None:
         x = torch.where(((row >= height)[:, None] | (column >= width))[..., None], pad.to(x.dtype), x)
-    x = _partition(x.roll((-down, -right), (1, 2)), size)  # (B, windows, M², 3C)
+    x = _partition(x if window.shift_first else x.roll((-down, -right), (1, 2)), window)  # (B, windows, M², 3C)
     q, k, v = x.unflatten(-1, (3, heads, -1)).permute(3, 0, 1, 4, 2, 5)  # each (B, windows, heads, M², D)
 
     exact = torch.promote_types(x.dtype, torch.float32)
@@ -33,13 +33,15 @@ def window_attention(
         logits = l2_normalize(q.to(exact)) @ l2_normalize(k.to(exact)).mT * scale[:, None, None]
     logits = logits.to(exact)
     if table is not None:
-        logits = logits + relative_bias(table, size)
+        logits = logits + relative_bias(table, window)
     if down or right:
-        logits = logits + shift_mask(rows, columns, size, down, right, x.device)[:, None]
+        logits = logits + shift_mask(height, width, window, x.device)[:, None]
 
     x = (logits.softmax(-1).to(v.dtype) @ v).transpose(2, 3).flatten(3)  # (B, windows, M², C)
-    x = x.unflatten(2, (size, size)).unflatten(1, (rows // size, columns // size)).transpose(2, 3)
-    x = x.reshape(batch, rows, columns, qkv.shape[-1] // 3)
+    x = x.unflatten(2, (window.height, window.width)).unflatten(1, (rows // window.height, columns // window.width))
+    x = x.transpose(2, 3).reshape(batch, rows, columns, qkv.shape[-1] // 3)
+    if window.shift_first:
+        return x[:, :height, :width].roll((down, right), (1, 2))
     return x.roll((down, right), (1, 2))[:, :height, :width]
 
 
@@ -49,24 +51,26 @@ def l2_normalize(x: Tensor) -> Tensor:
     return x * torch.where(square > 0, square, torch.inf).rsqrt()
 
 
-def relative_bias(table: Tensor, size: int) -> Tensor:
+def relative_bias(table: Tensor, window: Window) -> Tensor:
     """The bias of every query and key of a window: (heads, M², M²)."""
-    side = torch.arange(size, device=table.device)
-    position = (side[:, None] * (2 * size - 1) + side).flatten()
-    return table[position[:, None] - position + 2 * size * (size - 1)].permute(2, 0, 1)
+    y, x = torch.arange(window.height, device=table.device), torch.arange(window.width, device=table.device)
+    position = (y[:, None] * (2 * window.width - 1) + x).flatten()
+    return table[position[:, None] - position + window.table_rows // 2].permute(2, 0, 1)
 
 
-def shift_mask(rows: int, columns: int, size: int, down: int, right: int, device: torch.device) -> Tensor:
-    """MASK between tokens that the roll brought together from opposite edges: (windows, M², M²)."""
+def shift_mask(height: int, width: int, window: Window, device: torch.device) -> Tensor:
+    """MASK between tokens that the roll brought together from opposite edges of the padded map: (windows, M², M²)."""
+    (down, right), (rows, columns) = window.shifts(height, width), window.padded(height, width)
     wrapped_row = torch.arange(rows, device=device) >= rows - down
     wrapped_column = torch.arange(columns, device=device) >= columns - right
-    region = _partition((2 * wrapped_row[:, None] + wrapped_column)[None, ..., None], size)[0]
+    region = _partition((2 * wrapped_row[:, None] + wrapped_column)[None, ..., None], window)[0]
     return (region != region.mT) * MASK
 
 
-def _partition(x: Tensor, size: int) -> Tensor:
+def _partition(x: Tensor, window: Window) -> Tensor:
     """(B, H, W, C) to (B, windows, M², C)."""
-    return x.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+    x = x.unflatten(2, (-1, window.width)).unflatten(1, (-1, window.height))
+    return x.transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
 def global_attention(qkv: Tensor, heads: int) -> Tensor:

@@ -168,7 +168,7 @@ class WindowAttention(Attention):
     def __init__(self, config: SwinConfig, stage: int, shifted: bool) -> None:
         width, size = config.feature_channels[stage], config.window[stage]
         super().__init__(width, config.heads[stage], config.qkv_bias and config.version == 1)
-        self.window = ops.Window(size, size // 2 if shifted else 0, config.keep_shift)
+        self.window = ops.Window.square(size, size // 2 if shifted else 0, config.keep_shift)
         self.relative = config.position in ("relative", "both")
         if self.relative and config.version == 1:
             self.relative_position_bias_table = nn.Parameter(torch.empty((2 * size - 1) ** 2, self.heads))

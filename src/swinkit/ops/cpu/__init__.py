@@ -59,14 +59,15 @@ _KERNEL = _open()
 # Where torch's own matrix products are the faster ones, only attention is replaced.
 _STEPS = CpuSteps(_KERNEL, _attention_in_step) if _KERNEL and "fp32" in BUILDS[_KERNEL.name].instructions else None
 
-_OPERANDS = "Tensor qkv, Tensor? pad, Tensor? table, Tensor? scale, int heads, int size, int shift, bool keep_shift"
+_WINDOW = "int height, int width, int down, int right, bool keep_shift, bool shift_first"
+_OPERANDS = f"Tensor qkv, Tensor? pad, Tensor? table, Tensor? scale, int heads, {_WINDOW}"
 _LIBRARY = torch.library.Library("swinkit", "FRAGMENT")
 _LIBRARY.define(f"window_attention({_OPERANDS}) -> Tensor")
 _LIBRARY.define(f"window_attention_backward(Tensor grad, {_OPERANDS}) -> (Tensor, Tensor, Tensor, Tensor)")
 
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return *arguments[:-3], Window(*arguments[-3:])
+    return *arguments[:5], Window(*arguments[5:])
 
 
 def _forward(*arguments: Any) -> Tensor:
@@ -87,7 +88,7 @@ def _forward_shape(qkv: Tensor, *_: Any) -> Tensor:
 @torch.library.register_fake("swinkit::window_attention_backward", lib=_LIBRARY)
 def _backward_shapes(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     qkv, _, _, _, heads, window = _unpack(arguments)
-    return tuple(map(qkv.new_empty, (qkv.shape, qkv.shape[3:], ((2 * window.size - 1) ** 2, heads), (heads,))))
+    return tuple(map(qkv.new_empty, (qkv.shape, qkv.shape[3:], (window.table_rows, heads), (heads,))))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

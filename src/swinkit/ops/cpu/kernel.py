@@ -146,7 +146,7 @@ class Kernel(Library):
         """`grad` is overwritten by the attention's output, which the pass recomputes."""
         forward = _attention_job(qkv, pad, table, scale, heads, window, grad)
         checked(grad, *qkv.shape[:3], qkv.shape[3] // 3)
-        shapes = (qkv.shape[3],), ((2 * window.size - 1) ** 2, heads), (heads,)
+        shapes = (qkv.shape[3],), (window.table_rows, heads), (heads,)
         grad_qkv, sums = self.empty(*qkv.shape), [self.empty(forward.runs, *shape).zero_() for shape in shapes]
         job = structs.AttentionBackwardJob(
             forward=forward, grad=grad, grad_qkv=grad_qkv, grad_pad=sums[0], grad_table=sums[1], grad_scale=sums[2]
@@ -177,7 +177,8 @@ class Kernel(Library):
 
 def check_attention(channels: int, heads: int, window: Window | None) -> None:
     """`channels` are those of q, k and v together."""
-    if heads < 1 or channels == 0 or channels % (3 * heads) or (window and not 0 <= window.shift < window.size):
+    shifts_fit = window is None or (0 <= window.down < window.height and 0 <= window.right < window.width)
+    if heads < 1 or channels == 0 or channels % (3 * heads) or not shifts_fit:
         raise RuntimeError(f"Cannot attend over {channels} channels with {heads} heads in {window}.")
 
 
@@ -186,21 +187,18 @@ def _attention_job(
 ) -> structs.Struct:
     batch, height, width, channels = qkv.shape
     check_attention(channels, heads, window)
-    windows = batch * -(-height // window.size) * -(-width // window.size)
-    down, right = window.shifts(height, width)
+    windows = batch * -(-height // window.height) * -(-width // window.width)
     return structs.AttentionJob(
         qkv=checked(qkv, *qkv.shape),
         pad=checked(pad, channels),
-        table=checked(table, (2 * window.size - 1) ** 2, heads),
+        table=checked(table, window.table_rows, heads),
         scale=checked(scale, heads),
         batch=batch,
         height=height,
         width=width,
         heads=heads,
         size=channels // (3 * heads),
-        window=window.size,
-        down=down,
-        right=right,
+        window=structs.Window(**window._asdict()),
         # Short runs share out well and keep a window's tokens in cache for all its heads; long ones spread the cost of
         # laying out the bias. The thread count plays no part, so it cannot change the order of any sum.
         runs=max(-(-windows // 16), min(windows, -(-48 // heads))),

@@ -115,7 +115,7 @@ class PackedBlocks(_Packed):
         self._blocks = structs.array_of([self._pack_block(*pair) for pair in zip(blocks, precisions, strict=True)])
 
     def _pack_block(self, block: Block, precisions: BlockPrecisions) -> structs.Struct:
-        channels, heads, window, _ = self._kind
+        channels, heads, _, _ = self._kind
         check_attention(3 * channels, heads, block.window)
         hidden = len(block.fc1.weight)
         return structs.Block(
@@ -126,10 +126,9 @@ class PackedBlocks(_Packed):
             fc1=self._pack(block.fc1, hidden, channels, precisions.fc1),
             fc2=self._pack(block.fc2, channels, hidden, precisions.fc2),
             pad=_copy(block.qkv.bias, 3 * channels),
-            table=_copy(block.table, (2 * window - 1) ** 2, heads),
+            table=_copy(block.table, block.window.table_rows, heads) if block.window else None,
             scale=_copy(block.scale, heads),
-            shift=block.window and block.window.shift,
-            keep_shift=block.window and block.window.keep_shift,
+            window=block.window and structs.Window(**block.window._asdict()),
         )
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -144,7 +143,9 @@ class PackedBlocks(_Packed):
             width=width,
             blocks=self._blocks,
             count=len(self._blocks),
-            **self._kind._asdict(),
+            channels=self._kind.channels,
+            heads=self._kind.heads,
+            post_norm=self._kind.post_norm,
         )
         if out.numel():
             threads = torch.get_num_threads()  # read once, since the workspace's size depends on it
@@ -176,12 +177,12 @@ class BlockKind(NamedTuple):
 
     channels: int
     heads: int
-    window: int  # 0 is global attention
+    window: tuple[int, int] | None  # its height and width; None is global attention
     post_norm: bool
 
 
 def kind_of(block: Block) -> BlockKind:
-    return BlockKind(len(block.proj.weight), block.heads, block.window.size if block.window else 0, block.post_norm)
+    return BlockKind(len(block.proj.weight), block.heads, block.window[:2] if block.window else None, block.post_norm)
 
 
 def _copy(tensor: Tensor | None, *shape: int) -> Tensor | None:

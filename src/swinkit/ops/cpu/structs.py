@@ -67,10 +67,13 @@ WeightGradJob = _struct(
     **_all(Index, "tokens outputs inputs gelu parts"),
     **_all(Pointer, "grad_weight grad_bias"),
 )
+Window = _struct("Window", **_all(Index, "height width down right keep_shift shift_first"))
 AttentionJob = _struct(
     "AttentionJob",
     **_all(Pointer, "qkv pad table scale"),
-    **_all(Index, "batch height width heads size window down right runs"),
+    **_all(Index, "batch height width heads size"),
+    window=Window,
+    runs=Index,
     out=Pointer,
 )
 AttentionBackwardJob = _struct(
@@ -106,12 +109,12 @@ Block = _struct(
     **_all(Norm, "norm1 norm2"),
     **_all(PackedLayer, "qkv proj fc1 fc2"),
     **_all(Pointer, "pad table scale"),
-    **_all(Index, "shift keep_shift"),
+    window=Window,
 )
 BlocksJob = _struct(
     "BlocksJob",
     **_all(Pointer, "x out"),
-    **_all(Index, "batch height width channels heads window post_norm"),
+    **_all(Index, "batch height width channels heads post_norm"),
     blocks=ctypes.POINTER(Block),
     count=Index,
     workspace=Pointer,

@@ -23,8 +23,9 @@ _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 def window_attention(
     qkv: Tensor, pad: Tensor | None, table: Tensor | None, scale: Tensor | None, heads: int, window: Window
 ) -> Tensor:
-    fits = window.size <= MAX_WINDOW and qkv.shape[-1] * qkv.element_size() <= 3 * heads * MAX_HEAD_BYTES
-    if not (fits and qkv.numel() > 0 and qkv.dtype in _TYPES and _uses_triton(qkv.device)):
+    is_square = window == Window.square(window.height, window.down, window.keep_shift)
+    fits = window.height <= MAX_WINDOW and qkv.shape[-1] * qkv.element_size() <= 3 * heads * MAX_HEAD_BYTES
+    if not (is_square and fits and qkv.numel() > 0 and qkv.dtype in _TYPES and _uses_triton(qkv.device)):
         return sdpa.window_attention(qkv, pad, table, scale, heads, window)
     from swinkit.ops.gpu import attention
 

@@ -22,7 +22,7 @@ def window_attention(
     if pad is not None and qkv.shape[1] % window.size == 0 and qkv.shape[2] % window.size == 0:
         pad = None
     run = _forward_op if torch.compiler.is_compiling() or needs_gradient(qkv, pad, table, scale) else _forward
-    return run(qkv, pad, table, scale, heads, *window)[0]
+    return run(qkv, pad, table, scale, heads, window.size, window.down, window.keep_shift)[0]
 
 
 class _Plan(NamedTuple):
@@ -92,7 +92,7 @@ def _forward(
     heads: int, size: int, shift: int, keep_shift: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out, log_sums = _outputs(qkv, pad, table, scale, heads, size, shift, keep_shift)
-    launch = _Launch("forward", qkv, heads, Window(size, shift, keep_shift))
+    launch = _Launch("forward", qkv, heads, Window.square(size, shift, keep_shift))
     launch(kernels.forward, *_operands(qkv, pad, table, scale), out, log_sums if log_sums.numel() else None)
     return out, log_sums
 
@@ -103,7 +103,7 @@ def _backward(
     heads: int, size: int, shift: int, keep_shift: bool, learns_table: bool,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of qkv, of pad and scale if they are given, and of the table if it learns, in their order."""
-    window, slots = Window(size, shift, keep_shift), size * size
+    window, slots = Window.square(size, shift, keep_shift), size * size
     d_qkv, d_out = qkv.new_empty(qkv.shape), d_out.contiguous()
     d_pad = d_bias = d_scale = None
     saved: tuple[Tensor | None, ...]
@@ -143,7 +143,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(*inputs[:4], *output)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.heads, ctx.window = inputs[4], Window(*inputs[5:])
+    ctx.heads, ctx.window = inputs[4], inputs[5:]
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
@@ -151,7 +151,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | No
         return (None,) * 8
     qkv, pad, table, scale, out, log_sums = ctx.saved_tensors
     if torch.is_grad_enabled():
-        plain = functools.partial(reference.window_attention, heads=ctx.heads, window=ctx.window)
+        plain = functools.partial(reference.window_attention, heads=ctx.heads, window=Window.square(*ctx.window))
         gradients = gradients_by_reference(plain, (qkv, pad, table, scale), ctx.needs_input_grad[:4], d_out)
     else:
         learns_table = ctx.needs_input_grad[2]

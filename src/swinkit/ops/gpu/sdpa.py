@@ -16,7 +16,7 @@ _MAX_GRID = 65535  # SDPA's kernels put images and heads on axes of the launch g
 
 
 class _Layout(NamedTuple):
-    """Indices that depend only on the padded map's size. `gather` and `scatter` are (order, inverse) pairs."""
+    """Indices that depend only on the map's size. `gather` and `scatter` are (order, inverse) pairs."""
 
     gather: tuple[Tensor, Tensor]  # (rows, columns, 3) to (3, M², windows), rolled
     scatter: tuple[Tensor, Tensor]  # (M², windows) to (rows, columns)
@@ -28,13 +28,12 @@ def window_attention(
     qkv: Tensor, pad: Tensor | None, table: Tensor | None, scale: Tensor | None, heads: int, window: Window
 ) -> Tensor:
     batch, height, width, _ = qkv.shape
-    size, (down, right), channels = window.size, window.shifts(height, width), qkv.shape[-1] // 3
-    rows, columns = (height + size - 1) // size * size, (width + size - 1) // size * size
-    windows = (rows // size) * (columns // size)
-    too_large = max(batch, windows * heads) > _MAX_GRID or rows * columns * max(heads * size**2, channels) >= 2**31
+    (rows, columns), area, channels = window.padded(height, width), window.height * window.width, qkv.shape[-1] // 3
+    windows = rows * columns // area
+    too_large = max(batch, windows * heads) > _MAX_GRID or rows * columns * max(heads * area, channels) >= 2**31
     only_bias_learns = needs_gradient(table) and not needs_gradient(
         qkv
-    )  # SDPA then keeps nothing for its backward pass
+    )  # SDPA then keeps nothing for the backward pass
     if too_large or only_bias_learns or qkv.numel() == 0:
         return reference.window_attention(qkv, pad, table, scale, heads, window)
 
@@ -43,16 +42,16 @@ def window_attention(
         x = (qkv.new_zeros(()) if pad is None else pad.to(qkv.dtype)).expand(batch, rows, columns, 3 * channels).clone()
         x[:, :height, :width] = qkv
     recording = torch.compiler.is_compiling() or (qkv.is_cuda and torch.cuda.is_current_stream_capturing())
-    layout = (_layout if recording else _cached_layout)(rows, columns, size, down, right, qkv.device)
+    layout = (_layout if recording else _cached_layout)(height, width, window, qkv.device)
 
     # Windows count as heads, so that all images share one copy of the bias and mask.
     x = _permute(x.reshape(batch, -1, channels), *layout.gather)
-    q, k, v = (part.transpose(1, 2) for part in x.view(batch, 3, size * size, windows * heads, -1).unbind(1))
+    q, k, v = (part.transpose(1, 2) for part in x.view(batch, 3, area, windows * heads, -1).unbind(1))
     if scale is not None:
         q, k = (reference.l2_normalize(part.to(torch.promote_types(x.dtype, torch.float32))) for part in (q, k))
         q, k = (q * scale.repeat(windows)[:, None, None]).to(x.dtype), k.to(x.dtype)
     bias = None if table is None else table.to(x.dtype).T[:, layout.offsets]
-    if down or right:
+    if any(window.shifts(height, width)):
         mask = (layout.regions != layout.regions.mT).to(x.dtype) * MASK
         bias = mask if bias is None else mask + bias
     if bias is not None:
@@ -66,25 +65,32 @@ def window_attention(
     return x.view(batch, rows, columns, channels)[:, :height, :width]
 
 
-def _layout(rows: int, columns: int, size: int, down: int, right: int, device: torch.device) -> _Layout:
-    slot = torch.arange(size * size, device=device)[:, None, None]
-    y = slot // size + torch.arange(rows // size, device=device)[:, None] * size + down
-    x = slot % size + torch.arange(columns // size, device=device) * size + right
-    tokens = (y % rows * columns + x % columns).flatten()
+def _layout(height: int, width: int, window: Window, device: torch.device) -> _Layout:
+    (down, right), (rows, columns) = window.shifts(height, width), window.padded(height, width)
+    slot = torch.arange(window.height * window.width, device=device)[:, None, None]
+    y = slot // window.width + torch.arange(0, rows, window.height, device=device)[:, None]
+    x = slot % window.width + torch.arange(0, columns, window.width, device=device)
+
+    def rolled(place: Tensor, shift: int, length: int) -> Tensor:
+        """Only the first `length` places roll."""
+        return torch.where(place < length, (place + shift) % length, place)
+
+    rolled_rows, rolled_columns = (height, width) if window.shift_first else (rows, columns)
+    tokens = (rolled(y, down, rolled_rows) * columns + rolled(x, right, rolled_columns)).flatten()
     parts = (3 * tokens + torch.arange(3, device=device)[:, None]).flatten()
-    position = (slot // size * (2 * size - 1) + slot % size).flatten()
+    position = (slot // window.width * (2 * window.width - 1) + slot % window.width).flatten()
     return _Layout(
         gather=(parts, _invert(parts)),
         scatter=(_invert(tokens), tokens),
-        offsets=position[:, None] - position + 2 * size * (size - 1),
-        regions=(2 * (y >= rows) + (x >= columns)).flatten(1).T.contiguous()[:, None, :, None],
+        offsets=position[:, None] - position + window.table_rows // 2,
+        regions=(2 * (y + down >= rows) + (x + right >= columns)).flatten(1).T.contiguous()[:, None, :, None],
     )
 
 
 @functools.lru_cache(maxsize=16)
-def _cached_layout(rows: int, columns: int, size: int, down: int, right: int, device: torch.device) -> _Layout:
+def _cached_layout(height: int, width: int, window: Window, device: torch.device) -> _Layout:
     with torch.inference_mode(False):  # a later call may be a training step
-        layout = _layout(rows, columns, size, down, right, device)
+        layout = _layout(height, width, window, device)
     if device.type == "cuda":  # or run on another stream
         torch.cuda.current_stream(device).synchronize()
     return layout

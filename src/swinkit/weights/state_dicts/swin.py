@@ -10,6 +10,7 @@ from swinkit._validation import from_fields, to_tuple
 from swinkit.models import SwinConfig
 from swinkit.models.backbones.base import map_sizes
 from swinkit.models.backbones.swin import MAX_STAGES, count_stages, log_offsets
+from swinkit.ops import Window
 from swinkit.ops.reference import relative_bias, shift_mask
 from swinkit.weights.checkpoint import State, Unusable
 from swinkit.weights.state_dicts.layout import BLOCK, Layout, same
@@ -173,7 +174,7 @@ def derived_buffers(config: SwinConfig, masks: bool) -> State:
     for stage, ((rows, columns), size) in enumerate(
         zip(config.map_sizes(config.image_size), config.window, strict=True)
     ):
-        index = relative_bias(torch.arange((2 * size - 1) ** 2)[:, None], size)[0]
+        index = relative_bias(torch.arange((2 * size - 1) ** 2)[:, None], Window.square(size))[0]
         shared = {"attn.relative_position_index": index}
         if config.version == 2:
             shared["attn.relative_coords_table"] = log_offsets(
@@ -181,7 +182,7 @@ def derived_buffers(config: SwinConfig, masks: bool) -> State:
             )[None]
         shifted = dict(shared)
         if masks and min(rows, columns) > size:
-            shifted["attn_mask"] = shift_mask(rows, columns, size, size // 2, size // 2, index.device)
+            shifted["attn_mask"] = shift_mask(rows, columns, Window.square(size, size // 2, True), index.device)
         for block in range(config.depths[stage]):
             buffers |= {f"stages.{stage}.blocks.{block}.{k}": v for k, v in (shifted if block % 2 else shared).items()}
     return buffers
