@@ -46,6 +46,9 @@ class DataOptions:
     rle_order: Annotated[
         Literal["columns", "rows"] | None, _LOWER_CASE, "Which way a table's run lengths go through the pixels."
     ] = None
+    box_format: Annotated[
+        Literal["xyxy", "xywh", "cxcywh"] | None, _LOWER_CASE, "What the four numbers of a table's boxes are."
+    ] = None
     ignore_index: Annotated[MaskValue | None, "The mask value, or colour as #rrggbb, of unlabelled pixels."] = None
 
     @classmethod

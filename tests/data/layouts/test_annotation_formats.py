@@ -1,9 +1,24 @@
 import pickle
 import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from object_files import CLASSES, LAYOUTS, TRUTH, coco_document, contents, export, read_objects, write, write_image
+from object_files import (
+    CLASSES,
+    LAYOUTS,
+    TRUTH,
+    coco_document,
+    contents,
+    cvat_text,
+    export,
+    labelme_document,
+    labelstudio_tasks,
+    read_objects,
+    stem,
+    write,
+    write_image,
+)
 from PIL import Image
 
 from swinkit._errors import SwinkitError
@@ -13,6 +28,7 @@ from swinkit.data.objects.loading import load_example
 from swinkit.data.preprocess import ImageLoader
 from swinkit.models import Preprocessing
 
+EDGES = "xmin", "ymin", "xmax", "ymax"
 UNSPLIT = {"all": TRUTH["train"] | TRUTH["val"]}
 
 
@@ -76,6 +92,15 @@ def test_the_path_of_one_file(name, file, expected, tmp_path, monkeypatch):
     assert contents(read_objects(path)) == expected
     monkeypatch.chdir(path.parent)
     assert contents(read_objects(path.name)) == expected
+
+
+@pytest.mark.parametrize("name", ["coco, Label Studio", "voc, Label Studio", "yolo, Label Studio", "cvat, task"])
+def test_images_kept_elsewhere(name, tmp_path):
+    export(tmp_path / "data", **LAYOUTS[name])
+    (tmp_path / "data/images").rename(tmp_path / "photos")
+    with pytest.raises(SwinkitError, match="--images DIR"):
+        read_objects(tmp_path / "data")
+    assert contents(read_objects(tmp_path / "data", images=tmp_path / "photos")) == UNSPLIT
 
 
 def test_class_folders_hold_no_objects(tmp_path):
@@ -147,3 +172,33 @@ def test_real_data(real_data):
     assert {split: len(samples) for split, samples in people.splits.items()} == {"train": 120, "val": 50}
     objects = pickle.loads(pickle.dumps(people.annotations)).objects(7)
     assert objects.masks().sum((1, 2)).tolist() == objects.areas.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["labelme", "cvat", "studio", "table"])
+def test_bccd_rewritten_for_each_tool(format, real_data, tmp_path):
+    """The source is parsed here, so the boxes with no area are written too."""
+    source, splits = real_data("bccd"), {}
+    for split in "train", "val":
+        for name in next(source.rglob(f"{split}.txt")).read_text().split():
+            document = ElementTree.parse(next(source.rglob(f"{name}.xml")))
+            objects = [
+                (each.findtext("name"), *(int(each.findtext(f"bndbox/{edge}")) for edge in EDGES))
+                for each in document.iter("object")
+            ]
+            splits.setdefault(split, {})[f"{name}.jpg"] = (640, 480), objects
+            (tmp_path / split).mkdir(exist_ok=True)
+            shutil.copy(next(source.rglob(f"{name}.jpg")), tmp_path / split)
+    for split, images in splits.items():
+        for name, image in images.items() if format == "labelme" else ():
+            write(tmp_path / split / f"{stem(name)}.json", labelme_document(name, *image))
+        if format == "studio":
+            write(tmp_path / f"{split}.json", labelstudio_tasks(images, "/data/upload/1/0c9f31ab-"))
+        if format == "table":
+            rows = [",".join(map(str, (name, *each))) for name, (_, objects) in images.items() for each in objects]
+            write(tmp_path / f"{split}.csv", "\n".join(["filename,cell_type," + ",".join(EDGES), *rows]))
+    if format == "cvat":
+        write(tmp_path / "annotations.xml", cvat_text(splits))
+    original, rewritten = read_objects(source, None), read_objects(tmp_path, None)
+    assert (rewritten.classes, rewritten.dropped) == (original.classes, original.dropped)
+    assert contents(rewritten) == contents(original)

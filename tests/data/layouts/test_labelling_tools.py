@@ -231,14 +231,6 @@ def test_cvat_files_that_are_refused(text, message, read):
         read("annotations.xml", text)
 
 
-def test_images_kept_elsewhere(tmp_path):
-    export(tmp_path / "data", **LAYOUTS["cvat, task"])
-    (tmp_path / "data/images").rename(tmp_path / "photos")
-    assert contents(read_objects(tmp_path / "data", images=tmp_path / "photos")) == {
-        "all": TRUTH["train"] | TRUTH["val"]
-    }
-
-
 def box_at(x):
     return [region("rectangle", x=x / 0.64, y=0, width=10, height=10)]
 

@@ -3,7 +3,7 @@
 `evidence` says what a `find` reports, and `choosing` picks among the reports.
 """
 
-from swinkit.data.layouts import folders, masks, objects, table
+from swinkit.data.layouts import box_table, folders, masks, objects, table
 from swinkit.data.layouts.evidence import Layout
 
 # By the name that --layout takes. Of several that give the same images and labels, the first is read.
@@ -12,4 +12,5 @@ LAYOUTS: dict[str, Layout] = {
     "table": table.find,
     "masks": masks.find,
     **objects.LAYOUTS,
+    "boxes": box_table.find,
 }

@@ -76,7 +76,7 @@ def _find_image(written: str, near: str, subset: str, split: str, builder: Build
 
 def _add_shapes(image: Element, place: str, row: int, builder: Builder) -> None:
     layers = []
-    for index, shape in enumerate(image, 1):
+    for index, shape in enumerate(image if builder.is_usable(row) else (), 1):
         where = f"{place}, shape {index}"
         if shape.tag not in _SHAPES:
             builder.warn("Tags, points, lines, skeletons and cuboids are not read", where)

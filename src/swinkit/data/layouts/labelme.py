@@ -54,7 +54,7 @@ def read(path: Path, builder: Builder) -> None:
 
 def _add_shapes(shapes: list[Any], file: Path, row: int, builder: Builder) -> None:
     drawn = []
-    for index, shape in enumerate(shapes, 1):
+    for index, shape in enumerate(shapes if builder.is_usable(row) else (), 1):
         with builder.skipping_object(row, where := f"{file}, shape {index}"):
             if parse_object(shape).get("shape_type") in _WITHOUT_AREA:
                 builder.warn("Points and lines are not read", where)

@@ -82,7 +82,8 @@ def _add_answers(answers: dict[tuple[str, str], _Answer], builder: Builder) -> N
             continue
         sizes = (_original_size(result) for result in results if isinstance(result, dict))
         row = builder.add_image(image, split, where, next(filter(None, sizes), None), scalable=True)
-        _add_results(results, where, row, builder)
+        if builder.is_usable(row):
+            _add_results(results, where, row, builder)
 
 
 def _answers(task: dict[str, Any], where: str) -> list[_Answer]:

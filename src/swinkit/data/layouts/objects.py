@@ -114,14 +114,14 @@ def _in_folder(format: AnnotationFormat, survey: Survey) -> tuple[Strength, list
         for name in with_suffix(listing.others)
         if is_named_for_image(name) == format.PER_IMAGE
     ]
+    # A few files, or files outside the usual places, may be extras in a set of class folders.
+    share = len(anywhere) / max(sum(len(listing.images) for listing in survey.folders.values()), 1)
     if found:
-        return Strength.STRONG, anywhere or found
-    # Outside the usual places, the files may be extras in a set of class folders.
+        return Strength.FAIR if 0 < share < 0.1 else Strength.STRONG, anywhere or found
     found = recognised(anywhere[index] for index in evenly_spaced(len(anywhere), _TRIED_IN_FOLDER))
     if not format.PER_IMAGE:
         return Strength.GOOD, found
-    images = sum(len(listing.images) for listing in survey.folders.values())
-    return Strength.GOOD if 2 * len(anywhere) >= images else Strength.FAIR, anywhere if found else []
+    return Strength.GOOD if share >= 0.5 else Strength.FAIR, anywhere if found else []
 
 
 def _has_content(file: Path) -> bool:

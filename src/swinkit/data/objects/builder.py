@@ -118,6 +118,9 @@ class Builder:
             self.warn("Images that cannot be used are skipped", f"{where} ({error})")
         return size or (0, 0)
 
+    def is_usable(self, row: int) -> bool:
+        return row not in self._unusable
+
     def size(self, row: int) -> Size:
         """Zeros if it is not stated and the image cannot be read."""
         return self._images[row].size
@@ -177,7 +180,8 @@ class Builder:
         splits, order, spans = self._rows_by_split(), self._distinct_objects(), self._mask_spans()
         notices = self.faults.report()
         if not self._rows:
-            advice = "" if self._dropped or len(self._unusable) < len(self._images) else " Export it with its images."
+            has_images = len(self._unusable) < len(self._images)
+            advice = "" if has_images else " Export it with its images, or name their folder with --images DIR."
             raise SwinkitError(f"{path} has no object on any image that is there.{advice}")
         classes, labels, images = self._classes, np.asarray(self._labels), self._images
         if not self.numberings:  # the format has no class ids, so sort by name

@@ -32,7 +32,7 @@ class ImageFinder:
     def __init__(self, root: Path, folder: Path | None = None) -> None:
         """`folder` holds the images, if the user has said which does."""
         self.root = str(root)
-        self._folder = self.name_of(folder) if folder and self.name_of(folder) != "." else ""
+        self.folder = self.name_of(folder) if folder and self.name_of(folder) != "." else ""
         self._namesakes: dict[str, _Namesakes] = {}
 
     def name_of(self, path: str | Path) -> str:
@@ -40,7 +40,7 @@ class ImageFinder:
 
     @cached_property
     def images(self) -> list[str]:
-        folder = os.path.join(self.root, self._folder)
+        folder = os.path.join(self.root, self.folder)
         skip = len(os.path.join(self.root, ""))
         return [path[skip:].replace(os.sep, "/") for path in walk(folder) if len(path) > len(folder)]
 
@@ -70,7 +70,7 @@ class ImageFinder:
         annotator's machine, and the best match is the one that shares the most with it, its split and that folder.
         """
         written = written.strip().replace("\\", "/")
-        for base in (self._folder,) if self._folder else (near, "") if "/" in written else (near,):
+        for base in (self.folder,) if self.folder else (near, "") if "/" in written else (near,):
             name = posixpath.normpath(posixpath.join(base, written))
             if name.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(os.path.join(self.root, name)):
                 return self.name_of(name) if posixpath.isabs(name) else name

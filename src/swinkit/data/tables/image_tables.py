@@ -121,7 +121,7 @@ class ImageTable:
             return {"all"}
         if self._split_in_name != "all":
             return {self._split_in_name}
-        images = filter(None, map(self._image_or_none, self.values(self.image_column)))
+        images = filter(None, map(self.image_or_none, self.values(self.image_column)))
         found = {split_of(posixpath.dirname(image)) for image in images}
         return found if found and "all" not in found else {"all"}
 
@@ -190,7 +190,7 @@ class ImageTable:
         is_same = found and (not re.search(r"[/\\]", cell) or stem_of(path_key(found)) == stem_of(path_key(written)))
         return found if is_same else written
 
-    def _image_or_none(self, cell: str) -> str | None:
+    def image_or_none(self, cell: str) -> str | None:
         try:
             return self._image(cell, self._split_in_name)
         except ValueError:
