@@ -187,9 +187,9 @@ def _choose_format(file: Path, allowed: Sequence[str], numbers: np.ndarray, side
             f"{file}: read as {_MEANINGS[min(misfits, key=misfits.__getitem__)]}, most boxes do not lie inside their "
             "images. If the images were resized, resize the boxes too. For another format, give --box-format."
         )
-    tolerated = 5 * fewest + max(1, len(numbers) / 100)  # a few odd rows must not decide
+    tolerated = 5 * fewest + max(min(1, len(numbers) / 10), len(numbers) / 100)  # odd rows among many do not decide
     fitting = [format for format in allowed if misfits[format] <= tolerated]
-    if "xywh" in fitting and "xyxy" not in fitting and sides.max(initial=2) > 1:
+    if misfits.get("xywh", np.inf) <= max(tolerated, 1) and "xyxy" not in fitting and sides.max(initial=2) > 1:
         return "xywh"  # centres are all but unknown in pixels, unless the headers say so
     if len(fitting) > 1:
         flags = " or ".join(f"--box-format {format} ({_MEANINGS[format]})" for format in fitting)
