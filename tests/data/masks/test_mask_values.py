@@ -226,3 +226,39 @@ def test_bad_class_lists(tmp_path, content, message):
     (path := tmp_path / "classes.txt").write_bytes(content)
     with pytest.raises(SwinkitError, match=message):
         read_class_list(path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["background", "Boeing 737", "Airbus 320"], ["sky", "1 euro", "2 euro"], ["A 380", "Boeing 737", "MiG 29"]],
+)
+def test_numbers_that_the_masks_do_not_fit_are_parts_of_names(tmp_path, names):
+    data = read_masks(write_masks(tmp_path, blocks([0, 1, 2]), names=names))
+    assert list(data.classes) == names and np.array_equal(data.mask(0), blocks([0, 1, 2]))
+
+
+@pytest.mark.parametrize(
+    ("values", "nodata", "names", "classes", "indices"),
+    [
+        ([0, 1, 2], 0, None, ("1", "2"), [-1, 0, 1]),
+        ([0, 1, 2], 0, ["crop", "water", "ice"], ("crop", "water", "ice"), [-1, 0, 1]),
+        ([0, 1, 2], 0, ["no data", "crop", "water"], ("crop", "water"), [-1, 0, 1]),
+        ([0, 1, -9999], -9999, None, ("background", "foreground"), [0, 1, -1]),
+        ([0, 1, 9], 9, ["crop", "water"], ("crop", "water"), [0, 1, -1]),
+        ([0, 1, 1], 0, None, ("background", "foreground"), [0, 1, 1]),
+        ([0, 1, 2], 0, ["background", "roof", "road"], ("background", "roof", "road"), [0, 1, 2]),
+    ],
+)
+def test_declared_no_data_is_ignored_unless_it_is_the_background(tmp_path, values, nodata, names, classes, indices):
+    write_masks(tmp_path, blocks([0]), names=names, suffix=".tif")
+    stored = blocks(values).astype(np.int16 if nodata < 0 else np.uint8)
+    tifffile.imwrite(tmp_path / "masks/0.tif", stored, extratags=[(42113, "s", 0, str(nodata))])
+    data = read_masks(tmp_path)
+    assert data.classes == classes and np.array_equal(data.mask(0), blocks(indices))
+    assert data.pixels(data.masks).sum() == (blocks(indices) >= 0).sum()
+
+
+def test_a_checksum_notices_a_mask_that_only_moved(tmp_path):
+    mask = blocks([0, 1])
+    first, mirrored, again = read_masks(write_masks(tmp_path, mask, mask[:, ::-1], mask)).checksums
+    assert first == again != mirrored

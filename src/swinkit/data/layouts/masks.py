@@ -53,7 +53,9 @@ def read_masks(survey: Survey, parts: Sequence[Evidence]) -> MaskDataset:
     for part in parts:
         part.add(pairs)
     listed = find_class_list(parts[0].root) or survey.model_classes
-    return scan_pairs(survey.path, parts[0].root, pairs, listed, survey.options.ignore_index)
+    return scan_pairs(
+        survey.path, parts[0].root, pairs, listed, survey.options.ignore_index, as_released=survey.as_released
+    )
 
 
 def _add_pairs(root: Path, parts: list[_Folders], pairs: list[Pair]) -> None:

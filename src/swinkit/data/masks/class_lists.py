@@ -40,6 +40,8 @@ class ClassList:
     values: tuple[int, ...] | None = None
     colours: tuple[int, ...] | None = None  # as codes
     as_ade20k: bool = False  # the values count from 1, and 0 is unlabelled
+    ignored: tuple[int, ...] = ()  # the values of unlabelled pixels
+    plain_names: tuple[str, ...] | None = None  # the whole lines, if their numbers may be parts of the names
 
 
 class _Line(NamedTuple):
@@ -90,7 +92,15 @@ def read_class_list(path: Path) -> ClassList:
         tuple(unicodedata.normalize("NFC", line.name) for line in table),
         tuple(value for line in table for value in line.values) or None,
         tuple(line.colour for line in table if line.colour is not None) or None,
+        plain_names=_plain_names(lines) if table[0].values and table[0].colour is None else None,
     )
+
+
+def _plain_names(lines: list[_Line]) -> tuple[str, ...] | None:
+    has_title = re.search(r"(?i)class|label|categor", lines[0].text) and not re.search(r"\d", lines[0].text)
+    if has_title or any(re.search(r"[,;:=|\t]", line.name) for line in lines):
+        return None
+    return tuple(unicodedata.normalize("NFC", line.name) for line in lines)
 
 
 def _parse_ade20k(path: Path, lines: list[_Line]) -> ClassList:

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from swinkit._errors import SwinkitError, quote_some
 from swinkit._log import log
 from swinkit.data.masks.class_lists import ClassList
-from swinkit.data.masks.decoding import COLOUR, MISSING, parse_code, show_code
+from swinkit.data.masks.decoding import COLOUR, MISSING, MaskHistogram, parse_code, show_code
 from swinkit.data.samples import class_key
 
 IGNORED = -1
@@ -19,17 +19,8 @@ BINARY = ("background", "foreground")
 MAX_UNNAMED_CLASSES = 256  # with no class list
 _MAX_VALUES_PER_MASK = 100  # with no class list, more values than this indicate blurred edges
 _MIN_GREY_GAP = 20  # grey levels this far apart were chosen to be seen, and are not indices
+_BACKGROUND = ("background", "_background_", "bg", "other")
 _VOID_NAME = re.compile(r"void|ignor|unlabel|unknown|undefined|unclassified|background|no.?data|^(bg|none|other)$")
-
-
-class MaskHistogram(NamedTuple):
-    """The distinct codes in one mask, and their pixel counts."""
-
-    path: str
-    codes: np.ndarray
-    counts: np.ndarray
-    colours: np.ndarray | None  # of the codes, if those index a palette
-    lossy: bool
 
 
 @dataclass(frozen=True)
@@ -40,13 +31,55 @@ class Coding:
     ids: tuple[str, ...]  # each class's value or colour
     table: dict[int, int]  # the class, or IGNORED, of each code that occurs
     by_colour: bool = False  # palette masks are read by colour, not by index
+    ignores_nodata: bool = False  # each file's no-data value has the code MISSING
 
 
 def infer_coding(masks: Sequence[MaskHistogram], listed: ClassList | None, ignore: int | str | None) -> Coding:
+    if listed and listed.plain_names and _numbers_are_in_names(masks, listed, ignore):
+        listed = ClassList(listed.source, listed.plain_names)
+    declared = {mask.nodata for mask in masks if mask.nodata is not None and mask.nodata in mask.codes}
+    ignores_nodata = bool(declared) and not _nodata_is_a_class(masks, listed, declared)
+    if ignores_nodata:
+        log.info(f"The masks declare {_show_codes(sorted(declared))} as no data, so those pixels are ignored.")
+        masks = [mask.without_nodata() for mask in masks]
+        if ignore is None and len(declared) == 1 and _names_as_void(listed, *declared):
+            (ignore,) = declared
     by_colour = str(ignore).startswith("#") or _use_palette_colours(masks, listed)
     if by_colour:
         masks = [mask if mask.colours is None else mask._replace(codes=mask.colours, colours=None) for mask in masks]
-    return replace(_CodingInference(masks, listed, ignore).coding(), by_colour=by_colour)
+    return replace(_CodingInference(masks, listed, ignore).coding(), by_colour=by_colour, ignores_nodata=ignores_nodata)
+
+
+def _numbers_are_in_names(masks: Sequence[MaskHistogram], listed: ClassList, ignore: int | str | None) -> bool:
+    """As in "Boeing 737" or "2 euro": the masks fit the lines' positions, and do not fit their numbers."""
+    assert listed.plain_names and listed.values
+    unlabelled = {255, MISSING, None if ignore is None else parse_code(ignore)}
+    codes = {code for mask in masks for code in mask.codes.tolist()} - unlabelled
+    has_unnumbered_line = len(listed.plain_names) > len(listed.names)
+    is_misfit = not codes <= set(listed.values) if has_unnumbered_line else codes.isdisjoint(listed.values)
+    return is_misfit and codes <= set(range(len(listed.plain_names)))
+
+
+def _name_of(listed: ClassList | None, value: int) -> str:
+    """In lower case. Empty if the list does not have that value."""
+    values = listed.values or range(len(listed.names)) if listed else ()
+    return listed.names[values.index(value)].lower() if listed and value in values else ""
+
+
+def _names_as_void(listed: ClassList | None, value: int) -> bool:
+    return bool(_VOID_NAME.search(_name_of(listed, value)))
+
+
+def _nodata_is_a_class(masks: Sequence[MaskHistogram], listed: ClassList | None, declared: set[int]) -> bool:
+    """Tools that rasterise shapes often declare the background, 0, as no data."""
+    if len(declared) > 1:
+        return False
+    (value,) = declared
+    if listed and listed.values:
+        name = _name_of(listed, value)
+        return name in _BACKGROUND or (bool(name) and not _names_as_void(listed, value))
+    others = {code for mask in masks for code in mask.codes.tolist()} - {value, MISSING}
+    return value == 0 and (len(others) < 2 or _name_of(listed, 0) in _BACKGROUND)
 
 
 def _use_palette_colours(masks: Sequence[MaskHistogram], listed: ClassList | None) -> bool:
@@ -74,7 +107,8 @@ class _CodingInference:
             if self.ignore is None:
                 log.info("As in ADE20K, the classes are counted from 1, and 0 is unlabelled.")
                 self.ignore = 0
-        self.codes = [code for code in self.occurring if code not in (self.ignore, MISSING)]  # those that need a class
+        unlabelled = {self.ignore, MISSING, *(listed.ignored if listed else ())}
+        self.codes = [code for code in self.occurring if code not in unlabelled]  # those that need a class
         if not self.codes:
             raise SwinkitError(f"No pixel of any mask has a label, in {masks[0].path} for one.")
 
@@ -178,6 +212,9 @@ class _CodingInference:
             if count > 2:
                 log.info(f"The grey levels {', '.join(map(str, codes))} are taken for the classes, in their order.")
             return codes
+        zero_is_nodata = ignore is None and codes[0] > 0 and any(mask.nodata == 0 for mask in self.masks)
+        if zero_is_nodata and not _names_as_void(listed, 0):
+            return range(1, count + 1)
         if ignore is not None and 0 <= ignore < count and not _VOID_NAME.search(listed.names[ignore].lower()):
             if count in codes:  # the list has no line for the ignored value
                 return [value for value in range(count + 1) if value != ignore]
@@ -186,7 +223,7 @@ class _CodingInference:
                     f"With --ignore-index 0, {listed.names[0]!r} in {listed.source} may have the value 0 or 1. "
                     f"Write each class's value before its name, as in: 1 {listed.names[0]}"
                 )
-        if self.occurring[0] == 1 and count in codes:
+        if 0 not in self.occurring and codes[0] == 1 and count in codes:
             log.info(f"No mask holds 0, so the classes in {listed.source} are counted from 1.")
             return range(1, count + 1)
         return range(count)

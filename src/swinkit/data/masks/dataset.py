@@ -1,5 +1,7 @@
 """A data set of images with masks. Every mask is scanned before its values are given a meaning."""
 
+import os
+import zlib
 from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
@@ -13,8 +15,8 @@ from swinkit._log import log
 from swinkit._progress import with_progress
 from swinkit.data.images import Source, UnreadableImage, name_of, read_orientation, read_size
 from swinkit.data.masks.class_lists import ClassList
-from swinkit.data.masks.coding import IGNORED, Coding, MaskHistogram, infer_coding
-from swinkit.data.masks.decoding import histogram, read_mask
+from swinkit.data.masks.coding import IGNORED, Coding, infer_coding
+from swinkit.data.masks.decoding import MISSING, MaskHistogram, histogram, read_mask
 from swinkit.data.readers.orientation import Steps, make_upright, steps_for
 from swinkit.data.samples import SPLITS, LabelledData, Samples
 from swinkit.data.stream import Input, pick_workers, read_batches
@@ -37,14 +39,17 @@ class MaskDataset(LabelledData):
     sizes: np.ndarray  # (N, 2): the upright height and width
     orientations: np.ndarray  # (N,): the EXIF orientation that brings a mask upright
     areas: np.ndarray  # the pixels of each class in `masks.labels`
+    checksums: np.ndarray  # (N,): of each mask's values
     skipped: tuple[tuple[str, UnreadableImage], ...]  # each with its split
 
     def mask(self, row: int) -> np.ndarray:
         """(H, W) int16: each pixel's class, or IGNORED. Raises UnreadableImage."""
-        values, palette, _ = read_mask(self.masks[row])
+        values, palette, _, nodata = read_mask(self.masks[row])
         values = make_upright(values, self.orientations[row])
         stored = histogram(values)[0]
         codes = palette[stored] if self.coding.by_colour and palette is not None else stored
+        if self.coding.ignores_nodata:
+            codes = np.where(stored == nodata, MISSING, codes)
         if values.shape != tuple(self.sizes[row]) or not self.coding.table.keys() >= set(codes.tolist()):
             raise UnreadableImage(self.masks[row], "the mask has changed since it was scanned")
         classes = np.array([self.coding.table[code] for code in codes.tolist()], np.int16)
@@ -69,15 +74,22 @@ class _ScannedPair(NamedTuple):
 
 
 def scan_pairs(
-    path: str, root: Path, pairs: list[Pair], listed: ClassList | None, ignore_index: int | str | None
+    path: str,
+    root: Path,
+    pairs: list[Pair],
+    listed: ClassList | None,
+    ignore_index: int | str | None,
+    *,
+    as_released: bool = False,
 ) -> MaskDataset:
     entries, skipped = _scan(pairs)
     _report_skipped(path, pairs, entries, [error for _, error in skipped])
-    coding = infer_coding([entry.stats for entry in entries], listed, ignore_index)
+    histograms = [entry.stats._replace(nodata=None) if as_released else entry.stats for entry in entries]
+    coding = infer_coding(histograms, listed, ignore_index)
 
     found = [_areas(entry.stats, coding) for entry in entries]
     images, masks = (
-        Samples.of(str(root), [Path(name).relative_to(root).as_posix() for name in names], found)
+        Samples.of(str(root), [_name_from(root, name) for name in names], found)
         for names in ([entry.pair.image for entry in entries], [entry.stats.path for entry in entries])
     )
     areas = np.zeros(masks.labels.shape, np.int64)
@@ -93,8 +105,14 @@ def scan_pairs(
         np.array([entry.size for entry in entries]),
         _mask_orientations(entries),
         areas,
+        np.array([entry.stats.checksum for entry in entries], np.uint32),
         tuple(skipped),
     )
+
+
+def _name_from(root: Path, path: str) -> str:
+    inside = path.removeprefix(f"{root}{os.sep}")
+    return (inside if inside != path else os.path.relpath(path, root)).replace(os.sep, "/")
 
 
 def _scan(pairs: list[Pair]) -> tuple[list[_ScannedPair], list[tuple[str, UnreadableImage]]]:
@@ -121,11 +139,12 @@ def _scan(pairs: list[Pair]) -> tuple[list[_ScannedPair], list[tuple[str, Unread
 
 def _scan_mask(source: Source) -> tuple[MaskHistogram, tuple[int, ...]]:
     path = name_of(source)
-    values, palette, lossy = read_mask(path)
+    values, palette, lossy, nodata = read_mask(path)
     codes, counts = histogram(values)
     if len(codes) > 2**16:
         raise UnreadableImage(path, f"it has {len(codes):,} different values, so it is a picture and not a mask")
-    return MaskHistogram(path, codes, counts, None if palette is None else palette[codes], lossy), values.shape
+    colours, checksum = None if palette is None else palette[codes], zlib.crc32(np.ascontiguousarray(values).data)
+    return MaskHistogram(path, codes, counts, colours, lossy, nodata, checksum), values.shape
 
 
 def _report_skipped(path: str, pairs: list[Pair], entries: list[_ScannedPair], skipped: list[UnreadableImage]) -> None:
@@ -142,6 +161,7 @@ def _report_skipped(path: str, pairs: list[Pair], entries: list[_ScannedPair], s
 
 
 def _areas(stats: MaskHistogram, coding: Coding) -> Counter[int]:
+    stats = stats.without_nodata() if coding.ignores_nodata else stats
     codes = stats.colours if coding.by_colour and stats.colours is not None else stats.codes
     areas: Counter[int] = Counter()
     for code, count in zip(codes.tolist(), stats.counts.tolist(), strict=True):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from swinkit.data.images import open_image
-from swinkit.data.readers.base import ImageError
+from swinkit.data.readers.base import ImageError, Window
 
 COLOUR = 1 << 30
 MISSING = -COLOUR  # the code of NaN
@@ -15,6 +15,27 @@ class DecodedMask(NamedTuple):
     values: np.ndarray  # (H, W): codes, or indices into the palette
     palette: np.ndarray | None  # the code of each index's colour
     lossy: bool
+    nodata: int | None = None  # the value that the file declares as no data
+
+
+class MaskHistogram(NamedTuple):
+    """The distinct codes in one mask, and their pixel counts."""
+
+    path: str
+    codes: np.ndarray
+    counts: np.ndarray
+    colours: np.ndarray | None  # of the codes, if those index a palette
+    lossy: bool
+    nodata: int | None = None  # the value that its file declares as no data
+    checksum: int = 0
+
+    def without_nodata(self) -> "MaskHistogram":
+        """With MISSING for that value."""
+        is_nodata = self.codes == self.nodata
+        codes = np.where(is_nodata, MISSING, self.codes)
+        order = np.argsort(codes)
+        colours = None if self.colours is None else np.where(is_nodata, MISSING, self.colours)[order]
+        return self._replace(codes=codes[order], counts=self.counts[order], colours=colours)
 
 
 def colour_code(red: int, green: int, blue: int) -> int:
@@ -38,12 +59,14 @@ def histogram(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return distinct.astype(np.int64), np.bincount(inverse, np.diff(starts, append=flat.size)).astype(np.int64)
 
 
-def read_mask(path: str) -> DecodedMask:
+def read_mask(path: str, window: Window | None = None) -> DecodedMask:
     """Decode a mask, or raise UnreadableImage."""
     with open_image(path) as reader:
-        values, palette = reader.read_raw()
+        (values, palette), metadata = reader.read_raw(window), reader.metadata
+        is_a_code = metadata.nodata is not None and abs(metadata.nodata) < COLOUR and metadata.nodata % 1 == 0
+        nodata = int(metadata.nodata or 0) if is_a_code else None
         return DecodedMask(
-            _one_band(values), None if palette is None else _colour_codes(palette), reader.metadata.lossy
+            _one_band(values), None if palette is None else _colour_codes(palette), metadata.lossy, nodata
         )
 
 

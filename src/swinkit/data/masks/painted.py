@@ -1,5 +1,6 @@
 """Masks for a segmenter, painted from the polygons and masks of annotated objects. The rest is background."""
 
+import zlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -82,11 +83,12 @@ def paint_masks(objects: ObjectDataset) -> MaskDataset:
     if boxed := sorted(set(annotations.labels[~painter.has_masks[annotations.labels]].tolist())):
         log.info(f"These classes have only boxes, which are filled: {quote_some([objects.classes[i] for i in boxed])}.")
 
-    found, sizes = [], annotations.sizes.copy()
+    found, sizes, checksums = [], annotations.sizes.copy(), np.zeros(len(samples), np.uint32)
     for row in with_progress(range(len(samples)), len(samples), "Painting masks"):
         mask = np.empty((0, 0), np.int16) if row in objects.unusable else painter.paint(row)
         counts = np.bincount(mask[mask != IGNORED])
         found.append({label: counts[label] for label in np.flatnonzero(counts).tolist()})
+        checksums[row] = zlib.crc32(mask.data)
         sizes[row] = mask.shape if mask.size else sizes[row]
     labelled = Samples.of(samples.root, list(map(samples.name, range(len(samples)))), found)
     areas = np.zeros(labelled.labels.shape, np.int64)
@@ -112,6 +114,7 @@ def paint_masks(objects: ObjectDataset) -> MaskDataset:
         sizes=sizes,
         orientations=np.ones(len(images), int),
         areas=areas,
+        checksums=checksums,
         skipped=tuple(skipped),
         painter=painter,
     )
