@@ -168,10 +168,11 @@ def test_an_image_listed_twice_has_the_objects_of_both(read, document):
     assert contents(dataset) == TRUTH and len(dataset.splits["train"]) == 3
 
 
-def test_an_id_of_two_categories_is_refused(read, document):
-    document["categories"][1]["id"] = 1
-    with pytest.raises(SwinkitError, match="category id 1: it is both 'cat' and 'dog'"):
-        read(document)
+@pytest.mark.parametrize(("odd", "kept"), [({"id": 1, "name": "bird"}, [DOG]), ({"name": "bird"}, [CAT, DOG])])
+def test_an_odd_category_costs_only_its_own_objects(odd, kept, read, document, caplog):
+    document["categories"].append(odd)
+    assert contents(read(document))["train"]["a.jpg"][1] == kept
+    assert "Categories that cannot be read" in caplog.text
 
 
 def test_ignored_and_repeated_objects_except_in_released_runs(read, document, tmp_path):

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from object_files import LAYOUTS, TRUTH, coco_document, contents, export, read_objects, write
@@ -43,3 +45,9 @@ def test_only_fully_annotated_classes_have_false_positives(root):
     matches = score(truth, found, dataset.classes).matches
     assert [each.wrong.tolist() for each in matches] == [[True, False, True], [True, True, False]]
     assert [len(each.found_at) for each in matches] == [2, 3]
+
+
+def test_a_file_whose_images_fill_its_first_megabyte(root):
+    document = json.loads((root / "lvis_v1_val.json").read_text())
+    document["images"][0]["padding"] = "x" * 2**20
+    assert read_objects(write(root / "lvis_v1_val.json", document)).format == "LVIS"

@@ -19,14 +19,14 @@ from swinkit.data.objects.coco_entries import Entry, compact, parse_entry, parse
 from swinkit.data.objects.documents import MAX_SPLIT_BYTES, parse_json
 from swinkit.data.objects.faults import locate_errors
 from swinkit.data.objects.search import candidate_files, contains, files_below, read_head, split_of
-from swinkit.data.objects.values import parse_object, short_repr, stated_size
+from swinkit.data.objects.values import parse_name, parse_object, short_repr, stated_size
 from swinkit.data.samples import SPLIT_NAMES
 
 NAME, SUFFIX, PER_IMAGE = "COCO", ".json", False
 ENTRY_SUFFIXES: tuple[str, ...] = (".json",)
 
 _FILE_NAME = re.compile("|".join([*SPLIT_NAMES, "instances.*", r".*\.coco"]), re.I)
-_KEY = re.compile(rb'"(images|annotations|categories|file_name|image_id|category_id)"\s*:')
+_KEY = re.compile(rb'"(images|annotations|categories|file_name|coco_url|image_id|category_id)"\s*:')
 _OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info", "labels_")
 
 
@@ -132,38 +132,38 @@ class CocoFile:
                 found[id] = image, written, builder.finder.find(written, near, split)
         return list(found.values())
 
+    def _named_categories(self) -> dict[str, tuple[Id, dict[str, Any]]]:
+        """By id. The objects of a category that is left out are then faulty themselves."""
+        by_id: dict[str, tuple[Id, dict[str, Any]]] = {}
+        names: dict[str, str] = {}
+        for index, category in enumerate(self.categories):
+            where = f"{self.file}, {_describe('category', index, category)}"
+            with self.builder.faults.skipping("categories", where, self.split):
+                id, name = parse_id(parse_object(category).get("id"), "id"), parse_name(category.get("name"))
+                if (first := names.setdefault(str(id), name)) != name:
+                    by_id.pop(str(id), None)
+                    names[str(id)] = f"{first} or {name}"
+                    raise ValueError(f"it is both {short_repr(first)} and {short_repr(name)}")
+                by_id.setdefault(str(id), (id, category))
+        return dict(sorted(by_id.items(), key=lambda item: (len(item[0]), item[0])))
+
     def _add_classes(self) -> None:
         """Classes are matched by name, since each file may number them in its own way."""
-        by_id: dict[str, tuple[Id, dict[str, Any]]] = {}
-        for index, category in enumerate(self.categories):
-            with locate_errors(self.file, _describe("category", index, category)):
-                id = parse_id(parse_object(category).get("id"), "id")
-                if (first := by_id.setdefault(str(id), (id, category))[1]).get("name") != category.get("name"):
-                    raise ValueError(
-                        f"it is both {short_repr(first.get('name'))} and {short_repr(category.get('name'))}"
-                    )
-        used = {str(entry.category) for entry in self.entries if isinstance(entry, Entry)}
+        by_id, used = self._named_categories(), Counter(str(e.category) for e in self.entries if isinstance(e, Entry))
+        # Dropping the objects of id 0 would leave all the others under their neighbours' names.
+        if used["0"] > 1 and by_id and "0" not in by_id and not used[list(by_id)[-1]]:
+            raise SwinkitError(f"{self.file}: its annotations count the categories from 0, and their list does not.")
         children = Counter(str(category.get("supercategory")) for _, category in by_id.values())
         ids: dict[int, Id] = {}
-        for key, (id, category) in sorted(by_id.items(), key=lambda item: (len(item[0]), item[0])):
+        for key, (id, category) in by_id.items():
             # Roboflow lists the project itself as a category above the real ones, and some tools list the background.
-            name = str(category.get("name"))
+            name = str(category["name"])
             is_parent = children[name] > 0 and category.get("supercategory") != name
-            if key in used or not (is_parent or is_background(name) or category.get("name") in (None, "")):
-                with locate_errors(self.file, f"category id {short_repr(id)}"):
-                    self.labels[key] = self.builder.label(category.get("name"))
+            if key in used or not (is_parent or is_background(name)):
+                self.labels[key] = self.builder.label(name)
                 if key in used or self.labels[key] not in ids:
                     ids[self.labels[key]] = id
         self.builder.numberings.append(ids)
-        if "0" in used and "0" not in by_id and by_id and max(by_id, key=lambda key: (len(key), key)) not in used:
-            self._refuse_shifted_ids()
-
-    def _refuse_shifted_ids(self) -> None:
-        """Dropping the objects of id 0 would leave all the others under their neighbours' names."""
-        if sum(isinstance(entry, Entry) and str(entry.category) == "0" for entry in self.entries) > 1:
-            raise SwinkitError(
-                f"{self.file}: its annotations count the categories from 0, and its list of them does not."
-            )
 
     def _check_units(self) -> None:
         """Converters write other conventions into bbox, and those would pass for odd boxes."""

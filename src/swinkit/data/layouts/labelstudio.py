@@ -40,7 +40,7 @@ class _Answer(NamedTuple):
 
 
 def recognises(file: Path) -> bool:
-    head = read_head(file, 2**18)
+    head = read_head(file, 2**22)  # a painted mask may come before any of the keys
     shapes = (f'"{shape}{ending}"'.encode() for shape in _SHAPES for ending in ("", "labels"))
     return bool(re.match(rb"[^\[{]*\[\s*{", head) and _TASK_KEY.search(head)) and contains(file, *shapes)
 
