@@ -1,109 +1,160 @@
-"""Where an image lies on the Earth and which of its pixels hold no data, read and written by rasterio."""
+"""Where an image lies on the Earth, and rasters that lie there too. rasterio reads and writes both."""
 
-import os
-import warnings
-from collections.abc import Iterator, Mapping
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shapely
 
-from swinkit.data.images import UnreadableImage, open_image
+from swinkit._errors import SwinkitError
+from swinkit.data.images import open_image, reading
+from swinkit.data.readers import gdal
+from swinkit.data.readers.base import ImageError, Size, Window, without_warnings
 from swinkit.data.readers.orientation import Steps, steps_for
 
-_ROWS_PER_READ = 512
+LONGITUDE_LATITUDE = "OGC:CRS84"  # GeoJSON's coordinates
+RASTER_TILE = 256
+
+WriteWindow = Callable[[slice, slice, np.ndarray], None]  # takes rows, columns and their (bands, H, W) values
 
 
 @dataclass(frozen=True)
 class Georeference:
-    """An image's georeference and no-data mask."""
-
     profile: dict[str, Any]  # rasterio's crs, transform, gcps and rpcs, where the file has them
-    missing: np.ndarray | None  # (H, W), true where no band has data
+
+    @property
+    def crs(self) -> Any:
+        """Of the coordinates that its pixels map to, or None if the file does not say."""
+        return self.profile.get("crs") if self._mapping != "rpcs" else LONGITUDE_LATITUDE
+
+    @property
+    def is_located(self) -> bool:
+        """Whether its pixels have a place on the Earth. A world file alone does not name its coordinate system."""
+        crs = self._mapping and self.crs
+        return crs == LONGITUDE_LATITUDE or bool(crs and (crs.is_geographic or crs.is_projected))
+
+    @property
+    def _mapping(self) -> str | None:
+        return next((name for name in ("transform", "gcps", "rpcs") if name in self.profile), None)
+
+    def to_map(self, shapes: Any, crs: Any = LONGITUDE_LATITUDE) -> Any:
+        """Shapes in pixels, from the image's corner, as shapes in `crs`."""
+
+        def convert(transformer: Any, x: np.ndarray, y: np.ndarray) -> Any:
+            east, north = transformer.xy(y, x, self._heights(x), offset="ul")
+            return _reproject(east, north, self.crs, crs)
+
+        return self._convert(shapes, convert)
+
+    def to_pixels(self, shapes: Any, crs: Any = LONGITUDE_LATITUDE) -> Any:
+        """The inverse of `to_map`. A `crs` of None is the image's own."""
+
+        def convert(transformer: Any, x: np.ndarray, y: np.ndarray) -> Any:
+            return transformer.rowcol(*_reproject(x, y, crs, self.crs), self._heights(x), op=np.positive)[::-1]
+
+        return self._convert(shapes, convert)
+
+    def _convert(self, shapes: Any, convert: Callable[[Any, np.ndarray, np.ndarray], Any]) -> Any:
+        """With no coordinates, the map is the pixels."""
+        if self._mapping is None or not shapely.count_coordinates(shapes):
+            return shapes
+        with gdal.environment():
+            from rasterio.transform import get_transformer
+
+            with get_transformer(self.profile[self._mapping])() as transformer:
+                return shapely.transform(shapes, lambda points: np.column_stack(convert(transformer, *points.T)))
+
+    def _heights(self, points: np.ndarray) -> np.ndarray:
+        """RPCs need the ground's height, and give its mean."""
+        return np.full(len(points), self.profile["rpcs"].height_off if self._mapping == "rpcs" else 0.0)
 
 
-def read_georeference(path: str, size: tuple[int, int], channels: int) -> Georeference | None:
-    """The georeference of an image that was decoded at `size` for a model with `channels`; None if it has none."""
+def _reproject(x: Any, y: Any, source: Any, target: Any) -> Any:
+    from rasterio.warp import transform
+
+    if not source or not target or source == target:
+        return x, y
+    try:
+        return transform(source, target, x, y)
+    except Exception as error:  # GDAL's errors have no public class
+        raise SwinkitError(f"Coordinates in {source} cannot be converted to {target}: {error}") from error
+
+
+def read_georeference(path: str) -> Georeference | None:
+    """None for an image with neither map coordinates nor a no-data value. Raises UnreadableImage."""
     with open_image(path) as reader:
-        if not (reader.metadata.georeferenced or _has_sidecar(Path(path))):
+        if not gdal.is_georeferenced(reader):
             return None
-        orientation = reader.orientation
-    try:
-        import rasterio
-    except ImportError:
-        reason = "it has map coordinates or a no-data value; to keep them, pip install 'swinkit[geo]'"
-        raise UnreadableImage(path, reason) from None
-    try:
-        with _gdal_env(), rasterio.open(Path(path).absolute()) as dataset:
-            georeference = Georeference(_profile(dataset), _nodata_mask(dataset, channels))
-            is_reoriented = steps_for(orientation) != Steps() or dataset.shape != size
-            if not georeference.profile and dataset.nodata is None:
+        with gdal.open_dataset(path) as dataset:
+            points, points_crs = dataset.gcps
+            transform = None if dataset.transform.is_identity else dataset.transform
+            found = {"crs": dataset.crs or points_crs, "transform": transform, "gcps": points, "rpcs": dataset.rpcs}
+            if not (profile := {name: value for name, value in found.items() if value}) and dataset.nodata is None:
                 return None
-    except (rasterio.errors.RasterioError, ValueError) as error:
-        raise UnreadableImage(path, f"its map coordinates cannot be read ({error})") from error
-    if is_reoriented:
-        raise UnreadableImage(path, "it is stored turned or reshaped, so a mask would not fit its map coordinates")
-    return georeference
+            if steps_for(reader.orientation) != Steps() or dataset.shape != reader.size:
+                raise ImageError("it is stored turned or reshaped, so results would not fit its map coordinates")
+    return Georeference(profile)
 
 
-def write_geotiff(
-    path: Path, band: np.ndarray, georeference: Georeference, nodata: int, colours: Mapping[int, tuple[int, int, int]]
-) -> None:
-    import rasterio
-
-    layout = {"driver": "GTiff", "compress": "deflate", "tiled": True, "count": 1, "dtype": band.dtype}
-    # In memory first, since GDAL reports a full disk without raising.
-    with _gdal_env(), rasterio.MemoryFile() as file:
-        with file.open(
-            height=band.shape[0], width=band.shape[1], nodata=nodata, **layout, **georeference.profile
-        ) as dataset:
-            dataset.write_colormap(1, colours)
-            dataset.write(band, 1)
-        path.write_bytes(file.getbuffer())
+def has_data(path: str, windows: Sequence[Window]) -> list[bool]:
+    """For each window, whether the file marks any of a sample of its pixels as valid. Raises UnreadableImage."""
+    if read_georeference(path) is None:
+        return [True] * len(windows)
+    with reading(path), gdal.open_dataset(path) as dataset:
+        bounds = (((top, top + height), (left, left + width)) for top, left, height, width in windows)
+        return [bool(dataset.read_masks(window=each, out_shape=(dataset.count, 64, 64)).any()) for each in bounds]
 
 
 @contextmanager
-def _gdal_env() -> Iterator[None]:
-    import rasterio
+def raster_writer(
+    path: Path,
+    size: Size,
+    georeference: Georeference | None,
+    dtype: np.dtype,
+    nodata: float,
+    *,
+    band_names: Sequence[str] = ("",),
+    colours: Mapping[int, tuple[int, int, int]] | None = None,
+) -> Iterator[WriteWindow]:
+    """A compressed GeoTIFF, written by windows. Those that are whole tiles of RASTER_TILE are written only once."""
+    layout = {"driver": "GTiff", "compress": "deflate", "bigtiff": "if_safer", "count": len(band_names)}
+    layout |= {"tiled": True, "blockxsize": RASTER_TILE, "blockysize": RASTER_TILE, "height": size[0], "width": size[1]}
+    layout |= {"predictor": 3, "zlevel": 1, "interleave": "band"} if dtype.kind == "f" else {}
+    failures: list[OSError] = []
 
-    with rasterio.Env(GDAL_CACHEMAX=2**26), warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        warnings.simplefilter("ignore", rasterio.errors.NodataShadowWarning)
-        yield
+    class File(io.FileIO):
+        """GDAL can meet a full disk without raising, so it writes through Python."""
 
+        def write(self, data: Any) -> int:
+            rest = memoryview(data).cast("B")
+            try:
+                while rest and not failures:
+                    rest = rest[super().write(rest) :]
+            except OSError as error:
+                failures.append(error)
+            return len(data)
 
-def _has_sidecar(path: Path) -> bool:
-    """Whether a world file or GDAL's sidecar lies beside it: a.tfw, a.tifw, a.wld or a.tif.aux.xml."""
-    kind = path.suffix[1:].lower()
-    endings = (f".{kind[:1]}{kind[-1:]}w", f".{kind}w", ".wld", f"{path.suffix}.aux.xml")
-    names = {path.stem + case for ending in endings for case in (ending, ending.upper())}
-    return any(os.path.isfile(path.with_name(name)) for name in names)  # noqa: PTH113 (Path.is_file can raise)
+    def write(rows: slice, columns: slice, values: np.ndarray) -> None:
+        dataset.write(values, window=((rows.start, rows.stop), (columns.start, columns.stop)))
+        if failures:
+            raise failures[0]
 
+    with gdal.environment():
+        import rasterio
 
-def _profile(dataset: Any) -> dict[str, Any]:
-    points, points_crs = dataset.gcps
-    transform = None if dataset.transform.is_identity else dataset.transform
-    found = {"crs": dataset.crs or points_crs, "transform": transform, "gcps": points, "rpcs": dataset.rpcs}
-    return {name: value for name, value in found.items() if value}
-
-
-def _nodata_mask(dataset: Any, channels: int) -> np.ndarray | None:
-    """Where no band has data. rasterio's `dataset_mask` would take any fourth band after RGB for transparency."""
-    from rasterio.enums import MaskFlags
-
-    bands = list(dataset.indexes)
-    if dataset.colorinterp[-1].name == "alpha" and dataset.count > 1:
-        if dataset.count != channels:
-            bands.pop()
-        elif MaskFlags.alpha in dataset.mask_flag_enums[0]:
-            return None  # the band marked as transparency is data to this model
-    missing = np.empty(dataset.shape, bool)
-    for top in range(0, dataset.height, _ROWS_PER_READ):
-        window = ((top, min(top + _ROWS_PER_READ, dataset.height)), (0, dataset.width))
-        known = dataset.read_masks(bands, window=window) > 0
-        if dataset.dtypes[0].startswith("float"):
-            known &= np.isfinite(dataset.read(bands, window=window))
-        missing[top : top + _ROWS_PER_READ] = ~known.any(0)
-    return missing if missing.any() else None
+        try:
+            with without_warnings():  # of a raster with no map coordinates
+                profile = layout | (georeference.profile if georeference else {})
+                dataset = rasterio.open(path, "w", dtype=dtype, nodata=nodata, opener=File, **profile)
+            with dataset:
+                dataset.descriptions = band_names
+                if colours:
+                    dataset.write_colormap(1, colours)
+                yield write
+        finally:
+            if failures:
+                raise failures[0]

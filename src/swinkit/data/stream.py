@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 from PIL import Image
@@ -44,6 +44,12 @@ class Outcome(Generic[T]):
     @property
     def reason(self) -> str | None:
         return self.error.reason if self.error else None
+
+    def unwrap(self) -> T:
+        """The value. Raises the error, if there is one."""
+        if self.error:
+            raise self.error
+        return cast(T, self.value)
 
 
 def _is_single_image(images: Any) -> bool:

@@ -28,6 +28,7 @@ class Survey:
     options: DataOptions = field(default_factory=DataOptions)
     as_released: bool = False  # read as version 0.1 did, so that its runs resume on the same labels
     model_classes: Any = None  # a ClassList, for masks that come with none
+    whole_scenes: bool = False  # cut a scene into blocks only if it is too large to hold
     _listings: dict[str, Listing | None] = field(default_factory=dict, repr=False)
 
     @cached_property

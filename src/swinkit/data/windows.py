@@ -32,7 +32,12 @@ class WindowedImage:
             check_window(self._area, reader.size)
             self._resources = stack.pop_all()
         self.size: Size = self._area[2:]
-        self.metadata, self.windowed, self.from_camera = reader.metadata, reader.windowed, reader.metadata.from_camera
+        self.windowed, self.from_camera, self.lossy = (
+            reader.windowed,
+            reader.metadata.from_camera,
+            reader.metadata.lossy,
+        )
+        self.is_block = self.size != reader.size
         self._scale: Scale | None = None
 
     def __enter__(self) -> Self:

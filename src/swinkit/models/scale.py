@@ -9,9 +9,9 @@ from swinkit._validation import Positive, Validated
 
 Factor = Annotated[float, Field(ge=1e-9, le=1e9)]
 
-# maps: georeferenced, TIFF or aerial, so that a pixel has a fixed size. photos: with camera tags, or of many sizes.
-# chips and frames: all of one size, square or oblong, with nothing else to go by.
-ImageKind = Literal["maps", "photos", "chips", "frames"]
+# blocks: cut from large scenes. maps: georeferenced, TIFF or aerial, so that a pixel has a fixed size on the ground.
+# photos: with camera tags, or of many sizes. chips and frames: all of one size, square or oblong, and with no tags.
+ImageKind = Literal["blocks", "maps", "photos", "chips", "frames"]
 
 
 @dataclass(frozen=True, kw_only=True)

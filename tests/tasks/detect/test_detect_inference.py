@@ -18,7 +18,7 @@ from swinkit.data.tensors import fit_within
 from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Runner
 from swinkit.models import Network, Preprocessing, SwinConfig
-from swinkit.tasks.detect.inference import detect_all
+from swinkit.tasks.detect.finder import ObjectFinder
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 SIZES = [(90, 120), (150, 100), (60, 80)]
@@ -69,7 +69,7 @@ def test_detections_are_in_the_upright_images_pixels(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(np.rot90(pixels)).save(tmp_path / "turned.png", exif=exif)
-    found = next(detect_all(Runner(ColourFinder()), [Input(str(tmp_path / "turned.png"))])).value
+    found = next(ObjectFinder(Runner(ColourFinder())).run([Input(str(tmp_path / "turned.png"))])).value
     assert found.size == (400, 620)
     for box, encoded, (_, mask) in zip(found.boxes, found.masks, shapes, strict=True):
         assert box.tolist() == pytest.approx(box_of(mask), abs=1.5)
@@ -78,7 +78,7 @@ def test_detections_are_in_the_upright_images_pixels(tmp_path):
 
 def test_only_images_of_one_size_run_together_and_the_order_is_kept():
     images, model = [draw_shapes(np.random.default_rng(0), size)[0] for size in SIZES], ColourFinder()
-    results = detect_all(Runner(model, RunOptions(batch_size=3)), map(Input, images))
+    results = ObjectFinder(Runner(model, RunOptions(batch_size=3))).run(map(Input, images))
     assert [outcome.value.size for outcome in results] == SIZES
     assert sorted(model.shapes) == [(1, 3, 270, 180), (2, 3, 180, 240)]
 
@@ -86,7 +86,7 @@ def test_only_images_of_one_size_run_together_and_the_order_is_kept():
 def test_a_fixed_size_model_gets_images_that_fit_its_size():
     model = ColourFinder()
     model.fixed_size = (180, 300)
-    list(detect_all(Runner(model), [Input(np.zeros((150, 100, 3), np.uint8))]))
+    list(ObjectFinder(Runner(model)).run([Input(np.zeros((150, 100, 3), np.uint8))]))
     assert model.shapes == [(1, 3, 180, 120)]
 
 
@@ -166,3 +166,21 @@ def test_failures_are_listed_and_left_out(data):
     assert [entry["path"][-8:] for entry in report["unreadable"]] == ["val1.png", "val2.png"]
     with pytest.raises(SwinkitError, match="None of the images"):
         swinkit.evaluate(ColourFinder(score=float("nan")), data)
+
+
+@pytest.mark.parametrize("noise", [2, 15])
+def test_matching_in_crowded_images_gives_pycocotools_figures(data, monkeypatch, noise):
+    def crowd_and_repeat(content):
+        objects = content["annotations"]
+        objects += [
+            each | {"id": 900 + each["id"], "bbox": [side + 1 for side in each["bbox"]]} for each in objects[::3]
+        ]
+        objects[4].update(iscrowd=1)
+
+    edit_coco(data, "val", crowd_and_repeat)
+    reports = []
+    for most_pairs in 10_000, 0:
+        monkeypatch.setattr("swinkit.tasks.detect.crowded.MOST_PAIRS", most_pairs)
+        torch.manual_seed(0)
+        reports.append(swinkit.evaluate(ColourFinder(noise=noise), data))
+    assert reports[0] == reports[1] and 0 < reports[0]["mask_ap"] < 0.9

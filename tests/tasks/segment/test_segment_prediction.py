@@ -8,38 +8,12 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
-from torch import nn
+from scene_files import Brightest, bright_bands
 
 import swinkit
 from swinkit._errors import UsageError
-from swinkit.models import DenseConfig, Network, Preprocessing, SwinConfig
 from swinkit.tasks.drawing import colour_of
 from swinkit.tasks.segment.drawing import overlay, with_legend
-
-
-class Brightest(Network):
-    """A pixel's class is its brightest band, counted from `first`, so each test knows the right mask."""
-
-    task = "segment"
-
-    def __init__(self, bands=3, classes=None, first=0, **attributes):
-        backbone = SwinConfig(in_channels=bands).headless()
-        super().__init__(DenseConfig(backbone=backbone, num_classes=classes or bands))
-        self.preprocessing = Preprocessing(size=(32, 32), resize=None, mean=(0,) * bands, std=(1,) * bands)
-        self.conv = nn.Conv2d(bands, classes or bands, 1, bias=False)
-        self.conv.weight.data = torch.eye(classes or bands, bands).roll(first, 0)[..., None, None]
-        self.__dict__.update(attributes)
-        self.eval()
-
-    def forward(self, x):
-        return self.conv(x)
-
-
-def scene(bands=3, dtype=np.uint8, size=(70, 110)):
-    """An image, and the brightest band of each pixel."""
-    truth = np.random.default_rng(0).integers(bands, size=(size[0] // 10, size[1] // 10)).repeat(10, 0).repeat(10, 1)
-    white = 1 if dtype is np.float32 else np.iinfo(dtype).max
-    return ((0.2 + 0.7 * np.eye(bands)[truth]) * white).astype(dtype), truth
 
 
 def predicted(model, source, **options):
@@ -48,7 +22,7 @@ def predicted(model, source, **options):
 
 
 def test_masks_overlays_and_the_table(tmp_path):
-    image, truth = scene()
+    image, truth = bright_bands()
     paths = [tmp_path / "a" / "x.png", tmp_path / "b" / "x.png", tmp_path / "cut.png"]
     exif = Image.Exif()
     exif[274] = 6
@@ -78,7 +52,7 @@ def test_masks_overlays_and_the_table(tmp_path):
 
 
 def test_without_out_the_mask_is_returned_as_a_compact_array():
-    image, truth = scene(size=(400, 400))
+    image, truth = bright_bands(size=(400, 400))
     result = predicted(Brightest(), image)
     assert result.to_dict()["mask"] is None
     assert result.areas.keys() == {"0", "1", "2"}
@@ -98,14 +72,14 @@ def test_without_out_the_mask_is_returned_as_a_compact_array():
     ],
 )
 def test_a_mask_holds_the_values_that_the_model_was_trained_on(tmp_path, attributes, mode, values):
-    image, truth = scene(len(values))
+    image, truth = bright_bands(len(values))
     with Image.open(predicted(Brightest(**attributes), image, out=tmp_path).mask) as mask:
         assert mask.mode == mode
         assert np.array_equal(mask, np.array(values)[truth])
 
 
 def test_a_mask_has_the_colours_that_the_model_was_trained_on(tmp_path):
-    image, truth = scene()
+    image, truth = bright_bands()
     with Image.open(
         predicted(Brightest(label_ids=("#ff0000", "#00FF00", "#0000ff")), image, out=tmp_path).mask
     ) as mask:
@@ -113,26 +87,26 @@ def test_a_mask_has_the_colours_that_the_model_was_trained_on(tmp_path):
 
 
 def test_classes_with_the_same_name_get_separate_areas():
-    assert predicted(Brightest(labels=("a", "b", "a")), scene()[0]).areas.keys() == {"a (0)", "b", "a (2)"}
+    assert predicted(Brightest(labels=("a", "b", "a")), bright_bands()[0]).areas.keys() == {"a (0)", "b", "a (2)"}
 
 
 @pytest.mark.parametrize(("bands", "dtype"), [(3, np.uint16), (6, np.uint16), (5, np.uint8), (2, np.float32)])
 def test_deep_and_many_band_files(tmp_path, bands, dtype):
-    image, truth = scene(bands, dtype)
+    image, truth = bright_bands(bands, dtype)
     tifffile.imwrite(tmp_path / "a.tif", image, photometric="minisblack", planarconfig="contig")
     with Image.open(predicted(Brightest(bands), tmp_path / "a.tif", out=tmp_path / "out").mask) as mask:
         assert np.array_equal(mask, truth)
 
 
 def test_a_resized_photo_gets_a_mask_of_its_original_size():
-    image, truth = (each.repeat(8, 0).repeat(8, 1) for each in scene())
+    image, truth = (each.repeat(8, 0).repeat(8, 1) for each in bright_bands())
     assert (predicted(Brightest(), image, resize=140).array == truth).mean() > 0.99
 
 
 def test_nan_weights_give_an_error_and_a_one_class_model_is_refused():
     model = Brightest()
     model.conv.weight.data[0] = torch.nan
-    assert "not finite" in predicted(model, scene()[0]).error
+    assert "not finite" in predicted(model, bright_bands()[0]).error
     with pytest.raises(UsageError, match="background"):
         swinkit.predict(Brightest(1), [])
 
@@ -176,7 +150,7 @@ class TestMaps:
         ],
     )
     def test_a_mask_keeps_the_coordinates_and_the_gaps(self, bands, dtype, gap, nodata):
-        image, truth = scene(bands, dtype, (530, 40))
+        image, truth = bright_bands(bands, dtype, (530, 40))
         missing = np.zeros(truth.shape, bool)
         missing[500:520, 5:] = True
         if nodata == 0:
@@ -196,7 +170,7 @@ class TestMaps:
         assert result.areas["1"] == (truth[~missing] == 1).mean()
 
     def test_a_fourth_band_that_the_model_reads_is_not_transparency(self):
-        image, truth = scene(4)
+        image, truth = bright_bands(4)
         image[truth == 0, 3] = 0
         self.write(image, **self.where)
         assert np.array_equal(predicted(Brightest(4), self.path).array, truth)
@@ -205,12 +179,12 @@ class TestMaps:
         ("attributes", "nodata"), [({"label_ids": ("0", "254", "255")}, 253), ({"classes": 256}, 65535)]
     )
     def test_no_class_has_the_no_data_value(self, attributes, nodata):
-        self.write(scene()[0], **self.where)
+        self.write(bright_bands()[0], **self.where)
         with self.rasterio.open(predicted(Brightest(**attributes), self.path, out=self.out).mask) as mask:
             assert mask.nodata == nodata
 
     def test_a_tile_with_no_data_at_all(self, tmp_path):
-        self.write(scene()[0] * 0, nodata=0, **self.where)
+        self.write(bright_bands()[0] * 0, nodata=0, **self.where)
         assert predicted(Brightest(), self.path, out=self.out, csv=tmp_path / "t.csv").areas == {}
         assert len((tmp_path / "t.csv").read_text().splitlines()) == 2
 
@@ -218,14 +192,14 @@ class TestMaps:
         points = [
             self.rasterio.control.GroundControlPoint(*each) for each in ((0, 0, 7, 50), (9, 0, 7, 49), (0, 9, 8, 50))
         ]
-        self.write(scene()[0], gcps=points, crs="EPSG:4326")
+        self.write(bright_bands()[0], gcps=points, crs="EPSG:4326")
         with self.rasterio.open(predicted(Brightest(), self.path, out=self.out).mask) as mask:
             assert [(point.row, point.y) for point in mask.gcps[0]] == [(0, 50), (9, 49), (0, 50)]
             assert mask.gcps[1] == "EPSG:4326"
 
     @pytest.mark.parametrize(("name", "beside"), [("a.tif", "a.tfw"), ("a.png", "a.PGW"), ("a.jpeg", "a.jgw")])
     def test_a_world_file_gives_the_mask_its_coordinates(self, tmp_path, name, beside):
-        Image.fromarray(scene()[0]).save(tmp_path / name)
+        Image.fromarray(bright_bands()[0]).save(tmp_path / name)
         (tmp_path / beside).write_text("2\n0\n0\n-2\n101\n499\n")
         with self.rasterio.open(predicted(Brightest(), tmp_path / name, out=self.out).mask) as mask:
             assert mask.transform[:6] == (2, 0, 100, 0, -2, 500)
@@ -234,12 +208,12 @@ class TestMaps:
     def test_a_georeferenced_image_with_exif_rotation_is_refused(self, tmp_path, name):
         exif = Image.Exif()
         exif[274] = 3
-        Image.fromarray(scene()[0]).save(tmp_path / name, exif=exif)
+        Image.fromarray(bright_bands()[0]).save(tmp_path / name, exif=exif)
         (tmp_path / "a.wld").write_text("2\n0\n0\n-2\n101\n499\n")
         assert "turned" in predicted(Brightest(), tmp_path / name).error
 
     def test_a_geotiff_is_refused_when_rasterio_is_missing(self, monkeypatch):
-        self.write(scene()[0], **self.where)
+        self.write(bright_bands()[0], **self.where)
         monkeypatch.setitem(sys.modules, "rasterio", None)
         assert "swinkit[geo]" in predicted(Brightest(), self.path, out=self.out).error
-        assert not self.out.exists()
+        assert not list(self.out.glob("*"))

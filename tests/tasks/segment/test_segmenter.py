@@ -10,8 +10,9 @@ from torch import nn
 from swinkit._errors import UsageError
 from swinkit.models import DenseConfig, Network, Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.heads.upernet import UperNet, UperNetConfig
+from swinkit.tasks.scale import InferenceError
 from swinkit.tasks.segment import inference, tiles
-from swinkit.tasks.segment.inference import SegmentationError, Segmenter
+from swinkit.tasks.segment.inference import Segmenter
 
 SWIN = SwinConfig(width=8, depths=(1, 1), heads=(1, 1), window=(4, 4)).headless()
 VIT = ViTConfig(width=8, depth=1, heads=1, image_size=(32, 32)).headless()
@@ -161,10 +162,10 @@ def test_classes_beyond_255_keep_their_number():
 
 def test_an_image_that_gets_no_mask_says_why():
     model = Plain(resize=512)
-    with pytest.raises(SegmentationError, match="--resize 0"):
+    with pytest.raises(InferenceError, match="--resize 0"):
         Segmenter(model)(torch.rand(3, 1, 5000))
     model.conv.bias.data[0] = math.nan
-    with pytest.raises(SegmentationError, match="not finite"):
+    with pytest.raises(InferenceError, match="not finite"):
         Segmenter(model, resize=0)(torch.rand(3, 9, 9))
 
 

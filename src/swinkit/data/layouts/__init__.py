@@ -3,7 +3,7 @@
 `evidence` says what a `find` reports, and `choosing` picks among the reports.
 """
 
-from swinkit.data.layouts import box_table, folders, masks, objects, table
+from swinkit.data.layouts import box_table, folders, geojson, masks, objects, table
 from swinkit.data.layouts.evidence import Layout
 
 # By the name that --layout takes. Of several that give the same images and labels, the first is read.
@@ -13,4 +13,5 @@ LAYOUTS: dict[str, Layout] = {
     "masks": masks.find,
     **objects.LAYOUTS,
     "boxes": box_table.find,
+    "geojson": geojson.find,
 }

@@ -86,6 +86,7 @@ def choose_layout(
     *,
     record: Mapping[str, Any] | None = None,
     model_classes: Any = None,
+    whole_scenes: bool = False,
 ) -> Reading:
     """The reading with the strongest evidence, or the one that `record` names. A tie is refused."""
     path, options = expand_home(path), options or DataOptions()
@@ -94,7 +95,9 @@ def choose_layout(
         raise UsageError(f"layout must be one of {known}, not {options.layout!r}.{suggest(options.layout, LAYOUTS)}")
     if not os.path.exists(path):  # noqa: PTH110 (unlike Path.exists, it never raises)
         raise SwinkitError(f"{path} does not exist.")
-    survey = Survey(path, task, options, as_released=record == RELEASED, model_classes=model_classes)
+    survey = Survey(
+        path, task, options, as_released=record == RELEASED, model_classes=model_classes, whole_scenes=whole_scenes
+    )
     with report_os_errors(path):
         if survey.is_folder:
             os.scandir(path).close()

@@ -54,7 +54,13 @@ def read_masks(survey: Survey, parts: Sequence[Evidence]) -> MaskDataset:
         part.add(pairs)
     listed = find_class_list(parts[0].root) or survey.model_classes
     return scan_pairs(
-        survey.path, parts[0].root, pairs, listed, survey.options.ignore_index, as_released=survey.as_released
+        survey.path,
+        parts[0].root,
+        pairs,
+        listed,
+        survey.options.ignore_index,
+        as_released=survey.as_released,
+        whole_scenes=survey.whole_scenes,
     )
 
 

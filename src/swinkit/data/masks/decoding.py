@@ -1,11 +1,13 @@
 """Decoding a mask to one integer code per pixel: its stored number, or its RGB colour with the COLOUR bit set."""
 
+from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from swinkit.data.images import open_image
-from swinkit.data.readers.base import ImageError, Window
+from swinkit.data.readers.base import ImageError, Window, crop
 
 COLOUR = 1 << 30
 MISSING = -COLOUR  # the code of NaN
@@ -62,12 +64,24 @@ def histogram(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def read_mask(path: str, window: Window | None = None) -> DecodedMask:
     """Decode a mask, or raise UnreadableImage."""
     with open_image(path) as reader:
-        (values, palette), metadata = reader.read_raw(window), reader.metadata
+        metadata = reader.metadata
+        if window and not reader.windowed:
+            whole, palette = _decode_once(path, Path(path).stat().st_mtime_ns)
+            values = crop(whole, window)
+        else:
+            values, palette = reader.read_raw(window)
         is_a_code = metadata.nodata is not None and abs(metadata.nodata) < COLOUR and metadata.nodata % 1 == 0
         nodata = int(metadata.nodata or 0) if is_a_code else None
         return DecodedMask(
             _one_band(values), None if palette is None else _colour_codes(palette), metadata.lossy, nodata
         )
+
+
+@lru_cache(maxsize=2)
+def _decode_once(path: str, version: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """For a scene's mask that cannot be read by window, such as a PNG, and is wanted for each of its blocks."""
+    with open_image(path) as reader:
+        return reader.read_raw()
 
 
 def _one_band(values: np.ndarray) -> np.ndarray:

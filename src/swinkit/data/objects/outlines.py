@@ -8,15 +8,7 @@ from swinkit.data.objects import rle
 
 def outline_of(mask: rle.Rle) -> shapely.MultiPolygon:
     """Along the pixels' edges, with holes. It comes from the runs, so its cost does not depend on the image's size."""
-    height = mask["size"][0]
-    ends = rle.runs_of(mask).cumsum()
-    starts, stops = ends[:-1:2], ends[1::2]
-    starts, stops = starts[stops > starts], stops[stops > starts]
-    # A run may go on down the next columns, and is then cut into a strip for each.
-    first = starts // height
-    counts = (stops - 1) // height - first + 1
-    columns = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
-    tops, bottoms = ((edges.repeat(counts) - columns * height).clip(0, height) for edges in (starts, stops))
+    columns, tops, bottoms = rle.strips_of(mask)
     merged = shapely.union_all(shapely.box(columns, tops, columns + 1, bottoms))
     return shapely.MultiPolygon(list(shapely.get_parts(merged.simplify(0))))
 

@@ -47,6 +47,22 @@ def runs_of(rle: Rle) -> np.ndarray:
     return _decompress_runs(rle["counts"])
 
 
+def from_runs(runs: np.ndarray, size: tuple[int, int]) -> Rle:
+    return _as_text(_coco_mask().frPyObjects({"size": size, "counts": runs.tolist()}, *size))
+
+
+def strips_of(rle: Rle) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The column, top and bottom of each run of ones. One that goes on down the next columns gives a strip for each."""
+    height, ends = rle["size"][0], runs_of(rle).cumsum()
+    starts, stops = ends[:-1:2], ends[1::2]
+    starts, stops = starts[stops > starts], stops[stops > starts]
+    first = starts // height
+    counts = (stops - 1) // height - first + 1
+    columns = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
+    tops, bottoms = ((edges.repeat(counts) - columns * height).clip(0, height) for edges in (starts, stops))
+    return columns, tops, bottoms
+
+
 def pack_polygons(polygons: Iterable[Sequence[float] | np.ndarray]) -> bytes:
     """Polygons of x, y, x, y... A point or a line covers nothing, so it is passed over."""
     parts = []

@@ -6,7 +6,7 @@ from pathlib import Path
 from swinkit._errors import UsageError, suggest
 from swinkit._files import atomic_path, refuse_existing
 from swinkit.data.files import IMAGE_SUFFIXES
-from swinkit.inference.annotations import coco, labelstudio, voc, yolo
+from swinkit.inference.annotations import coco, geojson, labelstudio, voc, yolo
 from swinkit.inference.annotations.base import AnnotatedImage, Destination, Writer
 
 # With no format given, the first that has the path's suffix is used.
@@ -15,6 +15,7 @@ WRITERS = {
     "yolo": Writer(yolo.write),
     "voc": Writer(voc.write),
     "labelstudio": Writer(labelstudio.write, labelstudio.SUFFIXES, companions=(labelstudio.CONFIG_SUFFIX,)),
+    "geojson": Writer(geojson.write, geojson.SUFFIXES),
 }
 
 

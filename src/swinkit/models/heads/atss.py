@@ -15,6 +15,7 @@ from swinkit.models.heads.detection.boxes import (
     Detections,
     Target,
     anchors_of,
+    at_least,
     clip,
     paired_iou,
     per_anchor,
@@ -71,7 +72,7 @@ class ATSSHead(DetectionHead):
         anchors, logits, deltas, quality = self._outputs(levels)
         all_anchors, classes = torch.cat(anchors), self.config.num_classes
         scores = (logits.sigmoid() * quality.sigmoid()[..., None]).sqrt()
-        scores, images, at = top_k(scores.flatten(1), torch.sym_max(_CANDIDATES, 10 * limit))
+        scores, images, at = top_k(scores.flatten(1), at_least(_CANDIDATES, 10 * limit))
         labels, at = at % classes, at // classes
         boxes = clip(self.coder.decode_single(deltas[images, at], all_anchors[at]), sizes[images])
         return select(

@@ -16,6 +16,7 @@ from swinkit.models.heads.base import Count, CountOrZero, Layers
 from swinkit.models.heads.detection.boxes import (
     Detections,
     Target,
+    at_least,
     clip,
     have_area,
     level_of,
@@ -223,7 +224,7 @@ class RCNNHead(DetectionHead):
 
     def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float | Tensor, limit: int) -> Detections:
         scored = self.rpn(levels[self.box_levels.start :])
-        boxes, images = self.rpn.propose(scored, sizes, torch.sym_max(self.config.proposals, 2 * limit))
+        boxes, images = self.rpn.propose(scored, sizes, at_least(self.config.proposals, 2 * limit))
         parts = [self.classify(levels, boxes[part], images[part], sizes) for part in parts_of(boxes, _BOXES_AT_ONCE)]
         boxes, scores = map(torch.cat, zip(*parts, strict=True))
         labels = torch.arange(self.config.num_classes, device=images.device).expand_as(scores)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
-from swinkit.data.objects.rle import Rle, decode
+from swinkit.data.objects.patches import patch_of
+from swinkit.data.objects.rle import Rle
 from swinkit.tasks.drawing import Colour, add_legend, colour_of, font, text_colour_on, truncate_text
 
 PICTURE_SIDE = 1280
@@ -63,14 +64,16 @@ def _lighten(colour: Colour) -> Colour:
 
 def _draw_mask(page: Image.Image, mask: Rle, colour: Colour) -> None:
     """A tint with a solid rim, which separates neighbours of one class."""
-    # Transposed, since the mask lies in memory column by column and may be far larger than the page.
-    inside = Image.fromarray(decode(mask).T).resize(page.size[::-1], Image.Resampling.NEAREST)
-    inside = inside.transpose(Image.Transpose.TRANSPOSE)
-    if bounds := inside.getbbox():
-        region = bounds[0] - 1, bounds[1] - 1, bounds[2] + 1, bounds[3] + 1
-        inside = inside.crop(region).point(lambda value: 255 * bool(value))
-        rim = ImageChops.subtract(inside, inside.filter(ImageFilter.MinFilter(3)))
-        page.paste(colour, region, ImageChops.lighter(inside.point(lambda value: value * 2 // 5), rim))
+    top, left, patch = patch_of(mask)  # the whole mask may be far larger than the page
+    starts, picked = [], []
+    for start, length, old, new in zip((top, left), patch.shape, mask["size"], page.size[::-1], strict=True):
+        centres = (2 * np.arange(new) + 1) * old // (2 * new) - start
+        first, last = centres.searchsorted((0, length)).tolist()
+        starts.append(first - 1)
+        picked.append(centres[first:last])
+    inside = Image.fromarray(np.pad(patch[np.ix_(*picked)], 1) * np.uint8(255))
+    rim = ImageChops.subtract(inside, inside.filter(ImageFilter.MinFilter(3)))
+    page.paste(colour, (starts[1], starts[0]), ImageChops.lighter(inside.point(lambda value: value * 2 // 5), rim))
 
 
 def _draw_tags(page: Image.Image, boxes: list[Rectangle], colours: list[Colour], texts: Sequence[str]) -> bool:

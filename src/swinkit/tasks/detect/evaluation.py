@@ -21,10 +21,12 @@ from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
 from swinkit.models import Network
 from swinkit.tasks.detect.examples import AnnotatedImages
-from swinkit.tasks.detect.inference import Detections, detect_all
+from swinkit.tasks.detect.finder import ObjectFinder
+from swinkit.tasks.detect.inference import Detections
 from swinkit.tasks.detect.intervals import detection_intervals
-from swinkit.tasks.detect.metrics import coco_results, score
+from swinkit.tasks.detect.metrics import COCO_LIMIT, coco_results, score
 from swinkit.tasks.matching import match_classes
+from swinkit.tasks.scale import scores_whole_scenes
 from swinkit.weights.transfer_classes import match_names
 
 
@@ -34,19 +36,25 @@ def evaluate(
     data_options: DataOptions,
     split: str | None,
     *,
+    resize: int | None = None,
+    tile: int | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     file = None if out is None else _results_file(out, overwrite)
-    dataset = read_data(data, "detect", data_options)
+    dataset = read_data(data, "detect", data_options, whole_scenes=scores_whole_scenes(runner.model))
     split, samples = choose_split(dataset, split, runner.model)
     annotations = dataset.annotations
     if file and len(set(map(annotations.image_id, samples.rows))) < len(samples):
         raise UsageError("These images come from several files whose ids overlap. Write results for one at a time.")
     to_data = _data_classes(runner.model, dataset.classes, samples)
 
+    # COCO's protocol limits the detections of an image. That limit is kept unless it could lower the score.
+    limit = getattr(runner.model.config, "max_detections", COCO_LIMIT)
+    has_room = np.diff(annotations.starts)[samples.rows].max() <= 2 / 3 * limit
+    finder = ObjectFinder(runner, resize=resize, tile=tile, keeps_limit=has_room)
     images, index_of = AnnotatedImages(samples, annotations, runner.loader), {p: i for i, p in enumerate(samples)}
-    outcomes = detect_all(runner, map(Input, samples), load=lambda path: images.load(index_of[str(path)]))
+    outcomes = finder.run(map(Input, samples), lambda source: images.open(index_of[source]))
     found, unreadable = {}, []
     for index, outcome in enumerate(with_progress(outcomes, len(samples), "Evaluating")):
         if (detections := outcome.value) is not None:

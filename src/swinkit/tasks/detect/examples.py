@@ -1,6 +1,7 @@
 """A split's images and objects, as batches for the training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from swinkit.data.objects.augment import Augmentation, Example
 from swinkit.data.objects.loading import load_example
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
+from swinkit.data.scenes import OpenImage, TensorImage
 from swinkit.data.tensors import normalize
+from swinkit.data.windows import WindowedImage
 from swinkit.models.heads.detection.boxes import Target
 from swinkit.tasks.detect.inference import PreparedImage, prepare
 from swinkit.tasks.trainable import Examples
@@ -44,6 +47,13 @@ class AnnotatedImages(Examples):
 
     def picture(self, index: int, long_side: int) -> Image:
         return self.loader.thumbnail(self.load(index), long_side)
+
+    @contextmanager
+    def open(self, index: int) -> Iterator[OpenImage]:
+        """The image, turned as its annotations are, to be read a part at a time."""
+        with WindowedImage(self.samples[index], self.loader) as image:
+            is_upright = image.size == tuple(self.annotations.sizes[self.samples.rows[index]])
+            yield image if is_upright else TensorImage(self.load(index), from_camera=image.from_camera)
 
     def load(self, index: int) -> Tensor:
         """The whole image, (C, H, W), turned as its annotations are."""

@@ -1,6 +1,6 @@
 """From images to detections in the images' own pixels. Shared by validation, `eval` and `predict`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,15 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swinkit.data.images import Source
 from swinkit.data.objects import rle
+from swinkit.data.objects.patches import Patch, encode_spans, spans_of
 from swinkit.data.readers.base import Size
-from swinkit.data.stream import Input, Outcome
 from swinkit.data.tensors import fit_within, normalize, resize_to_float
-from swinkit.inference.runner import Runner
 from swinkit.models import Preprocessing
 from swinkit.models.heads.detection.detector import MIN_SCORE
-from swinkit.models.heads.detection.masks import paste_masks
+from swinkit.models.heads.detection.masks import paste_in_box
+
+# A head weighs only a few candidates for each detection that it may give, so it misses objects before it is full.
+_ROOM = 4
+_MOST_BELOW_MIN_SCORE = 1600  # nearly every anchor has such a score, so these alone raise the limit no further
+
+Output = Mapping[str, Tensor]  # the model's, for one image
 
 
 class PreparedImage(NamedTuple):
@@ -38,67 +42,79 @@ class Detections:
         return len(self.scores)
 
     def select(self, which: Any) -> "Detections":
-        """The detections that a mask or some indices pick."""
+        """The detections that a mask, a slice or some indices pick."""
         rows = np.arange(len(self))[which]
         masks = None if self.masks is None else [self.masks[row] for row in rows]
         return Detections(self.size, self.boxes[rows], self.scores[rows], self.labels[rows], masks)
 
 
+def usual_size(size: Size, preprocessing: Preprocessing, fixed_size: Size | None = None) -> Size:
+    """What training scales an image to. `fixed_size` is all that a model exported for one size can take."""
+    fitted = fit_within(size, preprocessing.size)
+    if fixed_size and (fitted[0] > fixed_size[0] or fitted[1] > fixed_size[1]):
+        return fit_within(size, fixed_size, any_orientation=False)
+    return fitted
+
+
+def usual_factor(preprocessing: Preprocessing, size: Size) -> float:
+    """By which training scales an image of this size."""
+    return min(limit / side for limit, side in zip(sorted(preprocessing.size), sorted(size), strict=True))
+
+
 def prepare(image: Tensor, preprocessing: Preprocessing, fixed_size: Size | None = None) -> PreparedImage:
-    """`fixed_size` is all that a model exported for one size can take."""
     own = image.shape[1], image.shape[2]
-    size = fit_within(own, preprocessing.size)
-    if fixed_size and (size[0] > fixed_size[0] or size[1] > fixed_size[1]):
-        size = fit_within(own, fixed_size, any_orientation=False)
-    return PreparedImage(normalize(resize_to_float(image, size, preprocessing.interpolation), preprocessing), own)
+    resized = resize_to_float(image, usual_size(own, preprocessing, fixed_size), preprocessing.interpolation)
+    return PreparedImage(normalize(resized, preprocessing), own)
 
 
-def detect(model: Any, images: Sequence[PreparedImage], min_score: float = MIN_SCORE) -> list[Detections | None]:
-    """The images are on the model's device. None stands for an output that is not finite.
+def detect(
+    model: Any, images: Sequence[PreparedImage], min_score: float = MIN_SCORE, wanted: float = 0
+) -> list[Detections | None]:
+    """The images are on the model's device. None stands for an output that is not finite."""
+    outputs = zip(run_model(model, [each.image for each in images], min_score, wanted), images, strict=True)
+    return [None if output is None else _to_detections(output, each) for output, each in outputs]
+
+
+def run_model(model: Any, images: Sequence[Tensor], min_score: float, wanted: float) -> list[Output | None]:
+    """On the CPU, or None if it is not finite. The model's limit is raised until it gives `wanted` objects, or all.
 
     Only images of one size run together. Attention would see padding, so results would depend on the batch.
     """
-    outputs: dict[int, Mapping[str, Tensor]] = {}
-    for shape in {each.image.shape for each in images}:
-        alike = [index for index, each in enumerate(images) if each.image.shape == shape]
-        batch = torch.stack([images[index].image for index in alike])
+    outputs: dict[int, Output] = {}
+    for shape in {image.shape for image in images}:
+        alike = [index for index, image in enumerate(images) if image.shape == shape]
+        batch = torch.stack([images[index] for index in alike])
         outputs.update(zip(alike, model(batch, min_score=min_score, paste=False), strict=True))
-    return [_to_detections(outputs[index], each) for index, each in enumerate(images)]
+    results: list[Output | None] = []
+    for index, image in enumerate(images):
+        output, limit = outputs[index], getattr(model.config, "max_detections", np.inf)
+        while len(output["scores"]) < wanted and _is_crowded(output["scores"], limit):
+            limit *= _ROOM
+            (output,) = model(image[None], min_score=min_score, max_detections=limit, paste=False)
+        is_finite = all(values.isfinite().all() for values in output.values())
+        results.append({name: values.cpu() for name, values in output.items()} if is_finite else None)
+    return results
 
 
-def detect_all(
-    runner: Runner,
-    inputs: Iterable[Input],
-    *,
-    min_score: float = MIN_SCORE,
-    load: Callable[[Source], Tensor] | None = None,
-) -> Iterator[Outcome[Detections]]:
-    """Each input's detections, or its error. Failures are logged."""
-
-    def read(source: Source) -> PreparedImage:
-        image = (load or runner.loader.load)(source)
-        return prepare(image, runner.loader.preprocessing, getattr(runner.model, "fixed_size", None))
-
-    def compute(images: list[PreparedImage]) -> list[Detections | None]:
-        images = [PreparedImage(image.to(runner.device, runner.dtype), size) for image, size in images]
-        return detect(runner.model, images, min_score)
-
-    return runner.map(read, compute, inputs)
+def _is_crowded(scores: Tensor, limit: float) -> bool:
+    return bool((scores >= MIN_SCORE).sum() > limit / _ROOM) or len(scores) == limit < _MOST_BELOW_MIN_SCORE
 
 
-def _to_detections(output: Mapping[str, Tensor], source: PreparedImage) -> Detections | None:
-    if not all(values.isfinite().all() for values in output.values()):
-        return None
-    output = {name: values.cpu() for name, values in output.items()}
-    sides = torch.tensor(source.size[::-1]).repeat(2)
-    boxes = (output["boxes"].float() / torch.tensor(source.image.shape[:0:-1]).repeat(2)).clamp(0, 1) * sides
-    masks = None
+def to_image_pixels(boxes: Tensor, seen: Sequence[int], size: Size) -> Tensor:
+    """Boxes in an image of this `size`, from those in the pixels at which the model saw it."""
+    shares = boxes / torch.tensor(seen[::-1]).repeat(2)
+    return shares.clamp(0, 1) * torch.tensor(size[::-1]).repeat(2)
+
+
+def encode_mask(masks: Tensor, boxes: Tensor, size: Size) -> rle.Rle:
+    """One object's mask, from the probabilities over the boxes of its parts."""
+    patches = (paste_in_box(mask, box, size) for mask, box in zip(masks, boxes.tolist(), strict=True))
+    spans = [spans_of(Patch(rows.start, columns.start, inside.numpy()), size[0]) for rows, columns, inside in patches]
+    return encode_spans(spans, size)
+
+
+def _to_detections(output: Output, source: PreparedImage) -> Detections:
+    boxes, masks = to_image_pixels(output["boxes"].float(), source.image.shape[1:], source.size), None
     if "masks" in output:
-        masks = [_encode_mask(mask, box, source.size) for mask, box in zip(output["masks"], boxes, strict=True)]
+        masks = [encode_mask(*pair, source.size) for pair in zip(output["masks"][:, None], boxes[:, None], strict=True)]
     return Detections(source.size, boxes.numpy(), output["scores"].float().numpy(), output["labels"].numpy(), masks)
-
-
-def _encode_mask(mask: Tensor, box: Tensor, size: Size) -> rle.Rle:
-    """Paste a box's probabilities into the image, as RLE. RLE is column-major, so the paste is transposed."""
-    columns = paste_masks(mask.T[None], box[None, [1, 0, 3, 2]], size[::-1])[0]
-    return rle.encode(columns.numpy().T.view(np.uint8))

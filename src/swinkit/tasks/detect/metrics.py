@@ -13,6 +13,7 @@ from pycocotools.mask import frPyObjects
 
 from swinkit.data.objects import rle
 from swinkit.data.objects.annotations import Objects
+from swinkit.tasks.detect.crowded import CrowdedCOCOeval
 from swinkit.tasks.detect.inference import Detections
 
 COCO_LIMIT = 100  # detections that count, of one class in one image
@@ -100,7 +101,7 @@ def _evaluate(truth: Sequence[Objects], found: Sequence[Detections], classes: in
         return coco
 
     with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(indexed(objects), indexed(results), "segm" if masks else "bbox")
+        evaluation = CrowdedCOCOeval(indexed(objects), indexed(results), "segm" if masks else "bbox")
         evaluation.params.maxDets = [limit]
         evaluation.evaluate()
         evaluation.accumulate()

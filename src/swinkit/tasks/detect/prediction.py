@@ -1,5 +1,6 @@
 """`predict` for a detector."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -7,45 +8,59 @@ from typing import Any
 
 from PIL import Image
 
-from swinkit._errors import UsageError
-from swinkit.data.images import UnreadableImage
+from swinkit._files import NotWritten
+from swinkit._log import log
+from swinkit.data.images import UnreadableImage, name_of
 from swinkit.data.objects import rle
 from swinkit.data.stream import Input
 from swinkit.inference.annotations.base import AnnotatedImage, Shape
 from swinkit.inference.runner import Runner
 from swinkit.tasks.detect.drawing import PICTURE_SIDE, draw_objects
-from swinkit.tasks.detect.inference import Detections, detect_all
+from swinkit.tasks.detect.finder import ObjectFinder
+from swinkit.tasks.detect.inference import Detections
 from swinkit.tasks.detect.results import Box, Detection
 from swinkit.tasks.drawing import save_picture
 from swinkit.tasks.matching import class_names
 from swinkit.tasks.predictor import Predictor
 
 DEFAULT_MIN_SCORE = 0.5
+MAX_LINES = 100
 
 
 class Prediction(Predictor[Detection]):
-    def __init__(self, runner: Runner, *, min_score: float = DEFAULT_MIN_SCORE) -> None:
-        if not 0 <= min_score <= 1:
-            raise UsageError(f"min_score must be from 0 to 1, not {min_score}.")
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        min_score: float = DEFAULT_MIN_SCORE,
+        max_detections: int | None = None,
+        resize: int | None = None,
+        tile: int | None = None,
+    ) -> None:
         self.runner, self.min_score, self.names = runner, min_score, class_names(runner.model)
+        self.finder = ObjectFinder(runner, min_score=min_score, max_detections=max_detections, resize=resize, tile=tile)
 
     def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[Detection]:
         pictures: dict[str, Image.Image] = {}
-        for outcome in detect_all(self.runner, self._keep_thumbnails(inputs, pictures, out), min_score=self.min_score):
+        for outcome in self.finder.run(self._keep_thumbnails(inputs, pictures, out)):
             item, found = outcome.input, outcome.value
             picture = pictures.pop(item.name, None)
             if found is None:
                 yield Detection(item.path, error=outcome.reason)
                 continue
-            boxes = tuple(self._boxes(found))
-            if out:
-                picture = picture or self.runner.loader.thumbnail(item.source, PICTURE_SIDE)
-                texts = [f"{box.label} {box.score:.0%}" for box in boxes]
-                page = draw_objects(
-                    picture, found.boxes, found.labels, texts, found.masks, size=found.size, names=self.names
-                )
-                save_picture(page, out / f"{item.name}.png", overwrite)
-            yield Detection(item.path, boxes)
+            result = Detection(item.path, tuple(self._boxes(found)))
+            try:
+                if out:
+                    picture = picture or self.runner.loader.thumbnail(item.source, PICTURE_SIDE)
+                    texts = [f"{box.label} {box.score:.0%}" for box in result.boxes]
+                    page = draw_objects(
+                        picture, found.boxes, found.labels, texts, found.masks, size=found.size, names=self.names
+                    )
+                    save_picture(page, out / f"{item.name}.png", overwrite)
+            except (UnreadableImage, NotWritten) as error:
+                log.error(f"{name_of(item.source)}: {error.reason}")
+                result = Detection(item.path, error=error.reason)
+            yield result
 
     def _keep_thumbnails(
         self, inputs: Iterable[Input], pictures: dict[str, Image.Image], out: Path | None
@@ -74,11 +89,16 @@ class Prediction(Predictor[Detection]):
         return [[result.path, *cells, result.error] for cells in objects or [[None] * 7]]
 
     def lines(self, result: Detection) -> list[str]:
-        width = max((len(box.label) for box in result.boxes), default=0)
+        shown = result.boxes[: MAX_LINES - 1] if len(result.boxes) > MAX_LINES else result.boxes
+        width = max((len(box.label) for box in shown), default=0)
         lines = [
             f"{box.score:6.1%}  {box.label:{width}}  " + "({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*box.xyxy)
-            for box in result.boxes
+            for box in shown
         ]
+        if len(shown) < len(result.boxes):
+            counts = Counter(box.label for box in result.boxes).most_common()
+            totals = ", ".join(f"{count:,} {label}" for label, count in counts)
+            lines.append(f"and {len(result.boxes) - len(shown):,} more, which --csv and --json list. In all: {totals}")
         return lines or [f"nothing with a score of {self.min_score:g} or more"]
 
     def classes_to_annotate(self) -> Sequence[str]:

@@ -19,7 +19,7 @@ from swinkit.data.preprocess import ImageLoader
 from swinkit.models.heads.detection.detector import Detector
 from swinkit.tasks.detect.defaults import DatasetStats, detector_defaults, image_size, new_head, use_light_heads
 from swinkit.tasks.detect.examples import AnnotatedImages, TrainingImages
-from swinkit.tasks.detect.inference import Detections, detect
+from swinkit.tasks.detect.inference import Detections, detect, usual_factor
 from swinkit.tasks.detect.intervals import detection_intervals
 from swinkit.tasks.detect.metrics import score
 from swinkit.tasks.detect.report import sections
@@ -27,6 +27,7 @@ from swinkit.tasks.detect.reuse_heads import reuse_heads
 from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.starting import build_model, copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
+from swinkit.tasks.training_scale import with_training_scale
 
 
 class Training(TrainingTask[ObjectDataset, Detector]):
@@ -59,7 +60,9 @@ class Training(TrainingTask[ObjectDataset, Detector]):
         )
         model = build_model(config)
         model.labels = self.data.classes
-        model.preprocessing = replace(start.preprocessing, size=size, resize=None)
+        preprocessing, train = replace(start.preprocessing, size=size, resize=None), self.data.splits["train"]
+        sizes, is_aerial = self.data.annotations.sizes[train.rows], options.augment == "aerial"
+        model.preprocessing = with_training_scale(preprocessing, train, sizes, usual_factor, is_aerial)
         if not options.scratch:
             copy_backbone(start, model)
             if old and old.source and reuse_heads(old, model):  # a preset has no source, and its heads are fresh

@@ -7,6 +7,7 @@ import numpy as np
 from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit._numbers import round_to_two_digits
+from swinkit.data.blocks import MAP_SUFFIXES
 from swinkit.data.samples import Samples
 from swinkit.models import BackboneConfig
 from swinkit.models.heads.base import SegmentationNetwork
@@ -14,8 +15,8 @@ from swinkit.models.heads.upernet import UperNetConfig
 from swinkit.models.preprocessing import MAX_SIDE
 from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.recipes import freezable_stages
+from swinkit.tasks.scale import MIN_TILE
 from swinkit.tasks.segment.examples import crops_per_image, scale_factors
-from swinkit.tasks.segment.inference import MIN_TILE
 
 _CPU_CROP, _GPU_CROP = 224, 448
 
@@ -37,7 +38,7 @@ def crop_and_resize(
     side = unit * max(round((_CPU_CROP if on_cpu else _GPU_CROP) / unit), 1)
     resize, usual = options.resize, int(np.median(sizes.min(1)))
     # Large photos can be shrunk. Maps and slides, which come as TIFF, have a physical scale that must be kept.
-    has_scale = options.augment == "aerial" or train[0].lower().endswith((".tif", ".tiff"))
+    has_scale = options.augment == "aerial" or not isinstance(train[0], str) or train[0].lower().endswith(MAP_SUFFIXES)
     if resize is None and not has_scale and usual > 3 * min(options.size or (side,)):
         resize = max(3 * min(options.size or (side,)) // 2, MIN_TILE)
         log.info(

@@ -1,7 +1,8 @@
 """A segmenter's scores on a data set."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,22 +12,24 @@ import numpy as np
 from swinkit._errors import SwinkitError
 from swinkit._log import log
 from swinkit._progress import with_progress
-from swinkit.data.images import UnreadableImage
+from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.layouts.choosing import read_data
 from swinkit.data.masks.class_lists import ClassList
-from swinkit.data.masks.coding import BINARY
+from swinkit.data.masks.coding import BINARY, IGNORED
 from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.masks.decoding import parse_code
 from swinkit.data.options import DataOptions
 from swinkit.data.samples import Samples, class_key
+from swinkit.data.scenes import OpenImage, read_ahead
 from swinkit.data.splits import choose_split, independent_groups, run_folder_of
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
 from swinkit.models import Network
 from swinkit.tasks.matching import match_classes
 from swinkit.tasks.options import read_config
-from swinkit.tasks.segment.examples import load_pair
-from swinkit.tasks.segment.inference import SegmentationError, Segmenter
+from swinkit.tasks.scale import InferenceError, scores_whole_scenes
+from swinkit.tasks.segment.inference import Segmenter
+from swinkit.tasks.segment.masks import NO_DATA
 from swinkit.tasks.segment.metrics import Confusion, segmentation_intervals, segmentation_metrics
 from swinkit.tasks.segment.results import Classes
 
@@ -50,29 +53,28 @@ def evaluate(
     names = Classes.of(model, segmenter.classes).names
     if data_options.ignore_index is None:
         data_options = replace(data_options, ignore_index=_ignore_index_of_run(model.source))
-    dataset = read_data(data, "segment", data_options, model_classes=_class_list(model, names))
+    dataset = read_data(
+        data, "segment", data_options, model_classes=_class_list(model, names), whole_scenes=scores_whole_scenes(model)
+    )
     split, samples = choose_split(dataset, split, model)
     to_model = _match_mask_classes(dataset, samples, model, names)
 
     rows = dict(zip(samples, samples.rows.tolist(), strict=True))
-    reads = runner.read(
-        lambda path: load_pair(dataset, runner.loader, str(path), rows[str(path)], None), map(Input, rows), 1
-    )
+
+    def read(source: Source) -> tuple[Callable[[], AbstractContextManager[OpenImage]], np.ndarray]:
+        return read_ahead(source, runner.loader), dataset.mask(rows[source])
+
     confusions, unreadable = {}, [error for part, error in dataset.skipped if split in (part, "all")]
-    for index, (item,) in enumerate(with_progress(reads, len(samples), "Evaluating")):
-        error = item.error
-        if item.value:
-            image, truth = item.value
-            try:
-                with runner.computing():
-                    prediction = segmenter(image, truth.shape)
-                found = Confusion.of(truth.numpy(), prediction.numpy())
-                confusions[index] = found._replace(true=to_model[found.true])
-            except SegmentationError as reason:
-                error = UnreadableImage(str(item.input.path), str(reason))
-        if error:
-            log.error(str(error))
-            unreadable.append(error)
+    for index, (item,) in enumerate(with_progress(runner.read(read, map(Input, rows), 1), len(samples), "Evaluating")):
+        name = name_of(item.input.source)
+        try:
+            open_image, truth = item.unwrap()
+            with open_image() as image, runner.computing():
+                found = _confusion(segmenter, image, truth, name)
+            confusions[index] = found._replace(true=to_model[found.true])
+        except (UnreadableImage, InferenceError) as error:
+            unreadable.append(UnreadableImage(getattr(error, "name", name), error.reason))
+            log.error(str(unreadable[-1]))
     if not confusions:
         raise SwinkitError(f"None of the images in {data} could be used.")
     groups = independent_groups(samples, dataset.multi_label)[list(confusions)]
@@ -83,6 +85,16 @@ def evaluate(
         "intervals": segmentation_intervals(list(confusions.values()), names, groups),
         "unreadable": [{"path": error.name, "error": error.reason} for error in unreadable],
     }
+
+
+def _confusion(segmenter: Segmenter, image: OpenImage, truth: np.ndarray, name: str) -> Confusion:
+    """Pixels where the image has no data are left out."""
+    if image.size != truth.shape:
+        raise InferenceError("it no longer has the size of its mask")
+    return Confusion.pooled(
+        Confusion.of(np.where(classes == NO_DATA, IGNORED, truth[rows, columns]), classes.clip(min=0))
+        for rows, columns, classes, _ in segmenter.windows(image, name)
+    )
 
 
 def _ignore_index_of_run(source: Path | None) -> int | str | None:

@@ -4,38 +4,41 @@ import inspect
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
-from itertools import groupby
+from itertools import groupby, islice, product
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from swinkit._errors import SwinkitError, UsageError
-from swinkit.data.readers.base import MAX_PIXELS, Size
-from swinkit.data.tensors import normalize, resize_image
+from swinkit._errors import UsageError
+from swinkit.data.geo import RASTER_TILE
+from swinkit.data.readers.base import Size
+from swinkit.data.scenes import OpenImage, Scene, TensorImage
+from swinkit.data.tensors import normalize
 from swinkit.inference.runner import NOT_FINITE
 from swinkit.models import Preprocessing
 from swinkit.models.heads.base import SegmentationNetwork
 from swinkit.models.network import Network
-from swinkit.models.preprocessing import MAX_SIDE
+from swinkit.tasks.scale import MAX_SCALE, InferenceError, ScaleChooser, scaled_size
+from swinkit.tasks.segment.masks import NO_DATA, MaskWindow
 from swinkit.tasks.segment.tiles import AxisResizer, BlendedStrip
 
-WHOLE_CROPS = 4  # a Swin sees an image whole up to this many times the area of its training crop
-MIN_TILE, MAX_SCALE = 32, 4
-MAX_BUFFERED_SCORES = 2**27  # the floats that the bands of one image may hold; a wider image is done in strips
+MAX_BUFFERED_SCORES = 2**26  # the floats that the bands of one image may hold; a wider image is done in strips
 BLOCK_SCORES = {"cpu": 2**20, "other": 2**25}  # the floats resized at once: a CPU wants them in its cache
 
 
-class SegmentationError(SwinkitError):
-    """Why one image gets no mask. The message does not name the image."""
+def usual_factor(preprocessing: Preprocessing, size: Size) -> float:
+    """By which training scales an image of this size."""
+    return preprocessing.resize / min(size) if preprocessing.resize else 1.0
 
 
 class Segmenter:
     """Runs a model that is in eval mode, on the model's device and under the caller's autocast.
 
-    `resize` replaces the preprocessing's, and 0 keeps each image's resolution. `tile` is the side of the tiles that
-    every larger image is cut into, and 0 never cuts. With several `scales` or `flip`, probabilities are averaged.
-    `batch_size` counts tiles.
+    `resize` and `tile` are as in `ScaleChooser`. With several `scales` or `flip`, probabilities are averaged.
+    `batch_size` counts tiles. An image is open, or else (C, H, W) as uint8 or from 0 to 1. Only one that is open has
+    tags to choose its scale by; a tensor is scaled as in training. Its methods raise InferenceError.
     """
 
     def __init__(
@@ -49,18 +52,13 @@ class Segmenter:
         flip: bool = False,
         batch_size: int = 1,
     ) -> None:
-        for name, side in (("resize", resize), ("tile", tile)):
-            if side is not None and not (type(side) is int and (side == 0 or MIN_TILE <= side <= MAX_SIDE)):
-                raise UsageError(f"{name} takes 0, or a side from {MIN_TILE} to {MAX_SIDE:,} pixels, not {side!r}.")
+        self.model, self.preprocessing = model, preprocessing or model.preprocessing
+        usual = partial(usual_factor, self.preprocessing)
+        self.chooser = ScaleChooser(model, self.preprocessing, usual, resize=resize, tile=tile)
         self.scales = (scales,) if isinstance(scales, int | float) else tuple(scales or (1.0,))
         if not all(0 < scale <= MAX_SCALE for scale in self.scales):
             raise UsageError(f"Each scale is a factor above 0 and at most {MAX_SCALE}, not {self.scales}.")
-        self.fixed_size: Size | None = getattr(model, "fixed_size", None)
-        if self.fixed_size and tile is not None and not 0 < tile <= min(self.fixed_size):
-            raise UsageError(f"This file was exported for tiles of at most {min(self.fixed_size)} pixels, not {tile}.")
-        self.model, self.preprocessing = model, preprocessing or model.preprocessing
-        self.resize = self.preprocessing.resize if resize is None else resize
-        self.tile, self.flip, self.batch_size = tile, flip, batch_size
+        self.flip, self.batch_size = flip, batch_size
         last = model.classifiers()[0] if isinstance(model, SegmentationNetwork) else None  # it may have been replaced
         self.classes: int = getattr(last, "out_channels", model.config.num_classes)
         if self.classes == 1:
@@ -71,84 +69,115 @@ class Segmenter:
         is_coarse = isinstance(model, SegmentationNetwork) and "coarse" in inspect.signature(model.forward).parameters
         stride = cast(SegmentationNetwork, model).pyramid.strides[0] if is_coarse else 1
         self.stride = int(stride) if stride == int(stride) else 1
+        self._block_side = max(math.isqrt(BLOCK_SCORES.get(self.device.type, BLOCK_SCORES["other"]) // self.classes), 1)
 
     @torch.no_grad()
-    def __call__(self, image: Tensor, size: Sequence[int] | None = None) -> Tensor:
-        """The mask of a (C, H, W) image, which is uint8 or from 0 to 1, at `size` or else at the image's.
-
-        It is on the CPU, as uint8, or as int32 beyond 256 classes.
-        """
-        height, width = size or image.shape[1:]
-        mask = torch.empty(height, width, dtype=torch.uint8 if self.classes <= 256 else torch.int32)
-        for views, rows, columns in self._blocks(image, height, width):
+    def __call__(self, image: Tensor | OpenImage, size: Sequence[int] | None = None, name: str = "") -> Tensor:
+        """The mask at `size` or else at the image's, on the CPU, as uint8, or as int32 beyond 256 classes."""
+        scene, views = self._views(image, size, name)
+        mask = torch.empty(*(size or scene.size), dtype=torch.uint8 if self.classes <= 256 else torch.int32)
+        for rows, columns in self._blocks(views, mask.shape):
             mask[rows, columns] = _best(views, rows, columns)
         return mask
 
     @torch.no_grad()
     def scores(self, image: Tensor, size: Sequence[int] | None = None) -> Iterator[tuple[slice, slice, Tensor]]:
         """Block by block, the mask's rows and columns and their (rows, columns, classes) logits, on the device."""
-        for views, rows, columns in self._blocks(image, *(size or image.shape[1:])):
+        scene, views = self._views(image, size)
+        for rows, columns in self._blocks(views, size or scene.size):
             yield rows, columns, _combined(views, rows, columns)
 
-    def score_tiles(self, image: Tensor, mirrored: bool, rows: slice, spans: list[slice]) -> Iterator[Tensor]:
-        """The logits of a row of tiles, whose bounds count cells of `stride` pixels."""
-        row = image[:, rows.start * self.stride : rows.stop * self.stride]
-        tiles = (row[..., span.start * self.stride : span.stop * self.stride] for span in spans)
-        for _, alike in groupby(tiles, lambda tile: tile.shape):  # the last tile may end within a cell
-            group = list(alike)
-            for batch in _parts(slice(0, len(group)), self.batch_size):
-                yield from self._logits(torch.stack(group[batch]), mirrored)
+    @torch.no_grad()
+    def windows(self, image: OpenImage, name: str, with_probabilities: bool = False) -> Iterator[MaskWindow]:
+        """The mask of an image of any size, as squares of RASTER_TILE on a grid. `name` is for the log."""
+        scene, views = self._views(image, None, name)
+        for rows, strip in self._bands(views, scene.size, RASTER_TILE):
+            missing = scene.missing(rows, strip)
+            for columns in _parts(strip, RASTER_TILE):
+                window = self._window(views, rows, columns, with_probabilities)
+                if missing is not None:
+                    gaps = missing[:, _within(columns, strip)]
+                    window.classes[gaps] = NO_DATA
+                    if window.probabilities is not None:
+                        window.probabilities[:, gaps] = np.nan
+                yield window
 
-    def _blocks(self, image: Tensor, height: int, width: int) -> Iterator[tuple[list["_View"], slice, slice]]:
-        views = self._views(image, (height, width))
-        side = max(math.isqrt(BLOCK_SCORES.get(self.device.type, BLOCK_SCORES["other"]) // self.classes), 1)
-        for strip in _parts(slice(0, width), self._strip_width(views, width)):
+    def score_tiles(
+        self, scene: Scene, size: Size, mirrored: bool, rows: slice, spans: list[slice]
+    ) -> Iterator[Tensor]:
+        """The logits of a row of tiles, whose bounds count cells of `stride` pixels. With no data they are zeros."""
+        pixel_rows, *pixel_spans = (slice(each.start * self.stride, each.stop * self.stride) for each in (rows, *spans))
+        blank = torch.zeros((), device=self.device).expand(_length(rows), _length(spans[0]), self.classes)
+        # The last tile may end within a cell, and so have another shape.
+        for shape, alike in groupby(scene.tiles(size, pixel_rows, pixel_spans), lambda tile: getattr(tile, "shape", 0)):
+            while batch := list(islice(alike, self.batch_size)):
+                yield from (
+                    self._logits(torch.stack(cast(list[Tensor], batch)), mirrored) if shape else [blank] * len(batch)
+                )
+
+    def _window(self, views: list["_View"], rows: slice, columns: slice, with_probabilities: bool) -> MaskWindow:
+        classes = torch.empty(
+            _length(rows), _length(columns), dtype=torch.int16 if self.classes <= 2**15 else torch.int32
+        )
+        probabilities = torch.empty(self.classes, *classes.shape) if with_probabilities else None
+        for down, across in product(_parts(rows, self._block_side), _parts(columns, self._block_side)):
+            at = _within(down, rows), _within(across, columns)
+            if probabilities is None:
+                classes[at] = _best(views, down, across)
+            else:
+                logits = _combined(views, down, across)
+                classes[at], probabilities[:, at[0], at[1]] = logits.max(2).indices, logits.softmax(2).permute(2, 0, 1)
+        return MaskWindow(rows, columns, classes.numpy(), None if probabilities is None else probabilities.numpy())
+
+    def _blocks(self, views: list["_View"], size: Sequence[int]) -> Iterator[tuple[slice, slice]]:
+        for rows, strip in self._bands(views, size, self._block_side):
+            yield from product([rows], _parts(strip, self._block_side))
+
+    def _bands(self, views: list["_View"], size: Sequence[int], side: int) -> Iterator[tuple[slice, slice]]:
+        """The rows and columns of each part of the mask in turn, once the views hold its logits."""
+        height, width = size
+        # Tiles on a border between strips run twice, so a strip is never less than two tiles wide.
+        scores = sum((view.tile[0] + view.shape[0] * side / height) * view.shape[1] for view in views) * self.classes
+        most = max(view.shape[1] // (2 * view.tile[1]) for view in views)
+        strips = max(min(math.ceil(scores / MAX_BUFFERED_SCORES), most), 1)
+        for strip in _parts(slice(0, width), side * math.ceil(width / strips / side)):
             for view in views:
                 view.start(strip)
             for rows in _parts(slice(0, height), side):
-                for columns in _parts(strip, side):
-                    yield views, rows, columns
+                for view in views:
+                    view.band.read(view.down.source(rows))
+                yield rows, strip
 
     def _logits(self, tiles: Tensor, mirrored: bool) -> Tensor:
         x = normalize(tiles.to(self.device), self.preprocessing).to(self.dtype)
         x = x.flip(3) if mirrored else x
         logits = (self.model(x, coarse=True) if self.stride > 1 else self.model(x)).float()
         if not logits.sum().isfinite():
-            raise SegmentationError(NOT_FINITE)
+            raise InferenceError(NOT_FINITE)
         return (logits.flip(3) if mirrored else logits).permute(0, 2, 3, 1)
 
-    def _views(self, image: Tensor, size: Size) -> list["_View"]:
-        height, width = image.shape[1:]
-        factor = self.resize / min(height, width) if self.resize else 1
-        if height * width * (factor * max(self.scales)) ** 2 > MAX_PIXELS:
-            raise SegmentationError(f"once resized it would have over {MAX_PIXELS:,} pixels; try --resize 0")
-        tile, views = self._tile(round(height * factor) * round(width * factor)), []
-        for scale in self.scales:
-            shape = tuple(max(round(side * factor * scale), 1) for side in (height, width))
-            scaled = resize_image(image, shape, self.preprocessing.interpolation)
-            views += [_View(self, scaled, tile, mirrored, size) for mirrored in (False, True)[: 1 + self.flip]]
-        return views
-
-    def _tile(self, area: int) -> Size | None:
-        if self.tile is not None:
-            return (self.tile, self.tile) if self.tile else None
-        crop = self.preprocessing.size
-        always_tiled = self.model.config.backbone.prefers_training_size
-        return self.fixed_size or (crop if always_tiled or area > WHOLE_CROPS * math.prod(crop) else None)
-
-    def _strip_width(self, views: list["_View"], width: int) -> int:
-        """Tiles on a border between strips run twice, so a strip is never less than two tiles wide."""
-        scores = sum(view.tile[0] * view.shape[1] for view in views) * self.classes
-        most = max(view.shape[1] // (2 * view.tile[1]) for view in views)
-        return math.ceil(width / max(min(math.ceil(scores / MAX_BUFFERED_SCORES), most), 1))
+    def _views(
+        self, image: Tensor | OpenImage, size: Sequence[int] | None, name: str = ""
+    ) -> tuple[Scene, list["_View"]]:
+        scene = Scene(TensorImage(image) if isinstance(image, Tensor) else image, self.preprocessing)
+        scale = self.chooser.choose(scene.size, None if isinstance(image, Tensor) else image)
+        tile = self.chooser.tile_for(scaled_size(scene.size, scale.factor))
+        self.chooser.tell(name, scene.size, scale, tile)
+        return scene, [
+            _View(self, scene, scaled_size(scene.size, scale.factor * extra), tile, mirrored, size or scene.size)
+            for extra in self.scales
+            for mirrored in (False, True)[: 1 + self.flip]
+        ]
 
 
 class _View:
     """The logits of an image at one scale, mirrored or not. `shape` and `tile` count cells of `stride` pixels."""
 
-    def __init__(self, owner: Segmenter, image: Tensor, tile: Size | None, mirrored: bool, size: Size) -> None:
-        self.score = partial(owner.score_tiles, image, mirrored)
-        rows, columns, *most = (-(-side // owner.stride) for side in (*image.shape[1:], *(tile or image.shape[1:])))
+    def __init__(
+        self, owner: Segmenter, scene: Scene, scaled: Size, tile: Size | None, mirrored: bool, size: Sequence[int]
+    ) -> None:
+        self.score = partial(owner.score_tiles, scene, scaled, mirrored)
+        rows, columns, *most = (-(-side // owner.stride) for side in (*scaled, *(tile or scaled)))
         self.shape, self.tile = (rows, columns), (min(most[0], rows), min(most[1], columns))
         self.down, self.across = AxisResizer(rows, size[0], owner.device), AxisResizer(columns, size[1], owner.device)
 
@@ -157,8 +186,7 @@ class _View:
 
     def cells(self, rows: slice, columns: slice) -> Tensor:
         """The logits that this block of the mask is made from."""
-        source, left = self.across.source(columns), self.band.columns.start
-        return self.band.read(self.down.source(rows))[:, source.start - left : source.stop - left]
+        return self.band.read(self.down.source(rows))[:, _within(self.across.source(columns), self.band.columns)]
 
     def stretch(self, cells: Tensor, rows: slice, columns: slice) -> Tensor:
         return self.down(self.across(cells, 1, columns), 0, rows)
@@ -186,3 +214,11 @@ def _best(views: list[_View], rows: slice, columns: slice) -> Tensor:
 
 def _parts(span: slice, length: int) -> Iterator[slice]:
     return (slice(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length))
+
+
+def _length(span: slice) -> int:
+    return span.stop - span.start
+
+
+def _within(span: slice, outer: slice) -> slice:
+    return slice(span.start - outer.start, span.stop - outer.start)

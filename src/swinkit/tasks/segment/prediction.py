@@ -1,28 +1,36 @@
 """`predict` for a segmenter."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from swinkit._files import atomic_path
+from swinkit._errors import SwinkitError, UsageError
+from swinkit._files import NotWritten, atomic_path
 from swinkit._log import log
 from swinkit.data.geo import read_georeference
 from swinkit.data.images import UnreadableImage, name_of
-from swinkit.data.objects import rle
 from swinkit.data.objects.annotations import is_background
+from swinkit.data.objects.patches import bounds_of
+from swinkit.data.readers.base import MAX_PIXELS
+from swinkit.data.scenes import OpenImage, Scene, read_ahead
 from swinkit.data.stream import Input
 from swinkit.inference.annotations.base import AnnotatedImage, Shape
 from swinkit.inference.runner import Runner
 from swinkit.tasks.predictor import Predictor
+from swinkit.tasks.scale import InferenceError, scaled_size
 from swinkit.tasks.segment.drawing import overlay, percent, picture_of, with_legend
-from swinkit.tasks.segment.inference import SegmentationError, Segmenter
-from swinkit.tasks.segment.results import NO_DATA, Classes, Segmentation
+from swinkit.tasks.segment.inference import Segmenter
+from swinkit.tasks.segment.masks import NO_DATA, PackedMask, PackedWindow, SampledMask, Sink
+from swinkit.tasks.segment.results import Classes, Segmentation
 
 OVERLAY_SIDES = (480, 2048)  # the least and the most that an overlay's long side is
 MAX_LINES = 10
+MAX_PACKED_BYTES = 2**26  # that the result for an image of over MAX_PIXELS may hold of its mask
 
 
 class Prediction(Predictor[Segmentation]):
@@ -34,50 +42,82 @@ class Prediction(Predictor[Segmentation]):
         tile: int | None = None,
         scales: float | Sequence[float] | None = None,
         flip: bool = False,
+        probabilities: bool = False,
     ) -> None:
-        self.runner = runner
+        self.runner, self.probabilities = runner, probabilities
         options: dict[str, Any] = {"resize": resize, "tile": tile, "scales": scales, "flip": flip}
         self.segmenter = Segmenter(runner.model, runner.loader.preprocessing, batch_size=runner.batch_size, **options)
         self.classes = Classes.of(runner.model, self.segmenter.classes)
         self.indices = {name: index for index, name in enumerate(self.classes.names)}
 
+    @property
+    def images_per_batch(self) -> int:
+        return 1
+
     def results(self, inputs: Iterable[Input], out: Path | None, overwrite: bool) -> Iterator[Segmentation]:
-        for (item,) in self.runner.read(self.runner.loader.load, inputs, batch_size=1):
-            reason = item.reason
-            if item.value is not None:
-                try:
-                    result = self._result(item.input, item.value, out, overwrite)
-                except UnreadableImage as error:
-                    reason = error.reason
-                except SegmentationError as error:
-                    reason = str(error)
-            if reason is not None:
-                log.error(f"{name_of(item.input.source)}: {reason}")
-                result = Segmentation(item.input.path, error=reason)
+        if self.probabilities and out is None:
+            raise UsageError("probabilities are written as a file beside the mask, so name a folder with --out too.")
+        for (read,) in self.runner.read(partial(read_ahead, loader=self.runner.loader), inputs, batch_size=1):
+            item = read.input
+            try:
+                with read.unwrap()() as image:
+                    result = self._result(item, image, out, overwrite)
+            except (UnreadableImage, InferenceError, NotWritten) as error:
+                log.error(f"{name_of(item.source)}: {error.reason}")
+                result = Segmentation(item.path, error=error.reason)
             yield result
 
-    def _result(self, item: Input, image: Tensor, out: Path | None, overwrite: bool) -> Segmentation:
-        channels, height, width = image.shape
-        georeference = read_georeference(item.path, (height, width), channels) if item.path else None
-        with self.runner.computing():
-            mask = self.segmenter(image).numpy().astype(np.int16 if len(self.indices) <= 2**15 else np.int32)
-        if georeference and georeference.missing is not None:
-            mask[georeference.missing] = NO_DATA
-        file = out and out / f"{item.name}.mask.{'tif' if georeference else 'png'}"
-        result = Segmentation(item.path, str(file) if file else None, self.classes.count(mask), mask)
-        if out and file:
-            with atomic_path(file, overwrite) as draft:
-                if georeference:
-                    self.classes.write_geotiff(draft, mask, georeference)
-                else:
-                    self.classes.write_png(draft, mask)
-            picture = picture_of(image, int(np.clip(max(height, width), *OVERLAY_SIDES)))
-            entries = [(name, self.classes.colours[self.indices[name]], area) for name, area in result.areas.items()]
-            with atomic_path(out / f"{item.name}.overlay.jpg", overwrite) as draft:
-                with_legend(overlay(picture, mask, self.classes.colours), entries).save(
-                    draft, quality=90, subsampling=0
-                )
+    def _result(self, item: Input, image: OpenImage, out: Path | None, overwrite: bool) -> Segmentation:
+        georeference = read_georeference(item.path) if item.path and image.georeferenced else None
+        if out is None:
+            return Segmentation(item.path, None, *self._segment(item, image, []))
+        is_raster = georeference is not None or math.prod(image.size) > MAX_PIXELS
+        mask = out / f"{item.name}.mask.{'tif' if is_raster else 'png'}"
+        probabilities = out / f"{item.name}.probabilities.tif" if self.probabilities else None
+        long_side = int(np.clip(max(image.size), *OVERLAY_SIDES))
+        sampled = SampledMask(image.size, scaled_size(image.size, long_side / max(image.size)))
+        with ExitStack() as files:
+            draft = files.enter_context(atomic_path(mask, overwrite))
+            sinks: list[Sink] = [sampled.add]
+            if is_raster:
+                sinks.append(files.enter_context(self.classes.mask_writer(draft, image.size, georeference)))
+            if probabilities:
+                path = files.enter_context(atomic_path(probabilities, overwrite))
+                sinks.append(files.enter_context(self.classes.probability_writer(path, image.size, georeference)))
+            pixels, packed = self._segment(item, image, sinks)
+            if packed and not is_raster:
+                self.classes.write_png(draft, packed, has_gaps=sum(pixels.values()) < math.prod(image.size))
+        result = Segmentation(
+            item.path, str(mask), pixels, packed, probabilities=str(probabilities) if probabilities else None
+        )
+        self._write_overlay(image, sampled.array, result, out / f"{item.name}.overlay.jpg", overwrite)
         return result
+
+    def _segment(
+        self, item: Input, image: OpenImage, sinks: Sequence[Sink]
+    ) -> tuple[dict[str, int], PackedMask | None]:
+        """Pass each window of the mask to the sinks. Gives each class's pixels, and the mask unless it is too large."""
+        counts, windows = np.zeros(len(self.classes.names) + 1, np.int64), []
+        room = MAX_PACKED_BYTES if math.prod(image.size) > MAX_PIXELS else math.inf
+        with self.runner.computing():
+            for window in self.segmenter.windows(image, name_of(item.source), self.probabilities):
+                counts += np.bincount(window.classes.ravel() - np.intp(NO_DATA), minlength=len(counts))
+                for sink in sinks:
+                    sink(window)
+                if room >= 0:
+                    windows.append(PackedWindow.of(window))
+                    room -= len(windows[-1].data)
+        return self.classes.ranked(counts[1:]), PackedMask(image.size, tuple(windows)) if room >= 0 else None
+
+    def _write_overlay(
+        self, image: OpenImage, mask: np.ndarray, result: Segmentation, path: Path, overwrite: bool
+    ) -> None:
+        picture = picture_of(
+            Scene(image, self.segmenter.preprocessing).resized(min(mask.shape, image.size)), max(mask.shape)
+        )
+        entries = [(name, self.classes.colours[self.indices[name]], area) for name, area in result.areas.items()]
+        with atomic_path(path, overwrite) as draft:
+            with_legend(overlay(picture, mask, self.classes.colours), entries).save(draft, quality=90, subsampling=0)
 
     def header(self) -> list[str]:
         return ["path", "mask", "label", "value", "pixels", "area", "error"]
@@ -99,6 +139,11 @@ class Prediction(Predictor[Segmentation]):
         return self.classes.names
 
     def annotation(self, result: Segmentation) -> AnnotatedImage:
-        labels = sorted(self.indices[name] for name in result.pixels if not is_background(name))
-        masks = {label: rle.encode(np.equal(result.array, label)) for label in labels}
-        return AnnotatedImage.of(result.path, [Shape(label, None, rle.box_of(m), m) for label, m in masks.items()])
+        if result.packed is None:
+            raise SwinkitError(
+                f"The mask of {result.path} has too many regions to outline. --out writes it as a raster."
+            )
+        masks = result.packed.encoded({self.indices[name] for name in result.pixels if not is_background(name)})
+        return AnnotatedImage.of(
+            result.path, [Shape(label, None, bounds_of(mask), mask) for label, mask in masks.items()]
+        )

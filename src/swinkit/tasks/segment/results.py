@@ -1,22 +1,23 @@
 """A segmenter's answer for one image, and how its classes are named, coloured and stored."""
 
 import re
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
 
-from swinkit.data.geo import Georeference, write_geotiff
+from swinkit.data.geo import Georeference, raster_writer
+from swinkit.data.readers.base import Size
 from swinkit.models.network import Network
 from swinkit.tasks.drawing import Colour, colour_of
 from swinkit.tasks.matching import unique_names
+from swinkit.tasks.segment.masks import NO_DATA, PackedMask, Sink
 from swinkit.weights.checkpoint import names_of_head
-
-NO_DATA = -1
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,14 @@ class Segmentation:
     path: str | None  # None for an image given in memory
     mask: str | None = None  # the file that the mask was written to
     pixels: dict[str, int] = field(default_factory=dict)  # of each class that is present, most first
-    array: np.ndarray | None = field(default=None, repr=False, compare=False)  # (H, W) class indices, or NO_DATA
+    packed: PackedMask | None = field(default=None, repr=False, compare=False)
     error: str | None = None  # why the image has no mask
+    probabilities: str | None = None  # the file that they were written to
+
+    @cached_property
+    def array(self) -> np.ndarray | None:
+        """(H, W) class indices, or NO_DATA. It takes memory only once it is asked for."""
+        return self.packed.array() if self.packed else None
 
     @property
     def areas(self) -> dict[str, float]:
@@ -37,19 +44,8 @@ class Segmentation:
         """The object that `predict --json` prints."""
         if self.error is not None:
             return {"path": self.path, "error": self.error}
-        return {"path": self.path, "mask": self.mask, "areas": self.areas}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Compressed, since `predict` keeps a whole folder's results on disk."""
-        if (array := self.array) is None:
-            return self.__dict__
-        return {**self.__dict__, "array": (zlib.compress(array.tobytes(), 1), array.dtype, array.shape)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if state["array"] is not None:
-            packed, dtype, shape = state["array"]
-            self.__dict__["array"] = np.frombuffer(zlib.decompress(packed), dtype).reshape(shape).copy()
+        found = {"path": self.path, "mask": self.mask, "areas": self.areas}
+        return found | {"probabilities": self.probabilities} if self.probabilities else found
 
 
 @dataclass(frozen=True)
@@ -81,26 +77,39 @@ class Classes:
             values = tuple(map(int, ids))
         return cls(unique_names(labels), values, colours)
 
-    def count(self, mask: np.ndarray) -> dict[str, int]:
-        """The pixels of each class that is present, most first."""
-        counts = np.zeros(len(self.names), np.int64)
-        for part in np.array_split(mask.ravel(), mask.size // 2**22 + 1):  # bincount copies its input to 64 bits
-            counts += np.bincount(part[part != NO_DATA], minlength=len(counts))
+    def ranked(self, counts: np.ndarray) -> dict[str, int]:
+        """The count of each class that is present, most first."""
         return {self.names[index]: int(counts[index]) for index in np.argsort(-counts, kind="stable") if counts[index]}
 
-    def write_png(self, path: Path, mask: np.ndarray) -> None:
-        """With a palette, unless the values need 16 bits or are plain black and white."""
-        image = Image.fromarray(np.array(self.values, np.min_scalar_type(max(self.values)))[mask])
-        if image.mode == "L" and set(self.values) != {0, 255}:
-            palette = np.zeros((256, 3), np.uint8)
-            palette[list(self.values)] = self.colours
-            image.putpalette(palette.tobytes())
-        image.save(path)
-
-    def write_geotiff(self, path: Path, mask: np.ndarray, georeference: Georeference) -> None:
-        """The no-data value is the highest one that no class has."""
+    @cached_property
+    def stored_values(self) -> np.ndarray:
+        """Each class's value in a file. Last, where NO_DATA picks it, is the highest value that no class has."""
         taken = set(self.values)
         dtype = np.min_scalar_type(max(*taken, len(taken)))
         nodata = next(value for value in range(np.iinfo(dtype).max, -1, -1) if value not in taken)
-        band = np.array([*self.values, nodata], dtype)[mask]  # NO_DATA picks the last
-        write_geotiff(path, band, georeference, nodata, dict(zip(self.values, self.colours, strict=True)))
+        return np.array([*self.values, nodata], dtype)
+
+    def write_png(self, path: Path, mask: PackedMask, has_gaps: bool) -> None:
+        """With a palette, unless the values need 16 bits or are plain black and white."""
+        values = self.stored_values if has_gaps else np.array(self.values, np.min_scalar_type(max(self.values)))
+        image = Image.fromarray(mask.array(values))
+        if image.mode == "L" and (has_gaps or set(self.values) != {0, 255}):
+            palette = np.zeros((256, 3), np.uint8)
+            palette[list(self.values)] = self.colours
+            image.putpalette(palette.tobytes())
+        if has_gaps:
+            image.info["transparency"] = int(values[NO_DATA])
+        image.save(path)
+
+    @contextmanager
+    def mask_writer(self, path: Path, size: Size, georeference: Georeference | None) -> Iterator[Sink]:
+        """A GeoTIFF of one band, with a colour table."""
+        values, colours = self.stored_values, dict(zip(self.values, self.colours, strict=True))
+        with raster_writer(path, size, georeference, values.dtype, int(values[NO_DATA]), colours=colours) as write:
+            yield lambda window: write(window.rows, window.columns, values[window.classes[None]])
+
+    @contextmanager
+    def probability_writer(self, path: Path, size: Size, georeference: Georeference | None) -> Iterator[Sink]:
+        """A GeoTIFF with a named band for each class."""
+        with raster_writer(path, size, georeference, np.dtype(np.float32), np.nan, band_names=self.names) as write:
+            yield lambda window: write(window.rows, window.columns, cast(np.ndarray, window.probabilities))

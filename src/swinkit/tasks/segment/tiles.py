@@ -1,13 +1,12 @@
 """A map of class scores too large to hold: overlapping tiles, blended, and read from the top down."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-OVERLAP = 0.25  # the least share of a tile that its neighbour covers too
+from swinkit.tasks.scale import tile_spans
 
 # Takes a row of tiles, as the rows and each tile's columns, and gives each tile's (rows, columns, classes) scores.
 ScoreTiles = Callable[[slice, list[slice]], Iterator[Tensor]]
@@ -15,10 +14,8 @@ ScoreTiles = Callable[[slice, list[slice]], Iterator[Tensor]]
 
 def cover(length: int, tile: int) -> list[tuple[slice, Tensor]]:
     """Evenly spread tiles along one axis, with weights that fall from each tile's middle and sum to 1 everywhere."""
-    tile = min(tile, length)
-    gaps = math.ceil((length - tile) / max(int(tile * (1 - OVERLAP)), 1))
-    spans = [slice(start, start + tile) for start in ((length - tile) * i // max(gaps, 1) for i in range(gaps + 1))]
-    rising = torch.arange(tile) + 0.5
+    spans = tile_spans(length, tile)
+    rising = torch.arange(min(tile, length)) + 0.5
     tent, total = torch.minimum(rising, rising.flip(0)), torch.zeros(length)
     for span in spans:
         total[span] += tent

@@ -19,13 +19,14 @@ from swinkit.tasks.intervals import Intervals, intervals_of
 from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.segment.defaults import crop_and_resize, new_head, segmenter_defaults
 from swinkit.tasks.segment.examples import Crops, WholeImages
-from swinkit.tasks.segment.inference import Segmenter
+from swinkit.tasks.segment.inference import Segmenter, usual_factor
 from swinkit.tasks.segment.loss import Loss, class_weights
 from swinkit.tasks.segment.metrics import Confusion, segmentation_intervals, segmentation_metrics
 from swinkit.tasks.segment.report import ImageScore, MaskPreview, class_table, confusions, worst_images
 from swinkit.tasks.segment.results import Classes
 from swinkit.tasks.starting import build_model, copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Section, Split, TrainingTask
+from swinkit.tasks.training_scale import with_training_scale
 from swinkit.weights.transfer_classes import match_names, transfer_rows
 
 
@@ -60,7 +61,9 @@ class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
         elif not options.scratch:
             copy_backbone(start, model)
         size, resize = crop_and_resize(options, backbone, self._train, self._sizes, on_cpu)
-        model.preprocessing = replace(start.preprocessing, size=size, resize=resize, interpolation="bilinear")
+        preprocessing = replace(start.preprocessing, size=size, resize=resize, interpolation="bilinear")
+        is_aerial = options.augment == "aerial"
+        model.preprocessing = with_training_scale(preprocessing, self._train, self._sizes, usual_factor, is_aerial)
         model.labels, model.label_ids = classes, self.data.coding.ids
         return model
 

@@ -6,7 +6,7 @@ branches on a size or a count, so the same code exports.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -53,6 +53,11 @@ def anchors_of(level: Tensor, stride: float, scale: float, ratios: Sequence[floa
 def per_anchor(output: Tensor, values: int) -> Tensor:
     """A convolution's (B, ratios * values, H, W) as (B, anchors, values), in the order of `anchors_of`."""
     return output.permute(0, 2, 3, 1).reshape(output.shape[0], -1, values).float()
+
+
+def at_least(least: int, count: int) -> int:
+    """`max`, for a count that may be an input of an exported graph."""
+    return cast(int, torch.sym_max(least, count))
 
 
 def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

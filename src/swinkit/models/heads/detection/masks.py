@@ -1,6 +1,7 @@
 """Instance masks (He et al. 2017): the head, its targets, and pasting its output into the image."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -43,14 +44,20 @@ def paste_masks(masks: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
 
     torchvision's pasting rounds each box to whole pixels first, which costs small objects their outlines.
     """
-    height, width = size
-    pasted = torch.zeros(len(masks), height, width, dtype=torch.bool, device=masks.device)
-    with torch.autocast(masks.device.type, enabled=False):
-        for out, mask, (left, top, right, bottom) in zip(pasted, masks.float(), boxes.tolist(), strict=True):
-            rows, down = _bilinear(top, bottom, height, mask)
-            columns, across = _bilinear(left, right, width, mask)
-            out[rows, columns] = down @ mask @ across.T >= 0.5
+    pasted = torch.zeros(len(masks), *size, dtype=torch.bool, device=masks.device)
+    for out, mask, box in zip(pasted, masks, boxes.tolist(), strict=True):
+        rows, columns, inside = paste_in_box(mask, box, size)
+        out[rows, columns] = inside
     return pasted
+
+
+def paste_in_box(mask: Tensor, box: Sequence[float], size: tuple[int, int]) -> tuple[slice, slice, Tensor]:
+    """The image's rows and columns that a box touches, and the mask there."""
+    left, top, right, bottom = box
+    with torch.autocast(mask.device.type, enabled=False):
+        rows, down = _bilinear(top, bottom, size[0], mask)
+        columns, across = _bilinear(left, right, size[1], mask)
+        return rows, columns, down @ mask.float() @ across.T >= 0.5
 
 
 def _bilinear(start: float, end: float, limit: int, mask: Tensor) -> tuple[slice, Tensor]:

@@ -1,0 +1,124 @@
+"""Tiled detection on a mosaic of a data set's validation images, beside scoring them one by one and SAHI's merging.
+
+`python benchmarks/mosaic.py bccd/ --model runs/cells`. The images must all have one size. Every way of merging is given
+the same detections of the same tiles, and pycocotools scores them all.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import swinkit
+from swinkit.data.layouts.choosing import read_data
+from swinkit.data.scenes import Scene
+from swinkit.data.windows import WindowedImage
+from swinkit.inference.runner import Runner
+from swinkit.models.heads.detection.detector import MIN_SCORE
+from swinkit.tasks.detect.finder import ObjectFinder
+from swinkit.tasks.detect.inference import Detections
+from swinkit.tasks.detect.merging import Pieces, merge, without_slivers
+from swinkit.tasks.detect.metrics import score
+from swinkit.tasks.detect.tiles import rows_of_pieces
+from swinkit.tasks.scale import scaled_size
+
+MARGIN = 101  # grey pixels at the top and left, so that no tile starts where an image does
+SAHI = [("GREEDYNMM", "IOS"), ("GREEDYNMM", "IOU"), ("NMS", "IOS"), ("NMS", "IOU")]  # the first is its default
+
+
+def write_mosaic(data: str, folder: Path) -> Path:
+    """mosaic.png, and the COCO file of its objects."""
+    dataset = read_data(data, "detect")
+    samples, annotations = dataset.splits["val"], dataset.annotations
+    height, width = annotations.sizes[samples.rows[0]].tolist()
+    columns = math.ceil(math.sqrt(len(samples)))
+    mosaic = Image.new("RGB", (MARGIN + columns * width, MARGIN + math.ceil(len(samples) / columns) * height), "silver")
+    entries = []
+    for index, (path, row) in enumerate(zip(samples, samples.rows, strict=True)):
+        corner = MARGIN + index % columns * width, MARGIN + index // columns * height
+        mosaic.paste(Image.open(path), corner)
+        objects = annotations.objects(row)
+        for box, label, ignored in zip(objects.boxes, objects.labels, objects.crowd | objects.difficult, strict=True):
+            bbox = [*(box[:2] + corner).tolist(), *(box[2:] - box[:2]).tolist()]
+            entry = {"image_id": 1, "category_id": int(label), "bbox": bbox, "iscrowd": int(ignored)}
+            entries.append(entry | {"id": len(entries) + 1})
+    mosaic.save(folder / "mosaic.png", compress_level=1)
+    content = {
+        "images": [{"id": 1, "file_name": "mosaic.png", "height": mosaic.height, "width": mosaic.width}],
+        "categories": [{"id": index, "name": name} for index, name in enumerate(dataset.classes)],
+        "annotations": entries,
+    }
+    (folder / "val.json").write_text(json.dumps(content))
+    return folder / "val.json"
+
+
+def run_tiles(runner: Runner, path: Path) -> tuple[list[tuple[Pieces, np.ndarray]], float]:
+    """Each tile's detections, and the factor that the mosaic was scaled by."""
+    finder = ObjectFinder(runner)
+    with WindowedImage(str(path), runner.loader) as image, runner.computing():
+        factor = finder.chooser.choose(image.size, image).factor
+        size, find = scaled_size(image.size, factor), partial(finder.find_pieces, min_score=MIN_SCORE)
+        rows = rows_of_pieces(find, Scene(image, finder.preprocessing), size, finder.preprocessing.size, 4)
+        return [tile for _, row in rows for tile in row], factor
+
+
+def merged_by_swinkit(tiles: list[tuple[Pieces, np.ndarray]]) -> np.ndarray:
+    """Rows of a box, a score and a label."""
+    objects, _ = merge(Pieces.joined(*(without_slivers(*tile) for tile in tiles)), MIN_SCORE)
+    return np.array([[*each.box, each.score, each.label] for each in objects])
+
+
+def merged_by_sahi(tiles: list[tuple[Pieces, np.ndarray]], kind: str, metric: str, min_score: float) -> np.ndarray:
+    from sahi.postprocess.combine import GreedyNMMPostprocess, NMSPostprocess
+    from sahi.prediction import ObjectPrediction
+
+    pieces = Pieces.joined(*(pieces for pieces, _ in tiles))
+    found = [
+        ObjectPrediction(bbox=box.tolist(), category_id=int(label), category_name=str(label), score=float(value))
+        for box, value, label, *_ in zip(*pieces.select(pieces.scores >= min_score), strict=True)
+    ]
+    postprocess = {"GREEDYNMM": GreedyNMMPostprocess, "NMS": NMSPostprocess}[kind]
+    merged = postprocess(match_threshold=0.5, match_metric=metric, class_agnostic=False)(found)
+    return np.array([[*each.bbox.to_xyxy(), each.score.value, each.category.id] for each in merged])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--model", required=True)
+    arguments = parser.parse_args()
+    model = swinkit.load(arguments.model)
+    print("| Way | AP50 | AP | Objects that score 0.5 |\n|---|---|---|---|")
+
+    def show(name: str, figures: dict, count: int) -> None:
+        print(f"| {name} | {figures['box_ap50']:.3f} | {figures['box_ap']:.3f} | {count:,} |", flush=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        file, results = write_mosaic(arguments.data, Path(folder)), Path(folder, "results.json")
+        for name, data in ("the images one by one", arguments.data), ("the mosaic, by `eval` with no option", file):
+            figures = swinkit.evaluate(model, data, out=results, overwrite=True)
+            show(name, figures, sum(entry["score"] >= 0.5 for entry in json.loads(results.read_text())))
+        dataset = read_data(file, "detect")
+        tiles, factor = run_tiles(Runner(model), file.with_name("mosaic.png"))
+    truth = dataset.annotations.objects(0)
+    ways = {"swinkit's merging": partial(merged_by_swinkit, tiles)}
+    for kind, metric in SAHI:
+        ways[f"SAHI's {kind} by {metric}"] = partial(merged_by_sahi, tiles, kind, metric, MIN_SCORE)
+    ways["SAHI's GREEDYNMM by IOS, from its default score of 0.3"] = partial(merged_by_sahi, tiles, *SAHI[0], 0.3)
+    for name, way in ways.items():
+        rows = way()
+        rows = rows[np.argsort(-rows[:, 4])]
+        found = Detections(truth.size, rows[:, :4] / factor, rows[:, 4], rows[:, 5].astype(int))
+        show(name, score([truth], [found], dataset.classes).figures, (found.scores >= 0.5).sum())
+    print(f"\n{len(truth):,} objects in {truth.size[1]:,} x {truth.size[0]:,} pixels, and {len(tiles)} tiles")
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        main()
