@@ -12,7 +12,7 @@ from swinkit.data.tables import columns
 from swinkit.data.tables.cells import is_missing, parse_number
 from swinkit.data.text import header_key
 
-FORMATS = ("xyxy", "xywh", "cxcywh")
+FORMATS: tuple[str, ...] = ("xyxy", "xywh", "cxcywh")
 LABELS = ("classname", "categoryname", "labelname", *columns.LABELS, *columns.OTHER_LABELS, "cls", "name")
 
 _LEFT, _TOP = ("xmin", "x1", "minx", "left", "xtl", "x0"), ("ymin", "y1", "miny", "top", "ytl", "y0")
