@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
 
-from swinkit._log import log
 from swinkit._progress import with_progress
 from swinkit.data.files import IMAGE_SUFFIXES
 from swinkit.data.objects import brush, figures
@@ -73,11 +71,11 @@ def read(path: Path, builder: Builder) -> None:
 
 def _add_answers(answers: dict[tuple[str, str], _Answer], builder: Builder) -> None:
     """A model's unchecked guesses are not mixed with people's work."""
-    by_people = Counter(answer.rank[0] for answer in answers.values())
-    if by_people[False] and not by_people[True]:
-        log.warning(f"{builder.root} has no task that a person has annotated, so a model's predictions are read.")
+    any_by_person = any(answer.rank[0] for answer in answers.values())
     for (image, split), (rank, results, where) in with_progress(answers.items(), len(answers), "Reading"):
-        if by_people[True] and not rank[0]:
+        if not any_by_person:
+            builder.warn("No task has been annotated by a person, so a model's predictions are read", where)
+        elif not rank[0]:
             builder.warn("Tasks that were skipped or are not yet annotated are left out", where)
             continue
         sizes = (_original_size(result) for result in results if isinstance(result, dict))
