@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 from xml.etree import ElementTree
@@ -19,7 +20,7 @@ from object_files import (
     write,
     write_image,
 )
-from PIL import Image
+from PIL import Image, ImageOps
 
 from swinkit._errors import SwinkitError
 from swinkit.data.images import UnreadableImage
@@ -155,6 +156,34 @@ def test_the_annotated_size_decides_against_exif(orientation, suffix, tmp_path, 
     rows, columns = np.nonzero(image[0].numpy() > 128)
     assert objects.boxes.tolist() == [[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]
     assert f"read without the rotation: {tmp_path}/a.{suffix}" in caplog.text
+
+
+@pytest.mark.parametrize(("orientation", "size"), [(3, (60, 40)), (2, (60, 40)), (6, (40, 40))])
+@pytest.mark.parametrize("other_size", [(60, 40), (40, 60)])
+def test_photos_whose_size_tells_nothing_follow_the_others(orientation, size, other_size, tmp_path):
+    exif = Image.Exif()
+    for name, exif[0x0112], stored in ("a.png", orientation, size), ("b.png", 6, (60, 40)):
+        write_image(tmp_path / name, stored, exif=exif)
+    objects = [("cat", 10, 4, 30, 12)]
+    write(tmp_path / "all.json", coco_document({"a.png": (size, objects), "b.png": (other_size, objects)}))
+    dataset = read_objects(tmp_path)
+    image, _ = load_example(dataset.annotations, dataset.splits["all"], 0, ImageLoader(Preprocessing()))
+    with Image.open(tmp_path / "a.png") as stored:
+        expected = stored if other_size == (60, 40) else ImageOps.exif_transpose(stored)
+        assert np.array_equal(image.permute(1, 2, 0), expected)
+
+
+def test_a_folder_that_cannot_be_opened_is_named(tmp_path, monkeypatch, caplog):
+    def scandir(folder, real=os.scandir):
+        if str(folder).endswith("more"):
+            raise PermissionError(13, "Permission denied")
+        return real(folder)
+
+    export(tmp_path, **LAYOUTS["coco, Roboflow"])
+    (tmp_path / "train/more").mkdir()
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert contents(read_objects(tmp_path)) == TRUTH
+    assert f"cannot be opened are left out: {tmp_path}/train/more" in caplog.text
 
 
 @pytest.mark.parametrize("size", [(120, 80), (40, 60)])

@@ -19,6 +19,7 @@ from swinkit.data.objects.figures import Drawn, Figure, parse_points
 from swinkit.data.objects.search import contains, files_below, read_head, split_of
 from swinkit.data.objects.values import parse_list, parse_name, parse_number, parse_object, short_repr, stated_size
 from swinkit.data.readers.base import Size
+from swinkit.data.samples import SPLIT_NAMES
 
 NAME, SUFFIX, PER_IMAGE = "Label Studio", ".json", False
 ENTRY_SUFFIXES: tuple[str, ...] = (".json",)
@@ -26,6 +27,7 @@ ENTRY_SUFFIXES: tuple[str, ...] = (".json",)
 _SHAPES = ("rectangle", "polygon", "ellipse", "brush")
 _LABEL_KEYS = (*(f"{shape}labels" for shape in _SHAPES), "labels")
 _TASK_KEY = re.compile(rb'"(annotations|completions|predictions|annotation_id)"\s*:')
+_FILE_NAME = re.compile("|".join([r"project-\d+-at-.*", *SPLIT_NAMES]), re.I)
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
@@ -44,10 +46,7 @@ def recognises(file: Path) -> bool:
 
 
 def read(path: Path, builder: Builder) -> None:
-    files = [path]
-    if path.is_dir():  # a damaged export is known by its name
-        named = re.compile(r"project-\d+-at-.*|train|val|valid|test", re.I)
-        files = [file for file in files_below(builder.root, SUFFIX) if named.fullmatch(file.stem) or recognises(file)]
+    files = filter(_is_export, files_below(builder.root, SUFFIX)) if path.is_dir() else [path]
     images, answers = _Images(builder), dict[tuple[str, str], _Answer]()
     for file in files:
         name = builder.finder.name_of(file)
@@ -67,6 +66,12 @@ def read(path: Path, builder: Builder) -> None:
                         builder.warn("Images with several annotations take the ground truth, else the newest", where)
                     answers[key] = max(found, key=lambda answer: answer.rank)
     _add_answers(answers, builder)
+
+
+def _is_export(file: Path) -> bool:
+    """A damaged one is known by its name."""
+    is_named = _FILE_NAME.fullmatch(file.stem) and not re.match(rb"[^\[{]*{", read_head(file))
+    return bool(is_named) or recognises(file)
 
 
 def _add_answers(answers: dict[tuple[str, str], _Answer], builder: Builder) -> None:

@@ -1,5 +1,6 @@
 """LVIS: COCO's JSON, with images named by their URLs, and each image annotated for only some of the classes."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from swinkit.data.objects.coco_entries import Entry
 
 NAME, SUFFIX, PER_IMAGE = "LVIS", ".json", False
 ENTRY_SUFFIXES: tuple[str, ...] = (".json",)
+
+_FILE_NAME = re.compile(r"lvis_v[\d.]+_(train|val)", re.I)
 
 
 def recognises(file: Path) -> bool:
@@ -23,7 +26,7 @@ class _LvisFile(CocoFile):
     @staticmethod
     def files_in(root: Path) -> list[Path]:
         """A file that is cut off before its images is known by its name."""
-        return [file for file in json_files(root) if file.name.lower().startswith("lvis") or recognises(file)]
+        return [file for file in json_files(root) if _FILE_NAME.fullmatch(file.stem) or recognises(file)]
 
     def file_name(self, image: dict[str, Any]) -> Any:
         """The URL's folder matters, since LVIS validates on images from both of COCO's splits."""

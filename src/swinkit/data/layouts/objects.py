@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Protocol
 
+from swinkit._errors import UsageError
 from swinkit._numbers import evenly_spaced
 from swinkit.data.layouts import coco, cvat, labelme, labelstudio, lvis, voc, yolo
 from swinkit.data.layouts.evidence import Evidence, Strength
@@ -68,12 +69,17 @@ LAYOUTS = {name: partial(find, format) for name, format in ANNOTATION_FORMATS.it
 
 def gather_objects(format: str, survey: Survey, parts: Sequence[Evidence]) -> ObjectDataset:
     builder = Builder(parts[0].root, survey.images, as_released=survey.as_released)
+    for folder, listing in survey.below(survey.path) if survey.is_folder else ():
+        if listing is None:
+            builder.warn("Folders that cannot be opened are left out", folder)
     for part in parts:
         part.add(builder)
     return builder.finish(survey.path, format)
 
 
 def _paint(format: str, survey: Survey, parts: Sequence[Evidence]) -> MaskDataset:
+    if survey.options.ignore_index is not None:
+        raise UsageError(f"ignore_index is a value in mask files, and {survey.path} has {format} annotations.")
     return paint_masks(gather_objects(format, survey, parts))
 
 

@@ -48,7 +48,7 @@ class _Painter:
             if value != IGNORED and (canvas[pixels.span][pixels.inside] == value).sum() < _HIDDEN * pixels.area:
                 canvas[pixels.span][pixels.inside] = value
         annotated = canvas.reshape(objects.size[::-1]).T
-        return np.ascontiguousarray(make_upright(annotated, self.objects.ignored_rotations.get(row, 1)))
+        return np.ascontiguousarray(make_upright(annotated, self.objects.annotations.ignored_rotations.get(row, 1)))
 
 
 class _Pixels:

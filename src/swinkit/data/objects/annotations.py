@@ -74,7 +74,8 @@ class Annotations(_Columns):
     image_ids: np.ndarray  # (images,): each id as JSON text, since it may be a number or a string
     numberings: np.ndarray  # (images,): which row of `category_ids` holds for each
     category_ids: tuple[tuple[int | str, ...], ...]  # the id of each class, in each file that numbers them
-    complete: dict[int, tuple[int, ...]] = field(default_factory=dict)  # `Objects.complete`, by row
+    complete: dict[int, tuple[int, ...]]  # `Objects.complete`, by row
+    ignored_rotations: dict[int, int]  # by row, the EXIF orientation of a photo that was annotated without it
 
     def objects(self, row: int) -> Objects:
         columns = self._select_columns(slice(self.starts[row], self.starts[row + 1]))
@@ -113,5 +114,4 @@ class ObjectDataset(LabelledData):
     unusable: dict[int, str]  # by row, why an image will not load, as far as its header shows
     notices: tuple[Notice, ...]  # of all that was mended or left out
     regions: dict[int, list[Region]]  # by row
-    ignored_rotations: dict[int, int]  # by row, the EXIF orientation of a photo that was annotated without it
     images: Samples  # every row, also those in no split

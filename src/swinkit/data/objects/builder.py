@@ -21,7 +21,7 @@ from swinkit.data.objects.annotations import Annotations, ObjectDataset, Region
 from swinkit.data.objects.faults import Faults
 from swinkit.data.objects.figures import Box, Drawn, join_groups
 from swinkit.data.objects.image_finder import ImageFinder
-from swinkit.data.objects.loading import ignored_rotation
+from swinkit.data.objects.loading import also_ignored, ignored_rotation
 from swinkit.data.objects.values import parse_name
 from swinkit.data.readers.base import Size, Window
 from swinkit.data.samples import SPLITS, Samples, class_key, stable_hash
@@ -112,7 +112,6 @@ class Builder:
                 size = upright
             if size != upright:
                 self._ignored_rotations[len(self._images)] = ignored_rotation(path, upright, size)
-                self.warn("Photos annotated at their size before EXIF rotation are read without the rotation", path)
         except UnreadableImage as error:
             self._unusable[len(self._images)] = error.reason
             self.warn("Images that cannot be used are skipped", f"{where} ({error})")
@@ -178,6 +177,7 @@ class Builder:
 
     def finish(self, path: str, format: str) -> ObjectDataset:
         splits, order, spans = self._rows_by_split(), self._distinct_objects(), self._mask_spans()
+        self._settle_rotations()
         notices = self.faults.report()
         if not self._rows:
             has_images = len(self._unusable) < len(self._images)
@@ -203,6 +203,7 @@ class Builder:
             numberings=np.array([image.numbering for image in images], np.int32),
             category_ids=tuple(_fill_missing_ids(ids, len(classes)) for ids in self.numberings),
             complete=self.complete,
+            ignored_rotations=self._ignored_rotations,
         )
         samples = self._samples([part.tolist() for part in np.split(annotations.labels, annotations.starts[1:-1])])
         return ObjectDataset(
@@ -217,9 +218,16 @@ class Builder:
             unusable=self._unusable,
             notices=notices,
             regions=self.regions,
-            ignored_rotations=self._ignored_rotations,
             images=samples,
         )
+
+    def _settle_rotations(self) -> None:
+        known = self._ignored_rotations
+        if known and not self.as_released:
+            rows = (row for row in range(len(self._images)) if row not in known and self.is_usable(row))
+            known |= also_ignored((row, str(self._path(row)), self.size(row)) for row in rows)
+        for row in known:
+            self.warn("Photos annotated before their EXIF rotation are read without the rotation", self._path(row))
 
     def _samples(self, classes: list[list[int]]) -> Samples:
         names, windows = [image.name for image in self._images], [each.window for each in self._images if each.window]

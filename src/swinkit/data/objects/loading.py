@@ -1,25 +1,31 @@
 """Loading an image in the orientation in which its objects were annotated."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from swinkit.data.images import UnreadableImage, read_orientation
 from swinkit.data.objects.annotations import Annotations, Objects
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.readers.base import Size
-from swinkit.data.readers.orientation import steps_for
+from swinkit.data.readers.orientation import Steps, steps_for
 from swinkit.data.samples import Samples
 
 
 def load_example(annotations: Annotations, samples: Samples, index: int, loader: ImageLoader) -> tuple[Tensor, Objects]:
     """An image as `loader.load` gives it, and the objects that lie on it. Raises UnreadableImage.
 
-    The image is upright, unless its annotated size shows that the annotator's tool ignored its EXIF rotation.
+    The image is upright, unless the annotated sizes show that the annotator's tool ignored its EXIF rotation.
     """
     path, objects = samples[index], annotations.objects(samples.rows[index])
     image = loader.load(path)
+    orientation = annotations.ignored_rotations.get(samples.rows[index], 1)
     if (upright := (image.shape[1], image.shape[2])) != objects.size:
-        steps = steps_for(ignored_rotation(path, upright, objects.size))  # undone in reverse order
-        image = image.flip([1] * steps.flip_vertical + [2] * steps.flip_horizontal).transpose(1, 2)
+        orientation = ignored_rotation(path, upright, objects.size)
+    if orientation != 1:
+        steps = steps_for(orientation)  # undone in reverse order
+        image = image.flip([1] * steps.flip_vertical + [2] * steps.flip_horizontal)
+        image = image.transpose(1, 2) if steps.transpose else image
     return image, objects
 
 
@@ -29,3 +35,18 @@ def ignored_rotation(path: str, upright: Size, annotated: Size) -> int:
         reason = f"it is {upright[1]} x {upright[0]} pixels, but was annotated at {annotated[1]} x {annotated[0]}"
         raise UnreadableImage(path, reason)
     return orientation
+
+
+def also_ignored(others: Iterable[tuple[int, str, Size]]) -> dict[int, int]:
+    """Given that a tool ignored some photos' rotation, the orientations of the others whose sizes cannot show it.
+
+    Those are square, upside down or mirrored. Each of `others` is a row, a path and the annotated size.
+    """
+    found = {}
+    for row, path, (height, width) in others:
+        steps = steps_for(orientation := read_orientation(path))
+        if steps.transpose and height != width:
+            return {}  # this one was annotated upright, so the tool's habit is unknown
+        if steps != Steps():
+            found[row] = orientation
+    return found
