@@ -23,7 +23,7 @@ from swinkit.inference.runner import Runner
 from swinkit.models.heads.detection.detector import MIN_SCORE
 from swinkit.tasks.detect.finder import ObjectFinder
 from swinkit.tasks.detect.inference import Detections
-from swinkit.tasks.detect.merging import Pieces, merge, without_slivers
+from swinkit.tasks.detect.merging import Pieces, merge, without_parts, without_slivers
 from swinkit.tasks.detect.metrics import score
 from swinkit.tasks.detect.tiles import rows_of_pieces
 from swinkit.tasks.scale import scaled_size
@@ -63,7 +63,7 @@ def run_tiles(runner: Runner, path: Path) -> tuple[list[tuple[Pieces, np.ndarray
     finder = ObjectFinder(runner)
     with WindowedImage(str(path), runner.loader) as image, runner.computing():
         factor = finder.chooser.choose(image.size, image).factor
-        size, find = scaled_size(image.size, factor), partial(finder.find_pieces, min_score=MIN_SCORE)
+        size, find = scaled_size(image.size, factor), finder.find_pieces
         rows = rows_of_pieces(find, Scene(image, finder.preprocessing), size, finder.preprocessing.size, 4)
         return [tile for _, row in rows for tile in row], factor
 
@@ -71,7 +71,13 @@ def run_tiles(runner: Runner, path: Path) -> tuple[list[tuple[Pieces, np.ndarray
 def merged_by_swinkit(tiles: list[tuple[Pieces, np.ndarray]]) -> np.ndarray:
     """Rows of a box, a score and a label."""
     objects, _ = merge(Pieces.joined(*(without_slivers(*tile) for tile in tiles)), MIN_SCORE)
-    return np.array([[*each.box, each.score, each.label] for each in objects])
+    found = without_parts(as_detections(np.array([[*each.box, each.score, each.label] for each in objects]), (0, 0)))
+    return np.c_[found.boxes, found.scores, found.labels]
+
+
+def as_detections(rows: np.ndarray, size: tuple[int, int], factor: float = 1) -> Detections:
+    rows = rows[np.argsort(-rows[:, 4])]
+    return Detections(size, rows[:, :4] / factor, rows[:, 4], rows[:, 5].astype(int))
 
 
 def merged_by_sahi(tiles: list[tuple[Pieces, np.ndarray]], kind: str, metric: str, min_score: float) -> np.ndarray:
@@ -112,9 +118,7 @@ def main() -> None:
         ways[f"SAHI's {kind} by {metric}"] = partial(merged_by_sahi, tiles, kind, metric, MIN_SCORE)
     ways["SAHI's GREEDYNMM by IOS, from its default score of 0.3"] = partial(merged_by_sahi, tiles, *SAHI[0], 0.3)
     for name, way in ways.items():
-        rows = way()
-        rows = rows[np.argsort(-rows[:, 4])]
-        found = Detections(truth.size, rows[:, :4] / factor, rows[:, 4], rows[:, 5].astype(int))
+        found = as_detections(way(), truth.size, factor)
         show(name, score([truth], [found], dataset.classes).figures, (found.scores >= 0.5).sum())
     print(f"\n{len(truth):,} objects in {truth.size[1]:,} x {truth.size[0]:,} pixels, and {len(tiles)} tiles")
 

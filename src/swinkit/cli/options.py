@@ -87,20 +87,22 @@ PER_CHANNEL: dict[str, Any] = {"parser": _numbers(float, "0.485,0.456,0.406"), "
 
 
 def _segmenting(help: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Segmenting", **settings)
+    return typer.Option(*names, help=help, rich_help_panel="Segmenting and detecting", **settings)
 
 
 SEGMENTING = {
     "resize": Annotated[
         int | None,
-        _segmenting("Scale the short side to this; 0 keeps the resolution. Default: as trained.", metavar="N"),
+        _segmenting("Scale the short side to this; 0 keeps the resolution. Default: suits each image.", metavar="N"),
     ],
     "tile": Annotated[int | None, _segmenting("Cut larger images into tiles of this side; 0 never cuts.", metavar="N")],
     "scales": Annotated[
         Any,
-        _segmenting("Average the scores at these scales.", parser=_numbers(float, "0.75,1,1.25"), metavar="X[,X...]"),
+        _segmenting(
+            "Average a segmenter's scores at these scales.", parser=_numbers(float, "0.75,1,1.25"), metavar="X[,X...]"
+        ),
     ],
-    "flip": Annotated[bool, _segmenting("Average the scores over the mirror image too.", "--flip")],
+    "flip": Annotated[bool, _segmenting("Average a segmenter's scores over the mirror image too.", "--flip")],
 }
 
 OVERRIDES = {  # of `swinkit.load`

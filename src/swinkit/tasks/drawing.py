@@ -6,7 +6,10 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
+import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
 
 from swinkit._files import atomic_path
 from swinkit._log import log
@@ -139,6 +142,15 @@ def add_legend(picture: Image.Image, entries: Sequence[tuple[str, Colour, str]])
     if hidden := len(entries) - len(shown):
         draw_text(pen, corner(len(shown)), f"and {hidden} more", step, em, "#555555")
     return page
+
+
+def picture_of(image: Tensor, long_side: int) -> Image.Image:
+    """A loaded (C, H, W) image in RGB, with its long side at this length. Of many bands it shows the first three."""
+    size = [max(round(side * long_side / max(image.shape[1:])), 1) for side in image.shape[1:]]
+    small = F.interpolate(image[None, : 3 if len(image) >= 3 else 1], size, mode="bilinear", antialias=True)[0]
+    if small.is_floating_point():
+        small = (small.clamp(0, 1) * 255).round().to(torch.uint8)
+    return Image.fromarray(small.expand(3, -1, -1).permute(1, 2, 0).numpy())
 
 
 def save_picture(picture: Image.Image, path: Path, overwrite: bool) -> None:

@@ -95,9 +95,9 @@ class ScaleChooser:
         self._told.add(kind)
         steps = ["kept at its resolution" if scale.factor == 1 else f"scaled by {scale.factor:.3g}"]
         steps += [f"cut into tiles of {tile[1]} x {tile[0]}"] if tile else []
-        steps += ["also run shrunk, as a photo"] if scale.is_unsure else []
+        again = " It is also run shrunk whole, and the results are merged." * scale.is_unsure
         log.info(
-            f"{name} ({size[1]:,} x {size[0]:,}) {scale.reason}, so it is {' and '.join(steps)}. "
+            f"{name} ({size[1]:,} x {size[0]:,}) {scale.reason}, so it is {' and '.join(steps)}.{again} "
             "Other such images are not named. To choose, give --resize or --tile."
         )
 

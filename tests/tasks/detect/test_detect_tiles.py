@@ -11,7 +11,9 @@ from scipy import ndimage
 from tiny_detectors import tiny_detector
 
 import swinkit
-from swinkit.tasks.detect.merging import Pieces, merge, reconcile
+from swinkit.data.objects import rle
+from swinkit.tasks.detect.inference import Detections
+from swinkit.tasks.detect.merging import Pieces, merge, reconcile, without_parts
 
 FAR = np.inf
 
@@ -79,6 +81,17 @@ def test_a_weak_part_completes_an_object_and_a_weak_object_is_left_out():
     left, right = (-FAR, -FAR, 200, FAR), (150, -FAR, FAR, FAR)
     rows = [((60, 0, 200, 40), 0.8, left), ((150, 0, 260, 40), 0.3, right), ((0, 70, 20, 90), 0.3, left)]
     assert [(*each.box, each.score) for each in merge(pieces(*rows), 0.5)[0]] == [(60, 0, 260, 40, 0.8)]
+
+
+@pytest.mark.parametrize(("masks", "kept"), [(False, [0, 2]), (True, [0, 2, 3])])
+def test_a_part_of_a_surer_object_is_left_out(masks, kept):
+    boxes = np.array([(0, 0, 40, 40), (2, 2, 9, 9), (2, 2, 9, 9), (30, 2, 38, 9)])
+    shapes = [np.eye(40, dtype=bool).cumsum(0) > 0, *(ground_with([box], (40, 40))[..., 0] > 99 for box in boxes[1:])]
+    shapes[0][:12, :12] = True
+    found = Detections(
+        (40, 40), boxes, np.arange(4, 0, -1), np.array([0, 0, 1, 0]), [*map(rle.encode, shapes)] if masks else None
+    )
+    assert without_parts(found).boxes.tolist() == boxes[kept].tolist()
 
 
 @pytest.mark.parametrize(("coarse_score", "count"), [(0.95, 1), (0.6, 2)])

@@ -37,6 +37,10 @@ def area_of(rle: Rle) -> float:
     return float(_coco_mask().area(rle))
 
 
+def share_inside(part: Rle, whole: Rle) -> float:
+    return _coco_mask().iou([part], [whole], [True]).item()
+
+
 def box_of(rle: Rle) -> tuple[float, float, float, float]:
     left, top, width, height = _coco_mask().toBbox(rle).tolist()
     return left, top, left + width, top + height

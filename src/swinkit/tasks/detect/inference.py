@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,22 +76,26 @@ def detect(
     return [None if output is None else _to_detections(output, each) for output, each in outputs]
 
 
-def run_model(model: Any, images: Sequence[Tensor], min_score: float, wanted: float) -> list[Output | None]:
+def run_model(
+    model: Any, images: Sequence[Tensor], min_score: float, wanted: float, floor: float | None = None
+) -> list[Output | None]:
     """On the CPU, or None if it is not finite. The model's limit is raised until it gives `wanted` objects, or all.
 
+    Detections from `floor` up to `min_score` are given too, as far as there is room for them.
     Only images of one size run together. Attention would see padding, so results would depend on the batch.
     """
     outputs: dict[int, Output] = {}
+    run = partial(model, min_score=min_score if floor is None else floor, paste=False)
     for shape in {image.shape for image in images}:
         alike = [index for index, image in enumerate(images) if image.shape == shape]
         batch = torch.stack([images[index] for index in alike])
-        outputs.update(zip(alike, model(batch, min_score=min_score, paste=False), strict=True))
+        outputs.update(zip(alike, run(batch), strict=True))
     results: list[Output | None] = []
     for index, image in enumerate(images):
         output, limit = outputs[index], getattr(model.config, "max_detections", np.inf)
-        while len(output["scores"]) < wanted and _is_crowded(output["scores"], limit):
+        while len(scores := output["scores"][output["scores"] >= min_score]) < wanted and _is_crowded(scores, limit):
             limit *= _ROOM
-            (output,) = model(image[None], min_score=min_score, max_detections=limit, paste=False)
+            (output,) = run(image[None], max_detections=limit)
         is_finite = all(values.isfinite().all() for values in output.values())
         results.append({name: values.cpu() for name, values in output.items()} if is_finite else None)
     return results

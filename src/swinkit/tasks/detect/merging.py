@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import shapely
 
+from swinkit.data.objects import rle
+from swinkit.tasks.detect.inference import Detections
+
 _EDGE_PIXELS, _EDGE_SHARE = (
     2,
     0.04,
@@ -96,6 +99,21 @@ def _outweighs(part: Merged, whole: Merged) -> bool:
     if part.is_cut and _iou(part.box, whole.box) < _INSIDE:
         return part.score >= 2 * whole.score
     return part.score >= whole.score
+
+
+def without_parts(found: Detections) -> Detections:
+    """Without those that lie inside a surer one of their class. Tiles show parts of objects, which pass for objects.
+
+    Where there are masks, they decide, so that a boat may lie in the box of a ship.
+    """
+    inner, outer = overlapping_pairs(found.boxes, found.boxes)
+    is_inside = _area(_clip(found.boxes[inner], found.boxes[outer])) > _INSIDE * _area(found.boxes[inner])
+    pairs = np.c_[inner, outer][is_inside & (outer < inner) & (found.labels[inner] == found.labels[outer])]
+    kept = np.ones(len(found), bool)
+    for part, whole in sorted(pairs.tolist()):
+        if kept[whole] and (not found.masks or rle.share_inside(found.masks[part], found.masks[whole]) > _INSIDE):
+            kept[part] = False
+    return found.select(kept)
 
 
 def overlapping_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -10,18 +10,20 @@ from PIL import Image
 
 from swinkit._files import NotWritten
 from swinkit._log import log
-from swinkit.data.images import UnreadableImage, name_of
+from swinkit.data.images import Source, UnreadableImage, name_of
 from swinkit.data.objects import rle
 from swinkit.data.stream import Input
+from swinkit.data.windows import WindowedImage
 from swinkit.inference.annotations.base import AnnotatedImage, Shape
 from swinkit.inference.runner import Runner
 from swinkit.tasks.detect.drawing import PICTURE_SIDE, draw_objects
 from swinkit.tasks.detect.finder import ObjectFinder
 from swinkit.tasks.detect.inference import Detections
 from swinkit.tasks.detect.results import Box, Detection
-from swinkit.tasks.drawing import save_picture
+from swinkit.tasks.drawing import picture_of, save_picture
 from swinkit.tasks.matching import class_names
 from swinkit.tasks.predictor import Predictor
+from swinkit.tasks.scale import scaled_size
 
 DEFAULT_MIN_SCORE = 0.5
 MAX_LINES = 100
@@ -51,7 +53,7 @@ class Prediction(Predictor[Detection]):
             result = Detection(item.path, tuple(self._boxes(found)))
             try:
                 if out:
-                    picture = picture or self.runner.loader.thumbnail(item.source, PICTURE_SIDE)
+                    picture = picture or self._picture(item.source)
                     texts = [f"{box.label} {box.score:.0%}" for box in result.boxes]
                     page = draw_objects(
                         picture, found.boxes, found.labels, texts, found.masks, size=found.size, names=self.names
@@ -61,6 +63,13 @@ class Prediction(Predictor[Detection]):
                 log.error(f"{name_of(item.source)}: {error.reason}")
                 result = Detection(item.path, error=error.reason)
             yield result
+
+    def _picture(self, source: Source) -> Image.Image:
+        with WindowedImage(source, self.runner.loader) as image:
+            if image.windowed and max(image.size) > PICTURE_SIDE:  # a scene is never held whole
+                size = scaled_size(image.size, PICTURE_SIDE / max(image.size))
+                return picture_of(image.load(size=size).pixels, PICTURE_SIDE)
+        return self.runner.loader.thumbnail(source, PICTURE_SIDE)
 
     def _keep_thumbnails(
         self, inputs: Iterable[Input], pictures: dict[str, Image.Image], out: Path | None

@@ -10,7 +10,8 @@ from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.masks.decoding import histogram
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
-from swinkit.tasks.segment.drawing import overlay, percent, picture_of, side_by_side, with_legend
+from swinkit.tasks.drawing import picture_of
+from swinkit.tasks.segment.drawing import overlay, percent, side_by_side, with_legend
 from swinkit.tasks.segment.results import Classes
 
 _SIDE = 640

@@ -3,24 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor
 
 from swinkit.tasks.drawing import Colour, add_legend
 
 OPACITY = 0.55
 _GAP = 6  # pixels between panels
-
-
-def picture_of(image: Tensor, long_side: int) -> Image.Image:
-    """A loaded (C, H, W) image in RGB, with its long side at this length. Of many bands it shows the first three."""
-    size = [max(round(side * long_side / max(image.shape[1:])), 1) for side in image.shape[1:]]
-    small = F.interpolate(image[None, : 3 if len(image) >= 3 else 1], size, mode="bilinear", antialias=True)[0]
-    if small.is_floating_point():
-        small = (small.clamp(0, 1) * 255).round().to(torch.uint8)
-    return Image.fromarray(small.expand(3, -1, -1).permute(1, 2, 0).numpy())
 
 
 def overlay(picture: Image.Image, mask: np.ndarray, colours: Sequence[Colour], opacity: float = OPACITY) -> Image.Image:

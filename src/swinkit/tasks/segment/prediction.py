@@ -21,9 +21,10 @@ from swinkit.data.scenes import OpenImage, Scene, read_ahead
 from swinkit.data.stream import Input
 from swinkit.inference.annotations.base import AnnotatedImage, Shape
 from swinkit.inference.runner import Runner
+from swinkit.tasks.drawing import picture_of
 from swinkit.tasks.predictor import Predictor
 from swinkit.tasks.scale import InferenceError, scaled_size
-from swinkit.tasks.segment.drawing import overlay, percent, picture_of, with_legend
+from swinkit.tasks.segment.drawing import overlay, percent, with_legend
 from swinkit.tasks.segment.inference import Segmenter
 from swinkit.tasks.segment.masks import NO_DATA, PackedMask, PackedWindow, SampledMask, Sink
 from swinkit.tasks.segment.results import Classes, Segmentation

@@ -12,8 +12,8 @@ from swinkit.data.masks.augment import resize_mask
 from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
-from swinkit.tasks.drawing import Colour
-from swinkit.tasks.segment.drawing import overlay, picture_of, side_by_side, with_legend
+from swinkit.tasks.drawing import Colour, picture_of
+from swinkit.tasks.segment.drawing import overlay, side_by_side, with_legend
 from swinkit.tasks.segment.metrics import Confusion
 from swinkit.tasks.trainable import Picture, Section
 
