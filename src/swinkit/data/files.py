@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from swinkit._errors import SwinkitError
 from swinkit.data.readers import READERS
+from swinkit.data.readers.dicom import is_unnamed_dicom
 
 IMAGE_SUFFIXES = tuple(dict.fromkeys(suffix for reader in READERS for suffix in reader.suffixes))
+_NUMBERED = re.compile(r"[^.]*|.*\.[0-9]+")  # IM0001, or a UID such as 1.2.840.1
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 
@@ -52,7 +54,18 @@ def scan_folder(folder: str) -> Listing:
                 images.append(entry.name)
             elif os.path.isfile(entry) if is_link else entry.is_file():
                 others.append(entry.name)
+    if unnamed := _unnamed_dicoms(folder, sorted(others)):
+        images, others = [*images, *unnamed], list(set(others) - unnamed)
     return Listing(sorted(images), sorted(folders), sorted(others))
+
+
+def _unnamed_dicoms(folder: str, names: list[str]) -> set[str]:
+    """Scanners number their files and give them no suffix. A few of a folder's numbered files speak for them all."""
+    numbered = [name for name in names if name[-1].isdecimal() and _NUMBERED.fullmatch(name)]
+    tried = dict.fromkeys(numbered[:1] + numbered[len(numbered) // 2 :][:1] + numbered[-1:])
+    found = set(numbered) if any(is_unnamed_dicom(os.path.join(folder, name)) for name in tried) else set()
+    others = (name for name in names if "." not in name and not name[-1].isdecimal())
+    return found | {name for name in others if is_unnamed_dicom(os.path.join(folder, name))}
 
 
 def list_folder(folder: str) -> tuple[list[str], list[str]]:

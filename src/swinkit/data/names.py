@@ -5,7 +5,12 @@ from collections.abc import Collection
 
 from swinkit.data.samples import SPLIT_NAMES
 
-_IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "pngimages", "trainimages", "testimages"}
+IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "pngimages", "trainimages", "testimages"}
+MASK_WORDS = {
+    *("mask", "masks", "label", "labels", "gt", "groundtruth", "truth", "seg", "segs", "segmentation", "segmentations"),
+    *("annotation", "annotations", "ann", "anno", "annot", "manual", "trimaps"),
+}
+_SUBJECT_WORDS = {"patient", "case", "subject", "study", "site", "scan", "sample", "video", "slide", "tile", "scene"}
 _BATCH_WORDS = {"batch", "shard", "chunk", "fold"}
 _FILLER_WORDS = {*SPLIT_NAMES, "all", "raw", "data", "dataset", "set", "dir", "part", "jpg", "jpeg", "png", "resized"}
 # Before a number, these name a class: c0, grade_2, or a WordNet id such as n01440764.
@@ -20,7 +25,7 @@ def words_of(name: str) -> list[str]:
 def is_images_folder(name: str) -> bool:
     """Such as images, train_imgs or JPEGImages, but not cat_images."""
     words = set(words_of(name))
-    return bool(words & _IMAGE_WORDS) and words <= _IMAGE_WORDS | _FILLER_WORDS
+    return bool(words & IMAGE_WORDS) and words <= IMAGE_WORDS | _FILLER_WORDS
 
 
 def are_containers(names: Collection[str]) -> bool:
@@ -48,4 +53,5 @@ def are_ids(names: Collection[str]) -> bool:
     if all(re.fullmatch(r"[0-9a-fA-F.-]{8,}", name) for name in names):
         return True
     starts = {re.split(r"[\W\d_]", name.lower())[0] for name in names}
-    return len(starts) == 1 and not starts & {"", *_CLASS_WORDS} and all(re.search(r"\d", name) for name in names)
+    are_numbered = not starts & {"", *_CLASS_WORDS} and all(re.search(r"\d", name) for name in names)
+    return len(starts) == 1 and (are_numbered or starts <= _SUBJECT_WORDS)

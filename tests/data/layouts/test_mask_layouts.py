@@ -19,7 +19,10 @@ def touch(root, *names):
 def pairs_in(root):
     pairs = []
     choose_layout(root).parts[0].evidence.add(pairs)
-    return [(split, *(name and Path(name).relative_to(root).as_posix() for name in names)) for split, *names in pairs]
+    return [
+        (split, *(name and Path(name).relative_to(root).as_posix() for name in names))
+        for split, *names in (pair[:3] for pair in pairs)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,13 @@ from swinkit.data.layouts.agreement import best_of_agreeing
 from swinkit.data.layouts.evidence import Evidence, Strength
 from swinkit.data.layouts.unused import unused_files
 from swinkit.data.options import DataOptions, flag
+from swinkit.data.patients import with_patient_groups
 from swinkit.data.samples import LabelledData
 from swinkit.data.survey import Survey
 
 RELEASED = {"released": True}  # the record of a run that began before runs kept one
 _RELEASED_LAYOUTS = {"classify": ("folders", "table"), "segment": ("masks",), "detect": ("coco", "voc", "yolo")}
+_FOLDER_OPTIONS = ("images", "masks")
 _HOW_TO_LAY_OUT = (
     "Put each class in a folder of its own, or give a table of images and labels, images with masks "
     "(--images DIR --masks DIR), or the files that a labelling tool exports."
@@ -59,17 +61,28 @@ class Reading:
             log.warning(f"Not used: {what}.")
         parts = [part.evidence for part in self.parts]
         with report_os_errors(self.survey.path):
-            return parts[0].read(self.survey, parts)
+            data = parts[0].read(self.survey, parts)
+        return data if self.survey.options.group_column else with_patient_groups(data)
 
     def record(self) -> dict[str, Any]:
         """JSON from which `choose_layout` makes the same choice again, whatever has since appeared beside the data."""
         if self.survey.as_released:
             return RELEASED
         parts = [
-            {"layout": layout, "file": _file_of(evidence, self.survey), "options": dict(evidence.options)}
+            {"layout": layout, "file": _file_of(evidence, self.survey), "options": self._options_of(evidence)}
             for layout, evidence in self.parts
         ]
         return {"task": self.task, "parts": parts}
+
+    def _options_of(self, evidence: Evidence) -> dict[str, Any]:
+        """Folders are recorded only if the user named them, and so that they are found from any working folder."""
+        options, data = {**evidence.options}, Path(self.survey.path).absolute()
+        for name in _FOLDER_OPTIONS:
+            options.pop(name, None)
+            if (written := getattr(self.survey.options, name)) and (folder := self.survey.locate_folder(written)):
+                folder, base = folder.absolute(), data if self.survey.is_folder else data.parent
+                options[name] = str(folder.relative_to(base) if folder.is_relative_to(base) else folder)
+        return options
 
 
 def read_data(
@@ -101,7 +114,7 @@ def choose_layout(
     with report_os_errors(path):
         if survey.is_folder:
             os.scandir(path).close()
-        reading = _choose(survey) if record is None else Reading(survey, _recorded_parts(survey, record))
+        reading = _choose(survey) if record is None else _as_recorded(survey, record)
     if options.ignore_index is not None and reading.task != "segment":
         raise UsageError(f"ignore_index is for --task segment, and {path} is read to {reading.task}.")
     return reading
@@ -144,11 +157,8 @@ def _is_asked_for(found: _Found, survey: Survey) -> bool:
 
 
 def _ignored_options(evidence: Evidence, survey: Survey) -> list[str]:
-    return [name for name in survey.options.given() if name not in ("layout", "ignore_index", *evidence.takes)]
-
-
-def _are_rivals(one: Evidence, other: Evidence) -> bool:
-    return not _gives_other_splits(one, other)
+    groups = ["group_column"] * (str(survey.options.group_column).lower() == "none")  # turns off DICOM's too
+    return [name for name in survey.options.given() if name not in ("layout", "ignore_index", *evidence.takes, *groups)]
 
 
 def _gives_other_splits(one: Evidence, other: Evidence) -> bool:
@@ -161,7 +171,7 @@ def _strongest(survey: Survey, found: Sequence[_Found]) -> _Found:
     tied = [
         each
         for each in found
-        if each.evidence.strength == first.evidence.strength and _are_rivals(each.evidence, first.evidence)
+        if each.evidence.strength == first.evidence.strength and not _gives_other_splits(each.evidence, first.evidence)
     ]
     if len(tied) == 1:
         return first
@@ -181,19 +191,19 @@ def _selector(found: _Found, among: Sequence[_Found]) -> str:
     if any(each.layout != found.layout for each in rivals):
         words.append(f"--layout {found.layout}")
     rivals = [each for each in rivals if each.layout == found.layout]
-    if rivals and evidence.files[0].is_file():
-        return f"{shlex.quote(str(evidence.files[0]))} as the data"
     for name, value in evidence.options.items():
-        if any(each.evidence.options.get(name) != value for each in rivals):
+        if name in _FOLDER_OPTIONS and any(each.evidence.options.get(name) != value for each in rivals):
             words.append(f"{flag(name)} {shlex.quote(str(value))}")
-    return " ".join(words)
+            rivals = [each for each in rivals if each.evidence.options.get(name) == value]
+    return f"{shlex.quote(str(evidence.files[0]))} as the data" if rivals and evidence.files else " ".join(words)
 
 
 def _unused(survey: Survey, found: Sequence[_Found], parts: Sequence[_Found]) -> list[str]:
     """The other readings, and then the files that look like labels and that no layout could read."""
     unused, seen = [], {file for part in parts for file in part.evidence.files}
     for other in found:
-        has_own_files = not seen.issuperset(other.evidence.files)
+        files = other.evidence.files
+        has_own_files = not seen.issuperset(files) and seen.isdisjoint(files[0].parents)
         if has_own_files and other.evidence.strength > Strength.WEAK:
             unused.append(f"{other.evidence.summary} (to use that, give {_selector(other, [other, *parts])})")
             seen.update(other.evidence.files)
@@ -216,25 +226,23 @@ def _refuse_for_lack_of_labels(survey: Survey, found: Sequence[_Found]) -> NoRet
 
 
 def _file_of(evidence: Evidence, survey: Survey) -> str:
-    """What tells one file's evidence from another's, wherever the data is moved."""
-    is_in_folder = survey.is_folder and len(evidence.files) == 1 and evidence.files[0].is_file()
-    return Path(os.path.relpath(evidence.files[0], survey.path)).as_posix() if is_in_folder else ""
+    """What tells apart two readings in one layout, wherever the data is moved."""
+    return Path(os.path.relpath(evidence.files[0], survey.path)).as_posix() if evidence.files else ""
 
 
-def _recorded_parts(survey: Survey, record: Mapping[str, Any]) -> list[_Found]:
+def _as_recorded(survey: Survey, record: Mapping[str, Any]) -> Reading:
     if survey.as_released:
         parts = [next(_find_all(survey, _RELEASED_LAYOUTS[str(survey.task)]), None)]
     else:
-        parts = [_find_again(replace(survey, task=record["task"]), **part) for part in record["parts"]]
+        parts, asked = [], survey.options.given()
+        for part in record["parts"]:
+            options = DataOptions.parse({**asked, **part["options"], "layout": part["layout"]})
+            survey = replace(survey, task=record["task"], options=options)
+            found = list(_find_all(survey, [part["layout"]] if part["layout"] in LAYOUTS else []))
+            parts.append(max(found, key=lambda each: _file_of(each.evidence, survey) == part["file"], default=None))
     if None in parts:
         raise SwinkitError(f"{survey.path} no longer holds the labels that the run was started on.")
-    return list(filter(None, parts))
-
-
-def _find_again(survey: Survey, layout: str, file: str, options: Mapping[str, Any]) -> _Found | None:
-    survey = replace(survey, options=DataOptions.parse({**survey.options.given(), **options, "layout": layout}))
-    found = _find_all(survey, [layout] if layout in LAYOUTS else [])
-    return next((each for each in found if not file or file == _file_of(each.evidence, survey)), None)
+    return Reading(survey, list(filter(None, parts)))
 
 
 def _find_all(survey: Survey, layouts: Sequence[str]) -> Iterator[_Found]:

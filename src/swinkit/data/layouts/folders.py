@@ -14,6 +14,7 @@ from swinkit._log import log
 from swinkit.data.collector import Collector
 from swinkit.data.layouts.classes import read_classes
 from swinkit.data.layouts.evidence import Evidence, Strength
+from swinkit.data.masks.discovery import discover
 from swinkit.data.names import are_containers, are_ids, are_splits
 from swinkit.data.samples import SPLIT_NAMES, class_key
 from swinkit.data.survey import Survey
@@ -32,7 +33,8 @@ def find(survey: Survey) -> Iterator[Evidence]:
     classes = {folder: _class_folders(survey, folder) for folder in splits}
     names = sorted({name for each in classes.values() for name in each})
     if names:
-        is_doubtful = len(names) < 2 or are_containers(names) or are_ids(names)
+        masks, has_class_of_masks = _masks_among(survey, classes)
+        is_doubtful = len(names) < 2 or are_containers(names) or are_ids(names) or has_class_of_masks
         yield Evidence(
             task="classify",
             strength=Strength.WEAK if is_doubtful else Strength.GOOD,
@@ -40,7 +42,7 @@ def find(survey: Survey) -> Iterator[Evidence]:
             root=Path(root),
             files=[],
             splits={splits[folder] for folder in splits if classes[folder]},
-            add=partial(_add, survey, root, splits, left_out),
+            add=partial(_add, survey, root, splits, left_out, masks),
             read=read_classes,
         )
 
@@ -54,7 +56,22 @@ def _class_folders(survey: Survey, folder: str) -> list[str]:
     return [] if are_splits(names) or (are_containers(names) and not is_asked_for) else names
 
 
-def _add(survey: Survey, root: str, splits: dict[str, str], left_out: Sequence[str], collector: Collector) -> None:
+def _masks_among(survey: Survey, classes: dict[str, list[str]]) -> tuple[set[str], bool]:
+    """The masks that lie among a class's images, and whether some folder holds only masks."""
+    links = [] if survey.as_released else discover(survey).links
+    sure = [link for link in links if link.masks.is_named_as_masks or not link.is_doubtful]
+    masks, has_class_of_masks = {path for link in sure for path in link.masks.paths}, False
+    for folder, names in classes.items() if masks else ():
+        for name in names:
+            if masks.issuperset(images := list(survey.walk(os.path.join(folder, name)))):
+                has_class_of_masks = True
+                masks.difference_update(images)  # if this is read at all, the user wants it as a class
+    return masks, has_class_of_masks
+
+
+def _add(
+    survey: Survey, root: str, splits: dict[str, str], left_out: Sequence[str], masks: set[str], collector: Collector
+) -> None:
     skip, prefix = len(os.path.join(root, "")), collector.prefix_for(root)
     for folder in left_out:
         log.warning(f"{folder} is not named train, val or test, and is left out.")
@@ -68,7 +85,8 @@ def _add(survey: Survey, root: str, splits: dict[str, str], left_out: Sequence[s
         for name in classes:
             class_folder, image = os.path.join(folder, name), None
             for image in survey.walk(class_folder, ancestors):
-                collector.add(prefix + image[skip:].replace(os.sep, "/"), (name,), split)
+                if image not in masks:
+                    collector.add(prefix + image[skip:].replace(os.sep, "/"), (name,), split)
             if image is None:
                 log.warning(f"{class_folder} holds no images.")
 

@@ -1,51 +1,44 @@
-"""Data sets of images beside masks, paired by their names alone."""
+"""Images with a mask each: in folders with the usual names, in those that the user names, or found by their looks."""
 
 import os
-import re
-import unicodedata
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from swinkit._errors import SwinkitError
+from swinkit._errors import SwinkitError, quote_some
 from swinkit._log import log
-from swinkit.data.files import list_folder, walk
 from swinkit.data.layouts.evidence import Evidence, Strength
+from swinkit.data.masks import folders
 from swinkit.data.masks.class_lists import find_class_list
 from swinkit.data.masks.dataset import MaskDataset, Pair, scan_pairs
-from swinkit.data.samples import SPLIT_NAMES
+from swinkit.data.masks.discovery import Link, discover
+from swinkit.data.masks.series import ANY, Series
+from swinkit.data.objects.search import split_of
 from swinkit.data.survey import Survey
-from swinkit.data.text import read_lines
-
-# Folder names without their punctuation, the preferred first.
-_IMAGES = ("images", "jpegimages", "imgs", "img", "imgdir", "image")
-_MASKS = ("masks", "segmentationclasspng", "segmentationclass", "annotations", "anndir", "labels", "gt", "mask")
-_MASK_ENDING = re.compile(r"[-_. ](masks?|labels?|gt|seg|segmentation|annotation|ann|[lmp])$")
-_IMAGE_ENDING = re.compile(r"[-_. ](image|img|rgb|sat)$")
-_PREFIX = re.compile(r"(?<![^/])(mask|label|gt|seg|image|img)[-_. ]?(?=[^/]+$)")
-
-
-class _Folders(NamedTuple):
-    split: str  # empty for a folder that lies beside the splits but is not named as one
-    images: Path
-    masks: Path | None
 
 
 def find(survey: Survey) -> Iterator[Evidence]:
-    root = _unwrap(Path(survey.path))
-    parts = _find_folders(root) if survey.is_folder else []
-    if folders := list(dict.fromkeys(part.masks for part in parts if part.masks)):
-        yield Evidence(
-            task="segment",
-            strength=Strength.STRONG,
-            summary="the masks in " + ", ".join(folder.relative_to(root).as_posix() for folder in folders),
-            root=root,
-            files=folders,
-            add=partial(_add_pairs, root, parts),
-            read=read_masks,
+    if not survey.is_folder:
+        return
+    root, options = folders.unwrap(Path(survey.path)), survey.options
+    masks = survey.locate_folder(options.masks) if options.masks else None
+    if masks and options.images and (images := survey.locate_folder(options.images)):
+        yield _in_folders(Path(survey.path), folders.splits_inside(images, masks), Strength.STRONG)
+        return
+    links = [] if survey.as_released else discover(survey).links
+    if options.images or options.masks:
+        yield from _as_asked(survey, root, links, masks)
+        return
+    parts = folders.find_folders(root)
+    if usual := tuple(os.path.join(part.masks, "") for part in parts if part.masks):  # noqa: PTH118
+        inside = [link for link in links if _lies_in(link.masks, usual)]
+        links = [link for link in links if not _lies_in(link.masks, usual)]
+        is_field_of_view = any(link.is_field_of_view for link in inside) and not all(
+            link.is_field_of_view for link in links
         )
+        yield _in_folders(root, parts, Strength.FAIR if is_field_of_view else Strength.STRONG)
+    yield from _by_looks(survey, root, links)
 
 
 def read_masks(survey: Survey, parts: Sequence[Evidence]) -> MaskDataset:
@@ -64,136 +57,118 @@ def read_masks(survey: Survey, parts: Sequence[Evidence]) -> MaskDataset:
     )
 
 
-def _add_pairs(root: Path, parts: list[_Folders], pairs: list[Pair]) -> None:
-    for split, images, masks in parts:
-        if not split:
-            log.warning(f"{images} is not named train, val or test, and is left out.")
-        elif masks is None:
-            log.warning(f"{images} has no folder of masks, and is left out.")
-        elif masks.name.lower().startswith("segmentationclass") and split == "all":
-            pairs += _split_by_image_sets(root, images, list(_pair_by_name(split, images, masks)))
-        else:
-            pairs += _pair_by_name(split, images, masks)
+def _in_folders(root: Path, parts: list[folders.Folders], strength: Strength) -> Evidence:
+    masks = list(dict.fromkeys(part.masks for part in parts if part.masks))
+    return Evidence(
+        task="segment",
+        strength=strength,
+        summary=f"the masks in {_listed([os.path.relpath(folder, root) for folder in masks])}",
+        root=root,
+        files=masks,
+        splits={part.split for part in parts if part.masks and part.split},
+        add=partial(folders.add_pairs, root, parts),
+        read=read_masks,
+        takes=("images", "masks"),
+        options={"masks": next((part for part in masks[0].parts[::-1] if split_of(part) == "all"), "")}
+        if masks
+        else {},
+    )
 
 
-def _unwrap(folder: Path) -> Path:
-    """Step into the lone folders that unpacking an archive leaves around a data set."""
-    for _ in range(3):
-        inner = _subfolders(folder) if folder.is_dir() else {}
-        if len(inner) != 1 or inner.keys() & {*SPLIT_NAMES, *_IMAGES}:
-            break
-        (folder,) = inner.values()
-    return folder
+def _as_asked(survey: Survey, root: Path, links: list[Link], masks: Path | None) -> Iterator[Evidence]:
+    """An option names a folder, or what each split calls it."""
+    options = survey.options
+    if options.images:
+        links = [link for link in links if _is_called(survey, link.images, options.images)]
+    if options.masks:
+        links = [link for link in links if options.masks == link.name or _is_called(survey, link.masks, options.masks)]
+    if links:
+        yield from _by_looks(survey, root, links, are_asked_for=bool(options.masks))
+    elif options.masks and not options.images:
+        masks = survey.existing_folder(options.masks, "--masks")
+        if not (images := folders.images_folder(root)):
+            raise SwinkitError(f"No images in {survey.path} go with the masks in {masks}. Give --images DIR too.")
+        yield _in_folders(root, folders.splits_inside(images, masks), Strength.STRONG)
+    elif options.masks:
+        survey.existing_folder(*((str(options.images), "--images") if masks else (options.masks, "--masks")))
 
 
-def _subfolders(folder: Path) -> dict[str, Path]:
-    return {re.sub(r"[-_. ]", "", name.lower()): folder / name for name in list_folder(str(folder))[1]}
+def _is_called(survey: Survey, series: Series, name: str) -> bool:
+    if (folder := survey.locate_folder(name)) is not None:
+        return Path(series.paths[0]).parent.resolve().is_relative_to(folder.resolve())
+    return name in series.kind.place
 
 
-def _first_with_images(folders: dict[str, Path], names: tuple[str, ...], split: str = "") -> Path | None:
-    """The first folder that has one of these names, with the split's before or after it, and holds images."""
-    found = (folders.get(key) for name in names for key in (split + name, name + split))
-    return next((folder for folder in found if folder and next(walk(str(folder)), None)), None)
+def _lies_in(series: Series, prefixes: tuple[str, ...]) -> bool:
+    return str(Path(series.paths[0])).startswith(prefixes)
 
 
-def _find_folders(root: Path) -> list[_Folders]:
-    folders, parts = _subfolders(root), []
-    if (images := _first_with_images(folders, _IMAGES)) and (masks := _first_with_images(folders, _MASKS)):
-        return _splits_inside(images, masks)
-    for word, split in SPLIT_NAMES.items():
-        if images := _first_with_images(folders, _IMAGES, word):
-            parts.append(_Folders(split, images, _first_with_images(folders, _MASKS, word)))
-        elif folder := folders.get(word):
-            inner = _subfolders(folder)
-            if images := _first_with_images(inner, _IMAGES):
-                parts.append(_Folders(split, images, _first_with_images(inner, _MASKS)))
-            elif loose := list_folder(str(folder))[0]:
-                masks = (
-                    folder
-                    if any(map(_has_mask_ending, loose))
-                    else _first_with_images(folders, (*_MASKS, "annot"), word)
-                )
-                parts.append(_Folders(split, folder, masks))
-    return parts
-
-
-def _splits_inside(images: Path, masks: Path) -> list[_Folders]:
-    inner = _subfolders(images)
-    if not inner.keys() & SPLIT_NAMES.keys():
-        return [_Folders("all", images, masks)]
-    beside = _subfolders(masks)
-    by_split = {SPLIT_NAMES[word]: folder for word, folder in beside.items() if word in SPLIT_NAMES}
-    splits = {word: SPLIT_NAMES.get(word, "") for word in inner}
-    return [
-        _Folders(split, inner[word], beside.get(word, by_split.get(split)) if by_split else masks)
-        for word, split in splits.items()
-    ]
-
-
-def _has_mask_ending(path: str) -> bool:
-    """Where masks lie in the same folder as their images, only this ending marks them."""
-    return Path(path).stem.lower().endswith("_mask")
-
-
-def _pairing_key(path: str, folder: Path) -> str:
-    """What an image's name and its mask's share: the path below the folder, in any case, with no extension."""
-    name = path[len(str(folder)) + 1 :].replace(os.sep, "/")
-    return unicodedata.normalize("NFC", name.rpartition(".")[0]).casefold()
-
-
-def _pair_by_name(split: str, images: Path, masks: Path) -> Iterator[Pair]:
-    """An equal name is preferred. Otherwise affixes such as _mask, and the image's extension, are ignored."""
-    image_paths, mask_paths = list(walk(str(images))), list(walk(str(masks)))
-    if images == masks:
-        image_paths = [path for path in image_paths if not _has_mask_ending(path)]
-        mask_paths = list(filter(_has_mask_ending, mask_paths))
-    keys = [_pairing_key(path, images) for path in image_paths]
-    taken, exact, loose = set(keys), defaultdict(list), defaultdict(list)
-    for path in mask_paths:
-        key = _pairing_key(path, masks)
-        if key in taken:
-            exact[key].append(path)
-        else:
-            loose[_PREFIX.sub("", _MASK_ENDING.sub("", key))].append(path)
-    owners: dict[str, str] = {}
-    for path, key in zip(image_paths, keys, strict=True):
-        plain = _PREFIX.sub("", key)
-        guesses = (plain, _IMAGE_ENDING.sub("", plain), plain + Path(path).suffix.lower())
-        found = exact.get(key) or next((loose[guess] for guess in guesses if guess in loose), [])
-        if len(found) > 1:  # names that differ only in case, or in their extension
-            found = [mask for mask in found if Path(mask).stem == Path(path).stem] or found
-        if len(found) > 1:
-            raise SwinkitError(f"Both {found[0]} and {found[1]} could be the mask of {path}. Remove one.")
-        if found and owners.setdefault(found[0], path) != path:
-            raise SwinkitError(f"{found[0]} could be the mask of {owners[found[0]]} or of {path}. Rename one.")
-        yield Pair(split, path, found[0] if found else None)
-    is_shared = masks.parent == images.parent.parent  # one folder of masks for all splits
-    if (unpaired := [path for path in mask_paths if path not in owners]) and owners and not is_shared:
-        log.warning(
-            f"No image goes with {unpaired[0]}{f', nor with {len(unpaired) - 1:,} more masks' * (len(unpaired) > 1)}."
+def _by_looks(survey: Survey, root: Path, links: list[Link], *, are_asked_for: bool = False) -> Iterator[Evidence]:
+    """One reading, unless some images have several sets of masks, or some masks several sets of images."""
+    if not all(Path(link.images.paths[0]).is_relative_to(root) for link in links):
+        root = Path(survey.path)
+    pairs = Counter(image for link in links for image in link.pairs)
+    owners = Counter(mask for link in links for mask in link.pairs.values())
+    has_rival_masks, has_rival_images = (max(each.values(), default=1) > 1 for each in (pairs, owners))
+    readings: dict[tuple[str, str], list[Link]] = {}
+    for link in links:
+        images = next((part for part in link.images.kind.place[::-1] if part not in (ANY, *link.masks.kind.place)), "")
+        readings.setdefault((link.name * has_rival_masks, images * has_rival_images), []).append(link)
+    counts = {key: sum(len(link.pairs) for link in each) for key, each in readings.items()}
+    has_labels = not all(link.is_field_of_view for link in links)
+    for (masks, images), each in readings.items():
+        image_count = sum(len(series.paths) for series in {link.images for link in each})
+        is_sure = (
+            counts[masks, images] >= max(0.75 * max(counts.values()), image_count / 2)
+            and not (has_labels and has_rival_masks and all(link.is_field_of_view for link in each))
+            and (not has_rival_images or each[0].masks.is_named_as_masks)
+        )
+        splits = _splits(each)
+        yield Evidence(
+            task="segment",
+            strength=Strength.GOOD if is_sure or are_asked_for else Strength.FAIR,
+            summary=f"the masks {_listed([_pattern(link.masks) for link in each])}" + f" for {images}" * bool(images),
+            root=root,
+            files=[Path(mask) for link in each for mask in link.pairs.values()],
+            splits=set(splits.values()) - {""},
+            add=partial(_add_links, survey, each, splits),
+            read=read_masks,
+            takes=("images", "masks"),
+            options={"masks": masks or each[0].name, **({"images": images} if images else {})},
         )
 
 
-def _split_by_image_sets(root: Path, images: Path, pairs: list[Pair]) -> list[Pair]:
-    """Pascal VOC lists the images of each split, and has many more that are labelled only with boxes."""
-    sets = _subfolders(root).get("imagesets")
-    folder = sets and _subfolders(sets).get("segmentation")
-    lists = [path for path in sorted(folder.iterdir()) if path.stem.lower() in SPLIT_NAMES] if folder else []
-    if not lists:
-        if maskless := [pair.image for pair in pairs if pair.mask is None]:
-            log.warning(f"{len(maskless):,} images have no mask and are left out, such as {maskless[0]}.")
-        return [pair for pair in pairs if pair.mask]
-    by_key = {_pairing_key(pair.image, images): pair for pair in pairs}
-    chosen: dict[str, Pair] = {}
-    for path in lists:
-        split, listed = SPLIT_NAMES[path.stem.lower()], []
-        for line in filter(None, read_lines(path)):
-            key = unicodedata.normalize("NFC", line).casefold()
-            pair = by_key.get(key) or by_key.get(key.rpartition(".")[0]) or Pair(split, str(images / line), None)
-            listed.append(pair._replace(split=split))
-        if split == "test" and not any(pair.mask for pair in listed):
-            continue
-        for pair in listed:
-            if (other := chosen.setdefault(pair.image, pair).split) != split:
-                raise SwinkitError(f"{path} lists {pair.image}, which is also in the {other} split.")
-    return list(chosen.values())
+def _splits(links: list[Link]) -> dict[Series, str]:
+    """Each series of images with its split. It is empty for one that lies beside the splits."""
+    splits = {link.images: split_of("/".join(link.images.kind.place)) for link in links}
+    named = sum(len(series.paths) for series, split in splits.items() if split != "all")
+    if 2 * named < sum(len(series.paths) for series in splits):
+        return dict.fromkeys(splits, "all")
+    return {series: split.removeprefix("all") for series, split in splits.items()}
+
+
+def _add_links(survey: Survey, links: list[Link], splits: dict[Series, str], pairs: list[Pair]) -> None:
+    mask_of = {image: mask for link in links for image, mask in link.pairs.items()}
+    labelled = {series.kind[:2]: split for series, split in splits.items()}  # whatever the extension
+    all_masks = {link.masks for link in discover(survey).links}
+    left_out = []
+    for series in discover(survey).series:
+        if series not in all_masks and (split := labelled.get(series.kind[:2])):
+            pairs += [Pair(split, path, mask_of.get(path)) for path in series.paths]
+        elif series not in all_masks:
+            left_out.append(series)
+    folders.warn_of_unpaired(
+        [path for series in dict.fromkeys(link.masks for link in links) for path in series.paths], set(mask_of.values())
+    )
+    if left_out:
+        count, patterns = sum(len(series.paths) for series in left_out), _listed(list(map(_pattern, left_out)))
+        log.warning(f"{survey.path}: left out {count:,} other pictures, with no mask or in no split: {patterns}.")
+
+
+def _pattern(series: Series) -> str:
+    place, marker, suffix = series.kind
+    return "/".join([*place, f"*{marker}*" if marker else "*"]) + f".{suffix}" * bool(suffix)
+
+
+def _listed(names: list[str]) -> str:
+    return quote_some(list(dict.fromkeys(names))).replace("'", "")

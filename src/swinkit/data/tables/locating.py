@@ -12,6 +12,7 @@ from swinkit.data.names import is_images_folder
 from swinkit.data.objects.image_finder import ImageFinder, path_key, stem_of
 from swinkit.data.survey import Survey
 
+IMAGE_AND_CLASS = re.compile(r"(.+\.(?:jpe?g|png|tiff?))_([^./\\]+)", re.I)  # as in 0002cc93b.jpg_1
 _TABLE_FOLDER = re.compile(r"(annotation|label|csv|meta|metadata|split|table|list)s?", re.I)
 
 
@@ -56,6 +57,8 @@ class Locator:
 
     def _spellings(self, cell: str) -> list[str]:
         """Spreadsheets turn the id 007 into 7 or 7.0."""
+        if joined := IMAGE_AND_CLASS.fullmatch(cell):
+            return [cell, joined[1]]
         number = strip_decimal_zero(cell)
         if not number.isdecimal():
             return [cell]

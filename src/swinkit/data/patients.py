@@ -1,0 +1,45 @@
+"""A DICOM file names its patient, whose images must all stay in one split."""
+
+import os
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from swinkit._log import log
+from swinkit._progress import with_progress
+from swinkit.data.files import IMAGE_SUFFIXES
+from swinkit.data.readers.dicom import DicomReader, patient_id
+from swinkit.data.samples import LabelledData, Samples, stable_hash
+
+D = TypeVar("D", bound=LabelledData)
+
+_OTHER_SUFFIXES = tuple(set(IMAGE_SUFFIXES) - set(DicomReader.suffixes))
+
+
+def with_patient_groups(data: D) -> D:
+    """Files that a table has put in a group keep that. One id for all files, as anonymising leaves, is no group."""
+    patients = {split: _patients(samples) for split, samples in data.splits.items()}
+    if (count := len({patient for each in patients.values() for patient in each.values()})) < 2:
+        return data
+    log.info(
+        f"The DICOM files name {count:,} patients, and each stays in one split. --group-column none turns that off."
+    )
+    splits = {}
+    for split, samples in data.splits.items():
+        groups = samples.groups.copy()
+        groups[list(patients[split])] = np.array(list(patients[split].values()), np.uint64)
+        splits[split] = replace(samples, groups=groups)
+    return replace(data, splits=splits)
+
+
+def _patients(samples: Samples) -> dict[int, int]:
+    """A hash of the patient's id, by the index of each DICOM file that is still its own group."""
+    files = [
+        (index, path)
+        for index, path in enumerate(samples.paths())
+        if not path.lower().endswith(_OTHER_SUFFIXES)
+        and samples.groups[index] == stable_hash(os.fsencode(samples.name(index)))
+    ]
+    ids = ((index, patient_id(path)) for index, path in with_progress(files, len(files), "Reading patients' ids"))
+    return {index: stable_hash(id.encode(errors="replace")) for index, id in ids if id} if files else {}
