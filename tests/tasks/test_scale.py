@@ -59,7 +59,8 @@ def save_photo(path, pixels):
         (None, 640, {}, {}, 0.4),
         (None, 640, {}, {"tile": 256}, 1),
         (None, 4096, {}, {}, (1, "both")),
-        (None, 4096, MAP, {}, 1),
+        (None, 4096, MAP, {}, (1, "both")),
+        (None, 20_000, MAP, {}, 1),
         (None, 4096, CAMERA, {}, 1 / 16),
     ],
 )
@@ -99,6 +100,11 @@ def test_ground_resolution_decides_at_any_size(side, metres, expected):
     record, tags = trained_on("maps", (512, 512), 0.5, metres=1), MAP | {"ground_resolution": metres}
     assert chosen(detect, record, (side, side), tags) == expected
     assert chosen(segment, record, (side, side), tags, model_resize=256) == expected
+
+
+def test_a_model_with_no_record_keeps_its_scale_on_video_frames_and_on_chips():
+    assert chosen(detect, None, (1152, 2048), JPEG) == 1 / 8
+    assert chosen(segment, None, (1024, 1024), MAP, model_resize=256) == 1 / 4
 
 
 def test_a_far_coarser_map_is_refused_unless_a_scale_is_given():
@@ -142,3 +148,24 @@ def test_training_records_its_images_and_the_record_is_saved(tmp_path, kind, suf
     scale = swinkit.load(tmp_path / "model").preprocessing.scale
     assert (scale.kind, scale.typical_size, scale.factor) == (kind, sizes[0], 0.5)
     assert scale.ground_resolution == ((1, 1) if kind == "maps" else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "metric"), [("segment", "miou"), ("detect", "box_ap50")])
+def test_validation_sees_a_scene_as_eval_does(tmp_path, task, metric):
+    for split, count, side in ("train", 6, 64), ("val", 1, 192):
+        for kind in "images", "labels":
+            (tmp_path / kind / split).mkdir(parents=True)
+        for index in range(count):
+            boxes = [(at + 5 * index, at + 9, at + 5 * index + 24, at + 33) for at in range(0, side, 64)]
+            Image.fromarray(ground_with(boxes, (side, side))).save(tmp_path / f"images/{split}/{index}.png")
+            corners = np.array(boxes)[:, [0, 1, 2, 1, 2, 3, 0, 3]] / side
+            np.savetxt(tmp_path / f"labels/{split}/{index}.txt", np.c_[np.zeros(len(boxes)), corners], "%g")
+    model = swinkit.create("swin_t", width=8, depths=(1, 1), heads=(1, 1))
+    options = {"lr": 2e-3, "head_lr": 5e-3, "batch_size": 2} | ({"resize": 32} if task == "segment" else {})
+    run = swinkit.train(
+        tmp_path, tmp_path / ".run", task=task, model=model, epochs=8, size=32, head_width=16, **options
+    )
+    tiled, shrunk = (swinkit.evaluate(tmp_path / ".run/last", tmp_path, **each) for each in ({}, {"resize": 32}))
+    assert run.history[-1][f"val_{metric}"] == pytest.approx(tiled[metric], abs=0.01)
+    assert tiled[metric] > shrunk[metric] + 0.05

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._log import log
+from swinkit.data.images import UnreadableImage
 from swinkit.data.readers.base import MAX_PIXELS, Size
 from swinkit.data.scenes import OpenImage
 from swinkit.models import Network, Preprocessing
@@ -24,6 +25,17 @@ _LARGER = 1.4  # an image with a side this many times the training images' longe
 _SAME_RESOLUTION = 1.15  # ground resolutions that differ by less than this factor are not worth resampling for
 _MAX_ENLARGEMENT = 8  # of a map that is coarser than the training images
 _LARGEST_PHOTO = 210_000_000  # pixels
+# For a model with no record of its training images:
+_UNSHRUNK = 3  # times its input's side. A segmenter's training kept photos up to this size, and shrank others to half
+_LARGEST_CHIP = 8  # times the side that it scales images to
+_CAMERA_SHAPES = (4 / 3, 3 / 2, 16 / 9)
+
+_MAP = "has map coordinates"
+_SCENE = "is taken for a scene, being larger than the training images"
+_AERIAL = "is from a camera, but the model was trained on maps or aerial images"
+_PHOTO = "is a photo from a camera, and larger than the training images"
+_JPEG = "is a large JPEG, and is taken for a photo"
+_UNSURE = "may be a scene or a large photo"
 
 UsualFactor = Callable[[Size], float]  # by which training would scale an image of this size
 
@@ -64,7 +76,8 @@ class ScaleChooser:
         self.fixed_size: Size | None = getattr(model, "fixed_size", None)
         if self.fixed_size and tile is not None and not 0 < tile <= min(self.fixed_size):
             raise UsageError(f"This file was exported for tiles of at most {min(self.fixed_size)} pixels, not {tile}.")
-        self.model, self.preprocessing, self.usual = model, preprocessing, usual
+        self.preprocessing, self.usual = preprocessing, usual
+        self._always_tiled = bool(self.fixed_size or model.config.backbone.prefers_training_size)
         self.resize, self.tile, self.can_try_both = resize, tile, can_try_both
         self._told: set[str] = set()
 
@@ -78,12 +91,19 @@ class ScaleChooser:
             raise InferenceError(f"once resized it would have over {MAX_PIXELS:,} pixels; try --resize 0")
         return scale
 
+    def choose_for_validation(self, name: str, image: OpenImage) -> ScaleChoice:
+        """As `eval` would, unless the run began before models recorded their scale. Raises UnreadableImage."""
+        try:
+            return self.choose(image.size, image if self.preprocessing.scale else None)
+        except InferenceError as error:
+            raise UnreadableImage(name, error.reason) from None
+
     def tile_for(self, size: Size) -> Size | None:
         """The tiles for an image that has been scaled to this size, or None to run it in one piece."""
         tile = self.fixed_size or self.preprocessing.size
         if self.tile is not None:
             tile = self.tile, self.tile
-        elif not (self.fixed_size or self.model.config.backbone.prefers_training_size):
+        elif not self._always_tiled:
             return tile if math.prod(size) > WHOLE_CROPS * math.prod(tile) else None
         return tile if tile[0] and (size[0] > tile[0] or size[1] > tile[1]) else None
 
@@ -102,37 +122,60 @@ class ScaleChooser:
         )
 
     def _from_evidence(self, image: OpenImage) -> ScaleChoice | None:
+        """None if the image is to be scaled as training would."""
         size, trained = image.size, self.preprocessing.scale
-        if trained and trained.ground_resolution and image.ground_resolution:
-            return self._from_ground(size, image.ground_resolution, trained, *trained.ground_resolution)
-        record = trained or self._assumed()
-        if image.is_block:
-            return None if math.isclose(self.usual(size), record.factor, rel_tol=0.02) else ScaleChoice(record.factor)
-        if self.tile and (trained or not self.preprocessing.resize):  # whoever asks for tiles has a scene
-            is_larger = self._excess(size, record) > 1 or (trained is None and self.can_try_both)
-            return ScaleChoice(record.factor) if is_larger else None
-        if self._excess(size, record) <= _LARGER:
-            return None
-        scene = ScaleChoice(record.factor, "is taken for a scene, being larger than the training images")
-        photo = ScaleChoice(
-            self.usual(size) if self.preprocessing.resize or self.can_try_both else record.typical_size[0] / min(size),
-            "is taken for a photo, being a JPEG that is larger than the photos of training",
-        )
-        if image.georeferenced:
-            return scene._replace(reason="has map coordinates")
-        if math.prod(size) > _LARGEST_PHOTO:
-            return scene
-        if image.from_camera and record.kind in ("blocks", "maps"):
-            return scene._replace(reason="is from a camera, but the model was trained on maps or aerial images")
-        if image.from_camera and not (record.kind == "chips" and self.can_try_both):
-            return photo._replace(reason="is a photo from a camera, and larger than the training images")
-        if self.can_try_both:
-            return None if self.tile == 0 else ScaleChoice(record.factor, "may be a scene or a large photo", True)
         if trained is None:
+            return self._without_record(image)
+        if trained.ground_resolution and image.ground_resolution:
+            return self._from_ground(size, image.ground_resolution, trained, *trained.ground_resolution)
+        (short, long), (most_short, most_long) = sorted(size), trained.largest_size
+        excess = max(short / most_short, long / most_long) / max(self._zoom(trained), 1)
+        if image.is_block or (self.tile and excess > 1):  # whoever asks for tiles has a scene
+            return None if math.isclose(self.usual(size), trained.factor, rel_tol=0.02) else ScaleChoice(trained.factor)
+        if excess <= _LARGER:
             return None
-        if record.kind == "photos":
-            return photo if image.lossy else None
-        return None if record.kind == "frames" and image.lossy else scene
+        if image.georeferenced:
+            return ScaleChoice(trained.factor, _MAP)
+        if math.prod(size) > _LARGEST_PHOTO:
+            return ScaleChoice(trained.factor, _SCENE)
+        if image.from_camera and trained.kind in ("blocks", "maps"):
+            return ScaleChoice(trained.factor, _AERIAL)
+        if image.from_camera and not (trained.kind == "chips" and self.can_try_both):
+            return self._as_photo(size, trained.typical_size[0], _PHOTO)
+        if self.can_try_both:
+            return self._both(trained.factor)
+        if trained.kind == "photos":
+            return self._as_photo(size, trained.typical_size[0], _JPEG) if image.lossy else None
+        return None if trained.kind == "frames" and image.lossy else ScaleChoice(trained.factor, _SCENE)
+
+    def _without_record(self, image: OpenImage) -> ScaleChoice | None:
+        """Scenes keep their resolution. The training images may have been any size, so the input's stands in."""
+        (short, long), (input_short, input_long) = sorted(image.size), sorted(self.preprocessing.size)
+        is_huge = short * long > _LARGEST_PHOTO
+        if not self.can_try_both:
+            if resize := self.preprocessing.resize:
+                is_scene = is_huge or (image.georeferenced and short > _LARGEST_CHIP * resize)
+                return ScaleChoice(1.0, _SCENE if is_huge else _MAP) if is_scene else None
+            is_photo = image.from_camera and not (image.georeferenced or self.tile) and short > _UNSHRUNK * input_short
+            return self._as_photo(image.size, _UNSHRUNK * input_short / 2, _PHOTO) if is_photo else None
+        if self.tile:
+            return ScaleChoice(1.0)
+        if max(short / input_short, long / input_long) <= _UNSHRUNK:
+            return None
+        if is_huge:
+            return ScaleChoice(1.0, _SCENE)
+        is_camera_frame = image.lossy and any(math.isclose(long / short, each, rel_tol=0.01) for each in _CAMERA_SHAPES)
+        if (image.from_camera or is_camera_frame) and not image.georeferenced:
+            return self._as_photo(image.size, input_short, _PHOTO if image.from_camera else _JPEG)
+        return self._both(1.0)
+
+    def _as_photo(self, size: Size, short_side: float, reason: str) -> ScaleChoice:
+        """`short_side` is for a model whose training kept each image's resolution."""
+        was_scaled = self.preprocessing.resize or self.can_try_both
+        return ScaleChoice(self.usual(size) if was_scaled else short_side / min(size), reason)
+
+    def _both(self, factor: float) -> ScaleChoice | None:
+        return None if self.tile == 0 else ScaleChoice(factor, _UNSURE, is_unsure=True)
 
     def _from_ground(
         self, size: Size, metres: float, trained: TrainingScale, least: float, most: float
@@ -148,23 +191,9 @@ class ScaleChooser:
         is_same = 1 / _SAME_RESOLUTION <= ratio <= _SAME_RESOLUTION
         return ScaleChoice(trained.factor * (1 if is_same else ratio), f"has {resolutions}")
 
-    def _excess(self, size: Size, record: TrainingScale) -> float:
-        """How many times larger an image is than the largest in training, or than what a larger `size` asks for."""
-        (short, long), (most_short, most_long) = sorted(size), record.largest_size
-        return max(short / most_short, long / most_long) / max(self._zoom(record), 1)
-
-    def _zoom(self, record: TrainingScale) -> float:
+    def _zoom(self, trained: TrainingScale) -> float:
         """How much the user's `size` enlarges images, compared with training."""
-        return self.usual(record.typical_size) / record.factor if self.preprocessing.scale else 1.0
-
-    def _assumed(self) -> TrainingScale:
-        """For a model with no record: training shrinks only images that are over about three times its input."""
-        short, long = sorted(self.preprocessing.size)
-        short, long = (max(side, self.preprocessing.resize or 0) for side in (short, long))
-        largest = round(3 / _LARGER * short), round(3 / _LARGER * long * (1 if self.can_try_both else 2))
-        return TrainingScale(
-            kind="photos", typical_size=(short * 3 // 2, long * 3 // 2), largest_size=largest, factor=1
-        )
+        return self.usual(trained.typical_size) / trained.factor
 
 
 def scores_whole_scenes(model: Network) -> bool:

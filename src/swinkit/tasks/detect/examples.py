@@ -9,7 +9,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from swinkit.data.objects.annotations import Annotations, Objects
+from swinkit.data.images import name_of
+from swinkit.data.objects.annotations import Annotations, ObjectDataset, Objects
 from swinkit.data.objects.augment import Augmentation, Example
 from swinkit.data.objects.loading import load_example
 from swinkit.data.preprocess import ImageLoader
@@ -19,6 +20,7 @@ from swinkit.data.tensors import normalize
 from swinkit.data.windows import WindowedImage
 from swinkit.models.heads.detection.boxes import Target
 from swinkit.tasks.detect.inference import PreparedImage, prepare
+from swinkit.tasks.scale import ScaleChooser
 from swinkit.tasks.trainable import Examples
 
 _SHAPE_NOISE = 0.1  # images whose proportions differ by less than about this share may meet in a batch
@@ -58,6 +60,20 @@ class AnnotatedImages(Examples):
     def load(self, index: int) -> Tensor:
         """The whole image, (C, H, W), turned as its annotations are."""
         return load_example(self.annotations, self.samples, index, self.loader)[0]
+
+
+class ScoredImages(AnnotatedImages):
+    """A scene runs in tiles, as it does in `eval`, so its split's name stands in for its pixels."""
+
+    def __init__(self, split: str, data: ObjectDataset, loader: ImageLoader, chooser: ScaleChooser) -> None:
+        super().__init__(data.splits[split], data.annotations, loader)
+        self.split, self.chooser = split, chooser
+
+    def __getitem__(self, index: int) -> tuple[PreparedImage | str, int]:
+        with self.open(index) as image:
+            scale = self.chooser.choose_for_validation(name_of(self.samples[index]), image)
+        is_scene = scale.is_unsure or scale.factor != self.chooser.usual(image.size)
+        return self.split if is_scene else self.prepare(index), index
 
 
 class TrainingImages(AnnotatedImages):

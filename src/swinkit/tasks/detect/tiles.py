@@ -6,10 +6,13 @@ from itertools import islice
 import numpy as np
 from torch import Tensor
 
+from swinkit._progress import with_progress
 from swinkit.data.readers.base import Size
 from swinkit.data.scenes import Scene
 from swinkit.tasks.detect.merging import Merged, Pieces, merge, without_slivers
 from swinkit.tasks.scale import tile_spans
+
+_MANY_TILES = 100  # an image with more gets a progress bar of its own
 
 # Takes tiles of one size, (C, H, W), and gives what each holds, in its own pixels.
 FindPieces = Callable[[Sequence[Tensor]], list[Pieces]]
@@ -33,7 +36,8 @@ def rows_of_pieces(
     """For each row of tiles: where the next row starts; and each tile's pieces, with the part that only it sees."""
     down, across = (tile_spans(length, side) for length, side in zip(size, tile, strict=True))
     (row_views, row_owns), (column_views, column_owns) = _bounds(down), _bounds(across)
-    for row, rows in enumerate(down):
+    is_slow = len(down) * len(across) > _MANY_TILES
+    for row, rows in enumerate(with_progress(down, len(down), "This scene") if is_slow else down):
         found = []
         tiles = ((column, each) for column, each in enumerate(scene.tiles(size, rows, across)) if each is not None)
         while batch := dict(islice(tiles, batch_size)):

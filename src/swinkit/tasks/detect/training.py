@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from PIL.Image import Image
@@ -16,15 +16,20 @@ from swinkit._log import log
 from swinkit.data.objects.annotations import Annotations, ObjectDataset
 from swinkit.data.objects.augment import Augmentation
 from swinkit.data.preprocess import ImageLoader
+from swinkit.data.stream import Input
+from swinkit.inference.options import RunOptions
+from swinkit.inference.runner import Runner
 from swinkit.models.heads.detection.detector import Detector
 from swinkit.tasks.detect.defaults import DatasetStats, detector_defaults, image_size, new_head, use_light_heads
-from swinkit.tasks.detect.examples import AnnotatedImages, TrainingImages
-from swinkit.tasks.detect.inference import Detections, detect, usual_factor
+from swinkit.tasks.detect.examples import ScoredImages, TrainingImages
+from swinkit.tasks.detect.finder import ObjectFinder
+from swinkit.tasks.detect.inference import Detections, PreparedImage, detect, usual_factor
 from swinkit.tasks.detect.intervals import detection_intervals
 from swinkit.tasks.detect.metrics import score
 from swinkit.tasks.detect.report import sections
 from swinkit.tasks.detect.reuse_heads import reuse_heads
 from swinkit.tasks.options import FlatOptions, TrainOptions
+from swinkit.tasks.scale import ScaleChooser
 from swinkit.tasks.starting import build_model, copy_backbone, starting_model
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 from swinkit.tasks.training_scale import with_training_scale
@@ -84,18 +89,29 @@ class Training(TrainingTask[ObjectDataset, Detector]):
             magnitude=regularization.rand_augment,
             masks=model.config.masks,
         )
-        self._splits = {split: AnnotatedImages(data.splits[split], data.annotations, loader) for split in self.counts}
+        self._chooser = ScaleChooser(
+            model, model.preprocessing, partial(usual_factor, model.preprocessing), can_try_both=True
+        )
+        self._splits = {split: ScoredImages(split, data, loader, self._chooser) for split in self.counts}
         return self._splits | {"train": TrainingImages(data.splits["train"], data.annotations, loader, augmentation)}
 
     def loss(self, model: Detector, batch: Any) -> Tensor:
         return torch.stack(list(model.losses(*batch).values())).sum()
 
     def predict(self, model: Detector, batch: Any) -> list[tuple[int, Detections]]:
-        images, indices = zip(*batch, strict=True)
-        found = [each for each in detect(model, images) if each is not None]
-        if len(found) < len(images):
+        whole = {index: image for image, index in batch if isinstance(image, PreparedImage)}
+        found = dict(zip(whole, detect(model, list(whole.values())), strict=True))
+        found |= {index: self._detect_in_scene(model, split, index) for split, index in batch if index not in whole}
+        if None in found.values():
             raise SwinkitError("The model's output is not finite. Lower --lr and --head-lr, or try --precision fp32.")
-        return list(zip(indices, found, strict=True))
+        return list(cast(dict[int, Detections], found).items())
+
+    def _detect_in_scene(self, model: Detector, split: Split, index: int) -> Detections:
+        images, device = self._splits[split], next(model.parameters()).device
+        finder = ObjectFinder(Runner(model, RunOptions(device, workers=0)), keeps_limit=True)
+        finder.chooser = self._chooser  # which says what it chose only once
+        (outcome,) = finder.run([Input(images.samples[index])], lambda _: images.open(index))
+        return outcome.unwrap()
 
     def score(self, split: Split, predictions: list[Any]) -> Evaluation:
         indices, found = zip(*sorted(pair for batch in predictions for pair in batch), strict=True)

@@ -14,7 +14,9 @@ from swinkit.data.masks.dataset import MaskDataset
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import Samples
 from swinkit.data.tensors import normalize
+from swinkit.data.windows import WindowedImage
 from swinkit.tasks.options import Regularization
+from swinkit.tasks.scale import ScaleChooser, scaled_size
 from swinkit.tasks.trainable import Examples
 
 CACHE_BYTES = 2**29  # of decoded images, in each process that reads them
@@ -110,17 +112,18 @@ class Crops(Examples):
 
 
 class WholeImages(Examples):
-    """Lists of whole images, each with its mask and its index."""
+    """Lists of whole images, each with its mask, its index, and the short side that `eval` would scale it to."""
 
-    def __init__(self, data: MaskDataset, samples: Samples, loader: ImageLoader) -> None:
-        self.data, self.samples, self.loader = data, samples, loader
+    def __init__(self, data: MaskDataset, samples: Samples, loader: ImageLoader, chooser: ScaleChooser) -> None:
+        self.data, self.samples, self.loader, self.chooser = data, samples, loader, chooser
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, int]:
-        side = self.loader.preprocessing.resize
-        return *load_pair(self.data, self.loader, self.samples[index], self.samples.rows[index], side), index
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, int, int]:
+        with WindowedImage(source := self.samples[index], self.loader) as image:
+            side = min(scaled_size(image.size, self.chooser.choose_for_validation(image.name, image).factor))
+        return *load_pair(self.data, self.loader, source, self.samples.rows[index], side), index, side
 
     def collate(self, items: list[Any]) -> list[Any]:
         return items

@@ -37,8 +37,8 @@ class Segmenter:
     """Runs a model that is in eval mode, on the model's device and under the caller's autocast.
 
     `resize` and `tile` are as in `ScaleChooser`. With several `scales` or `flip`, probabilities are averaged.
-    `batch_size` counts tiles. An image is open, or else (C, H, W) as uint8 or from 0 to 1. Only one that is open has
-    tags to choose its scale by; a tensor is scaled as in training. Its methods raise InferenceError.
+    `batch_size` counts tiles. A tensor is (C, H, W), as uint8 or from 0 to 1, and has no tags to choose its scale
+    by, so it is scaled as in training. The methods raise InferenceError.
     """
 
     def __init__(
@@ -72,25 +72,32 @@ class Segmenter:
         self._block_side = max(math.isqrt(BLOCK_SCORES.get(self.device.type, BLOCK_SCORES["other"]) // self.classes), 1)
 
     @torch.no_grad()
-    def __call__(self, image: Tensor | OpenImage, size: Sequence[int] | None = None, name: str = "") -> Tensor:
+    def __call__(self, image: Tensor, size: Sequence[int] | None = None) -> Tensor:
         """The mask at `size` or else at the image's, on the CPU, as uint8, or as int32 beyond 256 classes."""
-        scene, views = self._views(image, size, name)
+        scene = Scene(TensorImage(image), self.preprocessing)
         mask = torch.empty(*(size or scene.size), dtype=torch.uint8 if self.classes <= 256 else torch.int32)
+        views = self._views(scene, self.chooser.choose(scene.size).factor, mask.shape)
         for rows, columns in self._blocks(views, mask.shape):
             mask[rows, columns] = _best(views, rows, columns)
         return mask
 
     @torch.no_grad()
-    def scores(self, image: Tensor, size: Sequence[int] | None = None) -> Iterator[tuple[slice, slice, Tensor]]:
+    def scores(
+        self, image: Tensor, size: Sequence[int] | None = None, short_side: int | None = None
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Block by block, the mask's rows and columns and their (rows, columns, classes) logits, on the device."""
-        scene, views = self._views(image, size)
+        scene = Scene(TensorImage(image), self.preprocessing)
+        factor = short_side / min(scene.size) if short_side else self.chooser.choose(scene.size).factor
+        views = self._views(scene, factor, size or scene.size)
         for rows, columns in self._blocks(views, size or scene.size):
             yield rows, columns, _combined(views, rows, columns)
 
     @torch.no_grad()
     def windows(self, image: OpenImage, name: str, with_probabilities: bool = False) -> Iterator[MaskWindow]:
         """The mask of an image of any size, as squares of RASTER_TILE on a grid. `name` is for the log."""
-        scene, views = self._views(image, None, name)
+        scene, scale = Scene(image, self.preprocessing), self.chooser.choose(image.size, image)
+        self.chooser.tell(name, scene.size, scale, self.chooser.tile_for(scaled_size(scene.size, scale.factor)))
+        views = self._views(scene, scale.factor, scene.size)
         for rows, strip in self._bands(views, scene.size, RASTER_TILE):
             missing = scene.missing(rows, strip)
             for columns in _parts(strip, RASTER_TILE):
@@ -156,15 +163,10 @@ class Segmenter:
             raise InferenceError(NOT_FINITE)
         return (logits.flip(3) if mirrored else logits).permute(0, 2, 3, 1)
 
-    def _views(
-        self, image: Tensor | OpenImage, size: Sequence[int] | None, name: str = ""
-    ) -> tuple[Scene, list["_View"]]:
-        scene = Scene(TensorImage(image) if isinstance(image, Tensor) else image, self.preprocessing)
-        scale = self.chooser.choose(scene.size, None if isinstance(image, Tensor) else image)
-        tile = self.chooser.tile_for(scaled_size(scene.size, scale.factor))
-        self.chooser.tell(name, scene.size, scale, tile)
-        return scene, [
-            _View(self, scene, scaled_size(scene.size, scale.factor * extra), tile, mirrored, size or scene.size)
+    def _views(self, scene: Scene, factor: float, size: Sequence[int]) -> list["_View"]:
+        tile = self.chooser.tile_for(scaled_size(scene.size, factor))
+        return [
+            _View(self, scene, scaled_size(scene.size, factor * extra), tile, mirrored, size)
             for extra in self.scales
             for mirrored in (False, True)[: 1 + self.flip]
         ]

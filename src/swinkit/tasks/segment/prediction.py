@@ -12,7 +12,8 @@ import numpy as np
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._files import NotWritten, atomic_path
 from swinkit._log import log
-from swinkit.data.geo import read_georeference
+from swinkit._progress import with_progress
+from swinkit.data.geo import RASTER_TILE, read_georeference
 from swinkit.data.images import UnreadableImage, name_of
 from swinkit.data.objects.annotations import is_background
 from swinkit.data.objects.patches import bounds_of
@@ -31,6 +32,7 @@ from swinkit.tasks.segment.results import Classes, Segmentation
 
 OVERLAY_SIDES = (480, 2048)  # the least and the most that an overlay's long side is
 MAX_LINES = 10
+_MANY_WINDOWS = 256  # an image with more gets a progress bar of its own
 MAX_PACKED_BYTES = 2**26  # that the result for an image of over MAX_PIXELS may hold of its mask
 
 
@@ -101,7 +103,9 @@ class Prediction(Predictor[Segmentation]):
         counts, windows = np.zeros(len(self.classes.names) + 1, np.int64), []
         room = MAX_PACKED_BYTES if math.prod(image.size) > MAX_PIXELS else math.inf
         with self.runner.computing():
-            for window in self.segmenter.windows(image, name_of(item.source), self.probabilities):
+            found = self.segmenter.windows(image, name_of(item.source), self.probabilities)
+            total = math.prod(math.ceil(side / RASTER_TILE) for side in image.size)
+            for window in with_progress(found, total, "This scene") if total > _MANY_WINDOWS else found:
                 counts += np.bincount(window.classes.ravel() - np.intp(NO_DATA), minlength=len(counts))
                 for sink in sinks:
                     sink(window)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from swinkit.data.preprocess import ImageLoader
 from swinkit.models.heads.base import SegmentationNetwork
 from swinkit.tasks.intervals import Intervals, intervals_of
 from swinkit.tasks.options import FlatOptions, TrainOptions
+from swinkit.tasks.scale import ScaleChooser
 from swinkit.tasks.segment.defaults import crop_and_resize, new_head, segmenter_defaults
 from swinkit.tasks.segment.examples import Crops, WholeImages
 from swinkit.tasks.segment.inference import Segmenter, usual_factor
@@ -85,8 +87,9 @@ class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
         self._loss = Loss(balance.to(device), regularization.label_smoothing, regularization.dice)
         self._loader, self._tiles = ImageLoader(model.preprocessing), options.optimization.batch_size
         self._colours = Classes.of(model, len(self.data.classes)).colours
+        chooser = ScaleChooser(model, model.preprocessing, partial(usual_factor, model.preprocessing))
         splits: dict[Split, Examples] = {
-            split: WholeImages(self.data, self.data.splits[split], self._loader) for split in self.counts
+            split: WholeImages(self.data, self.data.splits[split], self._loader, chooser) for split in self.counts
         }
         return splits | {"train": Crops(self.data, self._loader, regularization)}
 
@@ -96,9 +99,9 @@ class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
 
     def predict(self, model: SegmentationNetwork, batch: Any) -> list[ImageScore]:
         segmenter, scored = Segmenter(model, batch_size=self._tiles), []
-        for image, truth, index in batch:
+        for image, truth, index, side in batch:
             prediction, loss = torch.empty_like(truth), torch.zeros((), device=truth.device)
-            for rows, columns, logits in segmenter.scores(image.cpu(), truth.shape):  # a GPU cannot resize uint8
+            for rows, columns, logits in segmenter.scores(image.cpu(), truth.shape, side):  # a GPU cannot resize uint8
                 prediction[rows, columns] = logits.max(2).indices
                 classes = truth[rows, columns].flatten().long()
                 loss += F.cross_entropy(logits.flatten(0, 1), classes, ignore_index=IGNORED, reduction="sum")
