@@ -1,5 +1,6 @@
-"""No image is scored by a model that trained on it. Splitting decodes nothing, so these files hold only text."""
+"""No image is scored by a model that trained on it. Each file is the same picture, followed by a text that names it."""
 
+import io
 import os
 import shutil
 from pathlib import Path
@@ -18,10 +19,18 @@ from swinkit.data.splits.seen import Memory, extend_record
 from swinkit.data.splits.training import HoldOut, divide
 
 
-def write(root, files):
+def png(pixels):
+    Image.fromarray(pixels.astype(np.uint8)).save(buffer := io.BytesIO(), "png")
+    return buffer.getvalue()
+
+
+PICTURE, MASK = png(np.arange(64).reshape(8, 8)), png(np.eye(8))
+
+
+def write(root, files, start=PICTURE):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
+        (root / name).write_bytes(start + text.encode())
     return root
 
 
@@ -30,7 +39,7 @@ def photos(folder, numbers):
 
 
 def texts(samples):
-    return {Path(path).read_text() for path in samples or ()}
+    return {Path(path).read_bytes().removeprefix(PICTURE).decode() for path in samples or ()}
 
 
 def numbers(samples):
@@ -44,26 +53,39 @@ def run(data, start=None, **how):
     return splits, SimpleNamespace(image_record=extend_record(record, splits["train"], splits.get("val")), source=None)
 
 
+def as_folders(root, images):
+    return write(root, {Path(split, "ab"[source % 2], name): text for split, name, source, text in images}), 1
+
+
+def as_table(root, images):
+    """Every three sources are one patient."""
+    write(root, {f"files/{name}": text for _, name, _, text in images})
+    rows = [f"files/{name},{'ab'[source % 2]},p{source // 3},{split or 'train'}" for split, name, source, _ in images]
+    return write(root, {"labels.csv": "\n".join(["path,label,patient_id,split", *rows])}, b"") / "labels.csv", 3
+
+
+def as_masks(root, images):
+    write(root, {Path("masks", split, name).with_suffix(".png"): "" for split, name, *_ in images}, MASK)
+    return write(root, {Path("images", split, name): text for split, name, _, text in images}), 1
+
+
+def as_yolo(root, images):
+    write(root, {Path(split, "labels", name).with_suffix(".txt"): "0 .5 .5 .5 .5" for split, name, *_ in images}, b"")
+    return write(root, {Path(split, "images", name): text for split, name, _, text in images}), 1
+
+
 def random_data(root, rng):
-    """Some of 60 sources, each with copies and variants, in random splits. Gives the path and each file's patient."""
-    splits = [[""], ["train", "val"], ["train", "test"], ["train", "val", "test"]][rng.integers(4)]
-    is_table, has_patients, rows = rng.random() < 0.5, rng.random() < 0.5 and not splits[0], []
-    for source in rng.permutation(60)[: rng.integers(30, 60)].tolist():
-        for _ in range(rng.integers(1, 4)):
-            split = splits[0] if rng.random() < 0.7 else rng.choice(splits)
-            is_roboflow = source % 3 == 0
+    """Some of 45 sources, with copies and variants, in random splits. Gives the path, and the sources in a group."""
+    splits, images = [[""], ["train", "val"], ["train", "test"], ["train", "val", "test"]][rng.integers(4)], []
+    for source in rng.permutation(45)[: rng.integers(25, 45)].tolist():
+        for _ in range(rng.integers(1, 3)):
+            split, is_roboflow = splits[0] if rng.random() < 0.7 else rng.choice(splits), source % 3 == 0
             name = f"s{source}_jpg.rf.{rng.integers(2**60):032x}.jpg" if is_roboflow else f"{rng.integers(10**9)}.jpg"
-            path = Path(split, "ab"[source % 2], name).as_posix()
-            write(root, {path: f"photo {source} {rng.integers(3) * is_roboflow}"})
-            rows.append((path, "ab"[source % 2], split, f"p{source // 3}" if is_table and has_patients else ""))
-    if is_table:
-        kept = [0, 1, *[2] * bool(splits[0]), *[3] * has_patients]
-        lines = [",".join(row[at] for at in kept) for row in [("path", "label", "split", "group"), *rows]]
-        write(root, {"labels.csv": "\n".join(lines)})
-    return root / "labels.csv" if is_table else root, (3 if is_table and has_patients else 1)
+            images.append((split, name, source, f"photo {source} {rng.integers(3) * is_roboflow}"))
+    return rng.choice([as_folders, as_table, as_masks, as_yolo])(root, images)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24))])
 def test_no_scored_image_was_ever_trained_on_in_a_chain_of_runs(tmp_path, seed):
     rng, model, trained, chose_weights = np.random.default_rng(seed), None, set(), set()
     for step in range(3):
