@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from helpers import tiny_swin
 from mask_files import write_scenes
+from PIL import Image
 from shapes import write_coco
 from training_helpers import before_call, history_of, same, weights_of, write_folders, write_image
 
@@ -208,3 +209,13 @@ for name, data in ("a", {str(data)!r}), ("b", Mine()):
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Best: epoch") == 2 and done.stderr.count("read in the main process") == 1
+
+
+def test_resuming_notices_masks_that_moved_but_kept_their_areas(fit, tmp_path):
+    data = write_scenes(tmp_path / "data", values=(0, 1, 2))
+    run, mask = fit(data, model=tiny_swin(), size=32, head_width=8).out, data / "masks/train/0.png"
+    Image.open(mask).save(mask, compress_level=0)
+    swinkit.train(data, run, resume=True)
+    Image.open(mask).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(mask)
+    with pytest.raises(SwinkitError, match="not those that"):
+        swinkit.train(data, run, resume=True)

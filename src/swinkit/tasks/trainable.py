@@ -82,9 +82,8 @@ class TrainingTask(ABC, Generic[D, M]):
     metrics: Sequence[str]  # the keys of an Evaluation, the default first
     summary: str  # a few words on the data
 
-    def __init__(self, data: D, annotations: bytes = b"") -> None:
-        """`annotations` are a digest of any labels that `Samples` does not hold, for the fingerprint."""
-        self.data, self._annotations = data, annotations
+    def __init__(self, data: D) -> None:
+        self.data = data
         self.counts: dict[Split, int] = {
             split: len(data.splits[split]) for split in get_args(Split) if split in data.splits
         }
@@ -93,13 +92,17 @@ class TrainingTask(ABC, Generic[D, M]):
     def fingerprint(self, run_format: int) -> str:
         """Changes when the files, their labels or their splits do. Each format of run folder has its own."""
         splits = self.data.splits
-        digest = hashlib.sha256(ascii(self.data.classes).encode() + splits["train"].text + self._annotations)
+        digest = hashlib.sha256(ascii(self.data.classes).encode() + splits["train"].text + self.annotations(run_format))
         for samples in splits.values():
             digest.update(samples.spans.astype("<i8").tobytes() + samples.labels.astype("<i4").tobytes())
             for column in (samples.values, samples.windows):
                 if column is not None:
                     digest.update(column.astype("<f8").tobytes())
         return digest.hexdigest()
+
+    def annotations(self, run_format: int) -> bytes:
+        """A digest of any labels that `Samples` does not hold, for the fingerprint."""
+        return b""
 
     def groups(self, split: Split) -> np.ndarray:
         """Equal for images that are not independent, which intervals must allow for."""

@@ -37,10 +37,13 @@ from swinkit.tasks.training_scale import with_training_scale
 
 class Training(TrainingTask[ObjectDataset, Detector]):
     def __init__(self, data: ObjectDataset) -> None:
-        super().__init__(data, _digest(data.annotations))
+        super().__init__(data)
         self._stats = DatasetStats.of(data.annotations, self.data.splits["train"])
         classes = f"{len(data.classes):,} class{'es' * (len(data.classes) > 1)}"
         self.summary = f"{len(data.annotations.labels):,} objects of {classes}{', with masks' * self._stats.masks}"
+
+    def annotations(self, run_format: int) -> bytes:
+        return _digest(self.data.annotations)
 
     def new_model(self, options: FlatOptions) -> Detector:
         start = starting_model(options, self.data.splits["train"])

@@ -36,11 +36,15 @@ class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
     metrics = ("miou", "mean_dice", "pixel_accuracy", "loss")
 
     def __init__(self, data: MaskDataset) -> None:
-        super().__init__(data, np.c_[data.areas, data.sizes].astype("<i8").tobytes())
+        super().__init__(data)
         self.summary = f"{len(data.classes):,} classes, in masks"
         self._train = self.data.splits["train"]
         self._sizes, self._pixels = data.sizes[self._train.rows], data.pixels(self._train)
         self._head_is_trained = False
+
+    def annotations(self, run_format: int) -> bytes:
+        areas = np.c_[self.data.areas, self.data.sizes].astype("<i8").tobytes()
+        return areas if run_format == 1 else areas + self.data.checksums.astype("<u4").tobytes()
 
     def new_model(self, options: FlatOptions) -> SegmentationNetwork:
         start = starting_model(options, self._train)
