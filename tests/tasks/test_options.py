@@ -57,7 +57,7 @@ def test_a_config_may_have_a_bom_crlf_and_any_letter_case(tmp_path):
         read_config(tmp_path / "b.toml")
 
 
-@given(st.text(), st.floats(1e-30, 1e30))
+@given(st.text(), st.floats(1e-30, 1e9))
 def test_options_survive_a_round_trip_through_toml(tmp_path_factory, name, rate):
     options = FlatOptions.parse({"model": name, "lr": rate, "window": [7, 4], "class_weights": {name: rate}})
     path = tmp_path_factory.getbasetemp() / "written.toml"

@@ -219,3 +219,34 @@ def test_resuming_notices_masks_that_moved_but_kept_their_areas(fit, tmp_path):
     Image.open(mask).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(mask)
     with pytest.raises(SwinkitError, match="not those that"):
         swinkit.train(data, run, resume=True)
+
+
+@pytest.mark.parametrize(("name", "message"), [("config.toml", "is cut off"), ("last/config.json", "has lost its")])
+def test_a_run_does_not_resume_on_guessed_options(tmp_path, name, message):
+    run = shutil.copytree(Path(__file__).with_name("run_format_1"), tmp_path / "run")
+    if name == "config.toml":
+        (run / name).write_text((run / name).read_text().partition("# Validation")[0])
+    else:
+        (run / name).unlink()
+    with pytest.raises(SwinkitError, match=message):
+        swinkit.train(tmp_path, run, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"window": 256}, "window is 256, but"),
+        ({"mixup": 1e-320}, "at least 1e-6"),
+        ({"workers": 10**6}, "at most 256"),
+    ],
+)
+def test_an_option_that_would_stall_or_crash_is_refused(fit, options, message):
+    with pytest.raises(UsageError, match=message):
+        fit(**options)
+
+
+def test_a_folder_that_cannot_be_written_is_named(fit, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    for name in "loop", "x" * 300:
+        with pytest.raises(SwinkitError, match=f"Could not write .*{name}"):
+            fit(out=tmp_path / name, overwrite=True)

@@ -4,7 +4,6 @@ Users give flat keywords, which are a `FlatOptions`. Once the defaults are fille
 whose typed groups the loop and the tasks read. A field with no default here gets one that depends on the run.
 """
 
-import math
 import os
 import tomllib
 from collections.abc import Callable, Mapping
@@ -41,8 +40,8 @@ def _class_weights(value: Any) -> str | dict[str, float]:
         weights = {str(name).strip(): float(weight) for name, weight in pairs}
     except (AttributeError, TypeError, ValueError):
         weights = {}
-    if not weights or not all(0 < weight < math.inf for weight in weights.values()):
-        raise ValueError("none, balanced, or weights above 0 by class name, as in cat=2,dog=0.5")
+    if not weights or not all(0 < weight <= 1e9 for weight in weights.values()):
+        raise ValueError("none, balanced, or weights above 0 and up to 1e9 by class name, as in cat=2,dog=0.5")
     return weights
 
 
@@ -57,6 +56,7 @@ Side = Annotated[int, Field(ge=1, le=16_384), _WHOLE_FLOAT]  # of an image or a 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
+Alpha = Annotated[NonNegative, _must_be("0, or at least 1e-6", lambda alpha: not 0 < alpha < 1e-6)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Several = Annotated[int, Field(ge=2, le=10**9), _WHOLE_FLOAT]
 Counts = Annotated[tuple[Count, ...], Field(min_length=1), _ONE_OR_MORE]
@@ -65,7 +65,12 @@ Size = Annotated[
     BeforeValidator(lambda sides: sides * 2 if len(sides) == 1 else sides),
     _ONE_OR_MORE,
 ]
-Windows = Annotated[Counts, AfterValidator(lambda sides: sides if len(sides) > 1 else sides[0])]
+Windows = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=256), _WHOLE_FLOAT], ...],
+    Field(min_length=1),
+    _ONE_OR_MORE,
+    AfterValidator(lambda sides: sides if len(sides) > 1 else sides[0]),
+]
 Range = Annotated[tuple[float, float], _must_be("two numbers, the lower first", lambda pair: pair[0] < pair[1])]
 Scales = Annotated[
     tuple[float, float],
@@ -153,8 +158,8 @@ class Regularization:
     ] = None
     scales: Annotated[Scales, "The least and the most that an image is enlarged by, at random."] = (1.0, 1.0)
     rand_augment: Annotated[NonNegative, Field(le=10), "RandAugment's magnitude, up to 10; 0 for none."] = 0.0
-    mixup: Annotated[NonNegative, "MixUp's alpha; 0 for none."] = 0.0
-    cutmix: Annotated[NonNegative, "CutMix's alpha; 0 for none."] = 0.0
+    mixup: Annotated[Alpha, "MixUp's alpha; 0 for none."] = 0.0
+    cutmix: Annotated[Alpha, "CutMix's alpha; 0 for none."] = 0.0
     erasing: Annotated[NonNegative, Field(le=1), "The chance that noise replaces a part of an image."] = 0.0
     label_smoothing: Annotated[Rate, "The part of each target that is spread over all classes."] = 0.0
     drop_path: Annotated[Rate, "The chance of skipping the last block's branches."]

@@ -13,7 +13,7 @@ from swinkit._errors import UsageError, suggest
 from swinkit._files import expand_home
 from swinkit._log import log
 from swinkit._numbers import round_to_two_digits
-from swinkit.models import backbone_of
+from swinkit.models import BackboneConfig, backbone_of
 from swinkit.models.heads import config_class
 from swinkit.tasks import TASKS, Task, tasks_that_take
 from swinkit.tasks.options import FIXED_DEFAULTS, FlatOptions
@@ -22,6 +22,7 @@ from swinkit.training.processes import Processes
 
 _MACHINE_OPTIONS = ("device", "precision", "workers", "checkpointing", "save_minutes", "tensorboard")
 _MAY_CHANGE = (*_MACHINE_OPTIONS, "batch_size", "accumulate", "epochs", "patience")
+_USUAL_WINDOWS = 32  # the largest side in published models
 
 
 def with_config(asked: FlatOptions, config: FlatOptions) -> FlatOptions:
@@ -83,6 +84,7 @@ def resolve(options: FlatOptions, task: TrainingTask, model: nn.Module, processe
         workers=min(cores // 8 if device.type == "cpu" else max(cores - 1, 0), 8),
     )
     _check(options, task)
+    _check_window(options, backbone_of(model).config)
     if options.bias_table_lr and not backbone_of(model).bias_tables():
         raise UsageError("bias_table_lr does nothing without a Swin V1 that has relative positions.")
     return _with_absolute_paths(options)
@@ -115,6 +117,13 @@ def _check(options: FlatOptions, task: TrainingTask) -> None:
         log.warning("The model starts from fresh weights, and those that are frozen will stay random.")
     if options.warmup_epochs >= options.epochs:
         log.warning("The warm-up lasts the whole run, so the rate never reaches its peak. Lower --warmup-epochs.")
+
+
+def _check_window(options: FlatOptions, backbone: BackboneConfig) -> None:
+    """A map is padded to whole windows, and the cost grows with the fourth power of their side."""
+    side = max(backbone.map_sizes(options.size)[0])
+    if options.window and max(backbone.windows or (0,)) > max(side, _USUAL_WINDOWS):
+        raise UsageError(f"window is {options.window}, but at this size the largest map is only {side} tokens across.")
 
 
 def resumed(saved: FlatOptions, asked: FlatOptions, run: Path) -> FlatOptions:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress
 
+from swinkit._files import write_errors
 from swinkit._log import log
 from swinkit._numbers import format_score
 from swinkit._progress import stderr, with_progress
@@ -62,8 +63,8 @@ class Display:
         if board and self.is_main:
             from torch.utils.tensorboard import SummaryWriter
 
-            # Hides what an interrupted run logged after its last save.
-            self._tensorboard = SummaryWriter(str(board), purge_step=steps_done + 1)
+            with write_errors(board):  # the purge hides what an interrupted run logged after its last save
+                self._tensorboard = SummaryWriter(str(board), purge_step=steps_done + 1)
 
     @contextmanager
     def epoch(self, title: str, steps: int) -> Iterator[None]:
@@ -104,11 +105,22 @@ class Display:
     def record(self, step: int, group: str, figures: Mapping[str, float | None]) -> None:
         for name, value in figures.items():
             if self._tensorboard and value is not None:
-                self._tensorboard.add_scalar(f"{group}/{name}", value, step)
+                with self._logging():
+                    self._tensorboard.add_scalar(f"{group}/{name}", value, step)
 
     def close(self) -> None:
         if self._tensorboard:
-            self._tensorboard.close()
+            with self._logging():
+                self._tensorboard.close()
+
+    @contextmanager
+    def _logging(self) -> Iterator[None]:
+        """A log that cannot be written is no reason to lose the run."""
+        try:
+            yield
+        except OSError as error:
+            self._tensorboard = None
+            self.warn(f"Could not write TensorBoard's log, so it ends here: {error.strerror or error}.")
 
     def _time_left(self) -> str:
         seconds = (time.monotonic() - self._started) / max(self._steps_timed, 1) * self._steps_left

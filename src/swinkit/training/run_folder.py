@@ -1,6 +1,7 @@
 """A run's files. Writing `state.safetensors` is the commit point: a run resumes from what that file holds."""
 
 import json
+import os
 import shutil
 import sqlite3
 import zlib
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from swinkit import weights
 from swinkit._errors import SwinkitError, UsageError
-from swinkit._files import atomic_path
+from swinkit._files import atomic_path, write_errors
 from swinkit._validation import Positive, validate
 from swinkit.data.splits.seen import HELD_OUT
 from swinkit.tasks.options import FlatOptions, read_config
@@ -99,6 +100,10 @@ class RunFolder:
 
     def check(self) -> None:
         """Refuse a folder that is in use, or whose contents would be lost. Writes nothing."""
+        with write_errors(self.path):
+            self._check()
+
+    def _check(self) -> None:
         if not self.path.exists():
             return
         if not self.path.is_dir():
@@ -124,13 +129,21 @@ class RunFolder:
                 f"{self.path} already holds a run. Continue it with --resume, or replace it with --overwrite."
             )
         self.identity()
-        if _STATE in names and _CONFIG not in names:
-            raise SwinkitError(f"{self.path} has lost its {_CONFIG}, so it cannot be resumed.")
+        if _STATE in names:
+            self._check_whole()
         if _STATE not in names and names & {_METRICS, "best"}:
             raise SwinkitError(
                 f"{self.path} has lost its {_STATE}, so it cannot be resumed. "
                 f"To go on from its weights, start another run with --model {self.path}."
             )
+
+    def _check_whole(self) -> None:
+        """Without these, the run would go on with default options or a guessed preprocessing."""
+        for name in _CONFIG, "last/config.json":
+            if not (self.path / name).exists():
+                raise SwinkitError(f"{self.path} has lost its {name}, so it cannot be resumed.")
+        if read_config(self.path / _CONFIG).tensorboard is None:  # the last line of every run's
+            raise SwinkitError(f"{self.path / _CONFIG} is cut off, so the run cannot be resumed.")
 
     def saved_options(self) -> FlatOptions | None:
         return read_config(self.path / _CONFIG) if self.resume and (self.path / _CONFIG).exists() else None
@@ -138,7 +151,7 @@ class RunFolder:
     def identity(self) -> Identity | None:
         """None for a run that has not started."""
         path = self.path / _IDENTITY
-        if not (self.resume and path.exists()):
+        if not (self.resume and os.path.exists(path)):  # noqa: PTH110 (Path.exists can raise)
             return None
         try:
             record = json.loads(path.read_bytes())

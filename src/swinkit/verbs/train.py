@@ -125,7 +125,7 @@ def _model(task: TrainingTask, options: FlatOptions, memory: Memory, run: RunFol
 
 def _refuse_deleting_sources(options: FlatOptions, run: RunFolder) -> None:
     for source in (options.model, options.teacher):
-        if run.overwrite and isinstance(source, str) and Path(source).is_relative_to(run.path.resolve()):
+        if run.overwrite and isinstance(source, str) and Path(source).is_relative_to(os.path.realpath(run.path)):
             raise UsageError(
                 f"Overwriting {run.path} would delete {source}, which this run needs. Choose another --out."
             )
