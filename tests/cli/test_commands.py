@@ -80,7 +80,7 @@ def test_reports_as_json_and_as_text(run, tmp_path, command):
     status, out, _ = run(f"{command} --json")
     assert (status, json.loads(out)) == (0, expected)
     (tmp_path / "data/dog/c.png").touch()
-    status, out, err = run(command)
+    status, out, err = run(command + " --strict" * ("check" in command))
     assert status == 1 and "c.png: the file is empty" in out + err
     assert [line.split()[0] for line in out.splitlines() if line.startswith(("cat", "dog"))] == ["cat", "dog"]
 

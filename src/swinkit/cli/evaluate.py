@@ -12,7 +12,7 @@ _RANKS_ROWS = ("f1", "iou", "box_ap", "r2")
 
 @options.with_flags(options.DATA, options.SEGMENTING, options.RUNTIME, options.RUNNING, options.OVERRIDES)
 def evaluate(
-    data: options.Data,
+    data: options.Data = None,
     model: options.Model = options.DEFAULT_MODEL,
     split: Annotated[
         str | None,

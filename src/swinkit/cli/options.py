@@ -34,9 +34,8 @@ def _numbers(kind: type, example: str) -> Callable[[str], Any]:
 
 
 Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")]
-Data = Annotated[
-    str, typer.Argument(metavar="DATA", help="Class folders, a table, images with masks, or a labelling tool's files.")
-]
+_DATA = typer.Argument(metavar="DATA", help="Class folders, a table, images with masks, or a labelling tool's files.")
+Data = Annotated[str | None, _DATA]  # --images with --masks may stand in for it
 # A flag with a parser is typed Any, since typer would read a tuple as several words.
 Model = Annotated[
     str,

@@ -45,7 +45,8 @@ def _plain_type(hint: Any) -> Any:
 
 @shared.with_flags({name: shared.DATA.get(name) or _flag(name, option) for name, option in OPTIONS.items()})
 def train(
-    data: shared.Data,
+    data: shared.Data = None,
+    *,
     out: Annotated[Path, typer.Option("--out", metavar="RUN", help="The folder that keeps the run.")],
     config: Annotated[
         Path | None, typer.Option("--config", metavar="FILE", help="Options in TOML. Flags take precedence.")

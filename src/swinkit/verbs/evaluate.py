@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from swinkit._errors import SwinkitError, UsageError, suggest
-from swinkit._files import expand_home
-from swinkit.data.options import DATA_OPTIONS, DataOptions
+from swinkit.data.options import DATA_OPTIONS, DataOptions, data_path
 from swinkit.data.samples import SPLIT_NAMES
 from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
@@ -19,7 +18,7 @@ from swinkit.verbs.overrides import check_overrides
 
 def evaluate(
     model: Model,
-    data: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
     *,
     split: str | None = None,
     resize: int | None = None,
@@ -46,9 +45,9 @@ def evaluate(
     known = {**SPLIT_NAMES, "all": "all"}
     if split is not None and split.lower() not in known:
         raise UsageError(f"split must be train, val, test or all, not {split!r}.{suggest(split, known)}")
-    if not Path(path := expand_home(data)).exists():
-        raise SwinkitError(f"{path} does not exist.")
     data_options = DataOptions.parse(overrides)
+    if not Path(path := data_path(data, data_options)).exists():
+        raise SwinkitError(f"{path} does not exist.")
     overrides = {name: value for name, value in overrides.items() if name not in DATA_OPTIONS}
     check_overrides(evaluate, overrides)
     options = RunOptions(device, precision, batch_size, workers, runtime)

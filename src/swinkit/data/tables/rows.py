@@ -20,7 +20,7 @@ JSON_LINES = "json"  # in place of a separator
 _SEPARATORS = ",;\t|"
 _HEAD_LINES = 300
 _MAX_CELL = 2**26  # characters; a mask's run lengths can pass the csv module's own limit
-_ADVICE = "Save the table as 'CSV UTF-8'."
+_ADVICE = "Give a folder, or a table saved as 'CSV UTF-8'."
 
 
 def heads(path: Path) -> Iterator[tuple[str, list[Line]]]:

@@ -13,7 +13,7 @@ from swinkit.tasks.regress.results import format_value
 def describe(dataset: LabelledData) -> dict[str, Any]:
     columns = {
         name: {"min": values.min(), "max": values.max(), "mean": values.mean(), "std": values.std()}
-        for name, values in zip(dataset.classes, dataset.splits["train"].numbers.T, strict=True)
+        for name, values in zip(dataset.classes, next(iter(dataset.splits.values())).numbers.T, strict=True)
     }
     sentence = "In training, {name} runs from {min} to {max}, with a mean of {mean} and a standard deviation of {std}."
     notes = [
