@@ -20,7 +20,7 @@ from training_helpers import write_folders
 
 import swinkit
 from swinkit.cli import app
-from swinkit.weights import imagenet, loading, sources
+from swinkit.weights import hub, imagenet, loading, sources
 from swinkit.weights.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[1]
@@ -42,7 +42,7 @@ def workspace(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loading, "_read_preset", lambda name, overrides: untrained(name))
-    monkeypatch.setattr(sources, "hub_folder", lambda *args, **options: sources.local_folder(tmp_path / "hub"))
+    monkeypatch.setattr(hub, "folder", lambda *args, **options: sources.local_folder(tmp_path / "hub"))
     swinkit.save(tiny_vit(), "hub")
     swinkit.save(tiny_detector(masks=True), "runs/det")
     write_folders(tmp_path / "photos", train=(2, 2), val=(1, 1))

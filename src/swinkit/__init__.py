@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from swinkit.verbs.optimize import optimize
     from swinkit.verbs.predict import predict
     from swinkit.verbs.train import train
+    from swinkit.verbs.transform import transform
     from swinkit.weights import create, save
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "predict",
     "save",
     "train",
+    "transform",
 ]
 
 

@@ -144,6 +144,15 @@ def test_checkpointing_keeps_fewer_activations_and_gives_the_same_gradients(make
     assert kept[1] < kept[0] / 2
 
 
+def test_checkpointing_needs_no_rewinding_of_the_generator(make, monkeypatch):
+    """torch does not rewind that of an Apple GPU."""
+    model, x = make(drop_path=0.4).train(), torch.randn(4, 3, 32, 32)
+    expected = gradients(model, x)
+    monkeypatch.setattr(torch, "set_rng_state", lambda state: None)
+    model.checkpointing = True
+    torch.testing.assert_close(gradients(model, x), expected, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("field", ["dropout", "drop_path"])
 def test_dropout_and_drop_path_act_only_in_training(make, field):
     model, x = make(**{field: 0.5}), torch.randn(8, 3, 32, 32)

@@ -12,6 +12,7 @@ import huggingface_hub
 import peer_models as peers
 import pytest
 import timm
+import torch
 import transformers
 from helpers import randomise
 from huggingface_hub import constants, errors
@@ -147,7 +148,7 @@ def test_no_network_is_a_one_line_error(hub, source, monkeypatch):
 
 
 def test_an_unknown_hub_id_is_a_one_line_error(hub, monkeypatch):
-    def refuse(*args):
+    def refuse(*args, **options):
         raise errors.RepositoryNotFoundError.__new__(errors.RepositoryNotFoundError)
 
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
@@ -169,13 +170,14 @@ def served(hub, tmp_path, monkeypatch):
 
     class Handler(SimpleHTTPRequestHandler):
         def translate_path(self, path):
-            return str(server.root) + path.replace("/resolve/main", "")
+            return str(server.root) + path.replace("/resolve/main", "").replace("/resolve/", "@")
 
         def end_headers(self):
-            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("X-Repo-Commit", sha1(self.path.rpartition("/")[0].encode()).hexdigest())
             self.send_header("ETag", sha1(self.path.encode()).hexdigest())
             if not Path(self.translate_path(self.path)).exists():
-                self.send_header("X-Error-Code", "EntryNotFound")
+                has_revision = Path(self.translate_path(self.path)).parent.exists()
+                self.send_header("X-Error-Code", "EntryNotFound" if has_revision else "RevisionNotFound")
             super().end_headers()
 
         def log_message(self, *args):
@@ -232,6 +234,72 @@ def test_a_segmenters_preset_downloads_its_labels_too_and_only_once(served):
         assert_same_logits(model, peer, images(45, 64))
         assert (model.labels, model.preprocessing) == (tuple("abcde"), PRESETS["upernet_swin_t"].preprocessing)
         assert bool(served.asked) == ("/" in name)
+
+
+def tiny(labels="ab", **fields):
+    model = swinkit.create("swin_t", width=8, depths=(1, 1), heads=(1, 1), size=56, num_classes=len(labels), **fields)
+    model.labels = tuple(labels)
+    return model.eval()
+
+
+def test_a_revision_can_be_named(served, monkeypatch):
+    for revision, labels in ("", "ab"), ("@v1.0", "cd"), ("@refs%2Fpr%2F7", "ef"):
+        swinkit.save(tiny(labels), served.root / f"me/swin{revision}")
+    names = {"me/swin": "ab", "me/swin@main": "ab", "me/swin@v1.0": "cd", "hf-hub:me/swin@refs/pr/7": "ef"}
+    names |= {
+        "https://huggingface.co/me/swin/tree/v1.0": "cd",
+        "https://huggingface.co/me/swin/tree/refs%2Fpr%2F7": "ef",
+    }
+    with pytest.raises(UsageError, match="no branch, tag or commit 'v2'"):
+        swinkit.load("me/swin@v2")
+    for offline in False, True:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert {name: "".join(swinkit.load(name).labels) for name in names} == names
+
+
+def test_a_repository_that_was_fetched_whole_loads_offline_without_its_optional_files(hub):
+    model, folder = tiny(), hub("me/swin")
+    swinkit.convert(model, folder, to="transformers")
+    (folder / "preprocessor_config.json").unlink()
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    loaded = swinkit.load("me/swin")
+    assert_same_logits(loaded, model, images(56))
+    assert loaded.source == folder  # by which training knows that a detector's heads are trained
+
+
+@pytest.mark.parametrize("layout", ["swinkit", "transformers", "timm"])
+def test_a_config_beside_a_file_is_used_when_the_tensors_fit_it(tmp_path, caplog, layout):
+    swinkit.convert(tiny("abc", mean=0.25), tmp_path, to=layout)
+    (tmp_path / "model.safetensors").rename(tmp_path / "best.safetensors")
+    caplog.clear()
+    loaded = swinkit.load(tmp_path / "best.safetensors")
+    assert (loaded.labels, loaded.preprocessing.mean) == (tuple("abc"), (0.25,) * 3) and not caplog.records
+
+    other = tiny("ab")
+    torch.save(other.state_dict(), tmp_path / "other.pth")
+    for config in None, "{ cut off":
+        if config:
+            (tmp_path / "config.json").write_text(config)
+        loaded = swinkit.load(tmp_path / "other.pth")
+        assert loaded.labels is None and "without the config.json" in caplog.text
+        assert torch.equal(loaded.head.weight, other.head.weight)
+
+
+def test_simmims_name_for_the_bias_network(tmp_path):
+    model = randomise(swinkit.create("swinv2_t", num_classes=3, width=8, depths=(2, 2), heads=(1, 1), size=64)).eval()
+    swinkit.convert(model, tmp_path / "a.pth", to="official")
+    state = torch.load(tmp_path / "a.pth")["model"]
+    torch.save({key.replace("cpb_mlp", "rpe_mlp"): tensor for key, tensor in state.items()}, tmp_path / "b.pth")
+    assert_same_logits(swinkit.load(tmp_path / "b.pth"), model, images(64))
+
+
+def test_a_model_too_large_for_memory_is_refused_before_it_is_built(tmp_path, monkeypatch):
+    with pytest.raises(UsageError, match="parameters, and the limit is"):
+        swinkit.create("swin_t", width=16_384, heads=(1, 1, 1, 1))
+    swinkit.save(tiny(), tmp_path)
+    monkeypatch.setattr("swinkit.weights.memory._memory", lambda: 1e8)
+    with pytest.raises(UsageError, match=r"take 0\.7 GB, and there are 0\.1 GB"):
+        swinkit.load(tmp_path, num_classes=10**7)
 
 
 def test_an_exported_model_is_named_as_such(hub):

@@ -17,6 +17,7 @@ from safetensors.torch import save
 
 import swinkit
 from swinkit import SwinkitError
+from swinkit.weights import pickles
 
 
 class History:
@@ -114,3 +115,15 @@ def test_damaged_files_are_named(tmp_path):
         (tmp_path / "a.pth").write_bytes(content)
         with pytest.raises(SwinkitError, match=f"a.pth.*{message}"):
             swinkit.load(tmp_path / "a.pth")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("zipped", [True, False])
+def test_tensors_of_any_type_beside_the_weights_are_harmless(tmp_path, zipped):
+    state = {"weight": torch.rand(2, 3), "counts": torch.tensor([1, 65535], dtype=torch.uint16)[1:]}
+    others = [torch.zeros(2, dtype=dtype) for dtype in (torch.uint32, torch.float8_e4m3fn, torch.complex64)]
+    others += [torch.eye(2).to_sparse(), torch.empty(2, device="meta")]
+    torch.save({"model": state, "others": others}, tmp_path / "a.pth", _use_new_zipfile_serialization=zipped)
+    found = pickles.read(tmp_path / "a.pth")
+    assert torch.equal(found["weight"], state["weight"])
+    assert (found["counts"].dtype, found["counts"].tolist()) == (torch.uint16, [65535])

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -262,3 +263,37 @@ def test_the_image_record_outlasts_a_new_head_and_the_regress_task_does_not(tmp_
     config.write_text(config.read_text().replace("bW5vcHFy", "bW5v"))
     with pytest.raises(SwinkitError, match="image_record is cut off"):
         swinkit.load(tmp_path / "a")
+
+
+@pytest.mark.parametrize("layout", ["swinkit", "transformers"])
+def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_model(tmp_path, monkeypatch, layout):
+    models = {}
+    for labels in ("cat", "dog"), ("ant", "bee"):
+        models[labels] = swinkit.create("swin_t", num_classes=2, width=8, depths=(1, 1), heads=(1, 1), size=56)
+        models[labels].labels = labels
+    (old, new), folder, snapshots = models.values(), tmp_path / "m", []
+    swinkit.convert(old, folder, to=layout)
+    (folder / "notes.txt").write_text("mine")
+
+    def after_a_snapshot(step):
+        def run(*args, **options):
+            snapshots.append(shutil.copytree(folder, tmp_path / str(len(snapshots))))
+            return step(*args, **options)
+
+        return run
+
+    with monkeypatch.context() as patch:
+        for name in "replace", "rename", "unlink", "rmdir":
+            patch.setattr(os, name, after_a_snapshot(getattr(os, name)))
+        swinkit.convert(new, folder, to=layout, overwrite=True)
+    files, found = sorted(path.name for path in folder.iterdir()), set()
+    for snapshot in snapshots:
+        loaded = swinkit.load(snapshot)
+        assert torch.equal(loaded.head.weight, models[loaded.labels].head.weight)
+        found.add(loaded.labels)
+        if (snapshot / "model.safetensors").exists():  # as a program that knows only the usual files finds it
+            plain = shutil.copytree(snapshot, tmp_path / f"plain{snapshot.name}", ignore=shutil.ignore_patterns(".*"))
+            assert torch.equal((loaded := swinkit.load(plain)).head.weight, models[loaded.labels].head.weight)
+        swinkit.convert(old, snapshot, to=layout, overwrite=True)
+        assert swinkit.load(snapshot).labels == old.labels and not (snapshot / ".pending").exists()
+    assert found == models.keys() and "notes.txt" in files and not [name for name in files if name[0] == "."]

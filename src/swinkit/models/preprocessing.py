@@ -43,8 +43,10 @@ class Preprocessing:
     def check(self, channels: int) -> None:
         """Raise unless this suits a model with so many input channels."""
         from_fields(Preprocessing, vars(self))
-        for side in (*self.size, 1 if self.resize is None else self.resize):
+        for side in self.size:
             require(1 <= side <= MAX_SIDE, f"An input's sides are from 1 to {MAX_SIDE} pixels, not {side}")
+        most = 2 * MAX_SIDE  # the largest input has a margin around its crop
+        require(self.resize is None or 1 <= self.resize <= most, f"resize is from 1 to {most}, not {self.resize}")
         ranges = [each for each in (self.ranges, *(self.other_ranges or {}).values()) if each is not None]
         for name, values in (("mean", self.mean), ("std", self.std), *(("ranges", each) for each in ranges)):
             count = len(values)

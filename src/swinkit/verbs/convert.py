@@ -92,7 +92,9 @@ def _report_omissions(checkpoint: Checkpoint, converted: Converted, to: str, as_
         log.warning(f"For the same logits, build it with norm_layer={converted.arguments['norm_layer']}.")
     if not as_folder:
         log.info(f"The file holds no labels or preprocessing. The model's is {preprocessing}.")
-    elif preprocessing.ranges:
+    if as_folder and preprocessing.bands:
+        log.warning(f"{to} has no place for the model's bands. Give it bands {preprocessing.bands}, counted from 1.")
+    if as_folder and preprocessing.ranges:
         log.warning(f"{to} has no place for the model's value ranges. Scale images by {preprocessing.ranges}.")
     if checkpoint.regresses:
         log.warning(f"{to} does not record that the model is a regressor. Its logits are the values themselves.")

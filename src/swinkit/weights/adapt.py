@@ -14,6 +14,7 @@ from swinkit.models.backbones.base import init_linear
 from swinkit.models.network import meta_model
 from swinkit.weights import imagenet
 from swinkit.weights.checkpoint import Checkpoint
+from swinkit.weights.memory import require_memory
 from swinkit.weights.overrides import Overrides
 from swinkit.weights.transfer_classes import match_22k_to_1k, rows_per_class, transfer_rows
 
@@ -71,6 +72,7 @@ def _apply_to_dense(checkpoint: Checkpoint, old: DenseConfig, overrides: Overrid
     if classes == old.num_classes and not overrides.new_head:
         return checkpoint
     config = replace(old, backbone=backbone.config.backbone, num_classes=classes)
+    require_memory(config)
     fresh = config.build(meta_model(config.backbone)).state_dict()  # only the head needs values
     log.warning(f"Replaced the layers that score {old.num_classes} classes with untrained ones for {classes}.")
     state = checkpoint.state | {key: fresh[key] for key in rows_per_class(config)}
@@ -98,6 +100,7 @@ def _with_new_head(checkpoint: Checkpoint, classes: int) -> Checkpoint:
     config, before = replace(checkpoint.config.backbone, num_classes=classes), checkpoint.config.num_classes
     state = {key: tensor for key, tensor in checkpoint.state.items() if key.split(".")[0] not in config.head_layers}
     if classes:
+        require_memory(config)
         for name in config.head_layers:
             state |= init_linear(nn.Linear(config.feature_channels[-1], classes)).state_dict(prefix=f"{name}.")
         replaced = f"Replaced the head of {before} classes with" if before else "Added"

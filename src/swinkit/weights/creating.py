@@ -11,6 +11,7 @@ from swinkit.data.preprocess import override_preprocessing
 from swinkit.models import DenseConfig, Network
 from swinkit.models.heads import config_class, heads_for
 from swinkit.weights.adapt import with_normalisation
+from swinkit.weights.memory import require_memory
 from swinkit.weights.presets import PRESETS, Preset, is_preset, suggest_preset
 
 
@@ -37,6 +38,7 @@ def create(preset: str, **fields: Any) -> Network:
     )
     preprocessing = with_normalisation(preprocessing, mean, std)
     preprocessing.check(config.in_channels)
+    require_memory(config)
     model = config.build()
     model.preprocessing = preprocessing
     return model

@@ -1,7 +1,6 @@
 """`swinkit.load`: finds a model by its name or path, reads it, and applies the overrides."""
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from swinkit._files import expand_home
 from swinkit._log import log
 from swinkit.models import Network
 from swinkit.models.image_record import ImageRecord
-from swinkit.weights import adapt, formats, imagenet, saved, sources
+from swinkit.weights import adapt, formats, hub, imagenet, saved, sources
 from swinkit.weights.checkpoint import Checkpoint, Unusable, unwrap
 from swinkit.weights.overrides import Overrides
 from swinkit.weights.presets import PRESETS, is_preset, suggest_preset
@@ -20,14 +19,13 @@ from swinkit.weights.state_dicts.source import Metadata, Source
 
 Location = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"(?:hf[-_]hub:|https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
-
 
 def load(source: Location, **overrides: Any) -> Network:
     """A model with trained weights, in eval mode on the CPU.
 
-    `source` is a preset, a Hugging Face id, a folder (a saved model, a run, transformers' or timm's) or one checkpoint
-    file in the layout of the authors, timm, torchvision, transformers or OpenMMLab. No code in it is run.
+    `source` is a preset, a Hugging Face id (`org/name` or `org/name@revision`), a folder (a saved model, a run,
+    transformers' or timm's) or one checkpoint file in the layout of the authors, timm, torchvision, transformers or
+    OpenMMLab. No code in it is run.
 
     These overrides adapt the weights, and say what they did. None changes nothing.
         num_classes: an untrained head of another size; 0 for none; 1000 cuts a 22K head to ImageNet-1K.
@@ -69,8 +67,8 @@ def provenance(source: Any) -> tuple[ImageRecord | None, Path | None]:
     if os.path.exists(path):  # noqa: PTH110 (Path.exists can raise)
         location = (_model_folder(path, quiet=True) if path.is_dir() else path).resolve()
         folder = sources.local_folder(location if location.is_dir() else path.parent)
-    elif (hub_id := _HUB_ID.fullmatch(source)) and path.suffix not in (*sources.SUFFIXES, ".onnx"):
-        folder = sources.hub_folder(hub_id[1], preset=False)
+    elif repository := hub.parse_name(source):
+        folder = hub.folder(repository)
     else:
         return None, None
     with suppress(Unusable, OSError):  # `load` reports it, if it needs that file
@@ -89,7 +87,7 @@ def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
             f"{name} has no published weights. Train it with `swinkit train DATA --model {name} --out RUN`, "
             f"{start}or get it untrained from swinkit.create."
         )
-    folder = sources.hub_folder(preset.source, preset=True)
+    folder = hub.folder(hub.Repository(preset.source), preset=True)
     if preset.head:  # the names of its classes come with it
         return replace(_read_folder(folder, overrides, name), preprocessing=preset.preprocessing)
     tensors = sources.read_weights(folder)
@@ -109,9 +107,10 @@ def _read_named(source: Location, overrides: Overrides) -> Checkpoint:
     if path.exists():
         path = _model_folder(path) if path.is_dir() else path
         return replace(_read_local(path, overrides, name), source=path.resolve())
-    hub_id = _HUB_ID.fullmatch(name) if isinstance(source, str) and path.suffix not in sources.SUFFIXES else None
-    if hub_id:
-        return _read_folder(sources.hub_folder(hub_id[1], preset=False), overrides, name)
+    if isinstance(source, str) and (repository := hub.parse_name(name)):
+        folder = hub.folder(repository)
+        checkpoint, config = _read_folder(folder, overrides, name), folder("config.json")
+        return replace(checkpoint, source=config and config.parent)
     if path.name != name or path.suffix in sources.SUFFIXES:
         raise UsageError(f"There is no file or folder {name}.")
     raise UsageError(
@@ -123,22 +122,29 @@ def _read_local(path: Path, overrides: Overrides, name: str) -> Checkpoint:
     if path.is_dir():
         return _read_folder(sources.local_folder(path), overrides, name)
     if path.name not in (*sources.WEIGHT_FILES, "config.json"):
-        tensors = sources.read_tensors(path)
-        if path.with_name("config.json").is_file():
-            log.warning(
-                f"{name}: the config.json beside it is not read. If that describes these weights, "
-                "name them model.safetensors or pytorch_model.bin."
-            )
-        return formats.read(Source(name, tensors, Metadata(), overrides))
+        return _read_file(path, overrides, name)
     # A file with one of these names is described by the files beside it.
     folder = sources.local_folder(path.parent)
     other_weights = set(sources.WEIGHT_FILES) - {path.name} if path.name != "config.json" else set()
     return _read_folder(lambda file: None if file in other_weights else folder(file), overrides, name)
 
 
+def _read_file(path: Path, overrides: Overrides, name: str) -> Checkpoint:
+    """A config.json beside the file may be for other weights, so it is used only if the tensors fit it."""
+    tensors, folder = sources.read_tensors(path), sources.local_folder(path.parent)
+    if config := folder("config.json"):
+        try:
+            if saved.is_ours(record := sources.read_json(config)):
+                return saved.with_tensors(saved.parse(record), tensors)
+            return formats.read(Source(name, tensors, formats.read_metadata(record, folder), overrides))
+        except (Unusable, UsageError) as error:
+            log.warning(f"{name} is read without the config.json beside it, which does not fit: {error}")
+    return formats.read(Source(name, tensors, Metadata(), overrides))
+
+
 def _model_folder(path: Path, quiet: bool = False) -> Path:
     """A run folder stands for its best weights."""
-    if not any((path / name).is_file() for name in sources.WEIGHT_FILES):
+    if not any(map(sources.local_folder(path), sources.WEIGHT_FILES)):
         for name in ("best", "last"):
             if (path / name).is_dir():
                 if name == "last" and not quiet:
@@ -150,7 +156,7 @@ def _model_folder(path: Path, quiet: bool = False) -> Path:
 def _read_folder(folder: sources.Folder, overrides: Overrides, name: str) -> Checkpoint:
     path = folder("config.json")
     record = sources.read_json(path) if path else None
-    if record is not None and ("format_version" in record or isinstance(record.get("architecture"), dict)):
+    if record is not None and saved.is_ours(record):
         return saved.read(record, folder)
     metadata = Metadata() if record is None else formats.read_metadata(record, folder)
     source = Source(name, sources.require_weights(folder, name), metadata, overrides)

@@ -39,7 +39,16 @@ def _tensor(storage: Any, offset: int, size: tuple, stride: tuple, *ignored: Any
     return torch.empty(0, dtype=storage.dtype).set_(storage._untyped_storage).as_strided(size, stride, offset)
 
 
-_KNOWN = {
+def _tensor_of_type(storage: Any, offset: int, size: tuple, stride: tuple, *rest: Any) -> Tensor:
+    """Newer types, such as uint16 and float8, are stored as bytes with the type beside them."""
+    _requires_grad, _hooks, dtype, *_ = rest
+    return _tensor(SimpleNamespace(dtype=dtype, _untyped_storage=storage._untyped_storage), offset, size, stride)
+
+
+_KNOWN: dict[tuple[str, str], Any] = {
+    **{("torch", name): value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
+    ("torch.storage", "UntypedStorage"): SimpleNamespace(dtype=torch.uint8),  # all that torch.load asks of it
+    ("torch._utils", "_rebuild_tensor_v3"): _tensor_of_type,
     ("torch._utils", "_rebuild_tensor"): _tensor,
     ("torch._utils", "_rebuild_tensor_v2"): _tensor,
     ("torch._utils", "_rebuild_parameter"): lambda tensor, *ignored: tensor,

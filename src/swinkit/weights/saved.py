@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from swinkit._errors import UsageError
-from swinkit._files import atomic_path, expand_home
+from swinkit._files import atomic_path, expand_home, refuse_existing, write_errors
 from swinkit._validation import Positive, from_fields, validate
 from swinkit.models import BackboneConfig, Config, DenseConfig, Preprocessing
 from swinkit.models.backbones import BACKBONES
@@ -24,6 +24,7 @@ _TASKS = (BackboneConfig.task, "regress", *dict.fromkeys(head.task for head in H
 T = TypeVar("T")
 
 FORMAT_VERSION = 2
+_WEIGHTS = "model.safetensors"
 # Version 1 wrote these for every detector, though ATSS uses none of them.
 _RCNN_FIELDS_OF_VERSION_1 = {
     *("anchor_iou", "proposals", "jittered_boxes", "box_samples", "positive_fraction", "box_fcs", "fc_width"),
@@ -62,11 +63,33 @@ def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
 def write_folder(folder: Path, state: State, records: dict[str, dict[str, Any]], overwrite: bool) -> None:
     if folder.is_file() or (folder.suffix.lower() in sources.SUFFIXES and not folder.is_dir()):
         raise UsageError(f"This model is written as a folder, but {folder} names a file. Give a folder's name.")
-    with atomic_path(folder.resolve(), overwrite) as draft:
-        draft.mkdir()
-        sources.write_safetensors(draft / "model.safetensors", state)
-        for name, record in records.items():
-            sources.write_json(draft / name, record)
+    texts = {name: sources.json_bytes(record) for name, record in records.items()}
+    folder = folder.resolve()
+    refuse_existing(folder, overwrite)
+    with write_errors(folder):
+        _finish_pending(folder)
+        # Two files cannot be replaced in one step, so they first go in together, as a folder that `load` reads first.
+        old = sources.local_folder(folder)
+        is_changed = any((path := old(name)) is None or path.read_bytes() != text for name, text in texts.items())
+        is_staged = is_changed and any(map(old, sources.WEIGHT_FILES))
+        with atomic_path(folder / sources.PENDING if is_staged else folder, overwrite) as draft:
+            draft.mkdir()
+            sources.write_safetensors(draft / _WEIGHTS, state)
+            for name, text in texts.items():
+                (draft / name).write_bytes(text)
+        _finish_pending(folder)
+
+
+def _finish_pending(folder: Path) -> None:
+    """The old weights go first and the new ones last, so that no other program finds them beside the wrong config."""
+    pending = folder / sources.PENDING
+    if not pending.is_dir():
+        return
+    if (pending / _WEIGHTS).exists():
+        (folder / _WEIGHTS).unlink(missing_ok=True)
+    for file in sorted(pending.iterdir(), key=lambda file: file.name == _WEIGHTS):
+        file.replace(folder / file.name)
+    pending.rmdir()
 
 
 def describe(config: Config) -> dict[str, Any]:
@@ -75,13 +98,20 @@ def describe(config: Config) -> dict[str, Any]:
     return record | {"backbone": describe(config.backbone)} if isinstance(config, DenseConfig) else record
 
 
+def is_ours(record: dict[str, Any]) -> bool:
+    return "format_version" in record or isinstance(record.get("architecture"), dict)
+
+
 def read(record: dict[str, Any], folder: sources.Folder) -> Checkpoint:
-    checkpoint, path = parse(record), folder("model.safetensors")
+    described, path = parse(record), folder(_WEIGHTS)
     if path is None:
-        raise Unusable("model.safetensors is missing.")
-    checkpoint.state.update(sources.read_tensors(path))
-    check_tensors(checkpoint.state, meta_model(checkpoint.config).state_dict())
-    return checkpoint
+        raise Unusable(f"{_WEIGHTS} is missing.")
+    return with_tensors(described, sources.read_tensors(path))
+
+
+def with_tensors(described: Checkpoint, tensors: State) -> Checkpoint:
+    check_tensors(tensors, meta_model(described.config).state_dict())
+    return replace(described, state=tensors)
 
 
 def parse(record: dict[str, Any]) -> Checkpoint:

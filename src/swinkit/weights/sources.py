@@ -1,15 +1,14 @@
-"""Where a model's files are, on disk or on the Hugging Face Hub, and the tensors and JSON in them."""
+"""A model's files, and the tensors and JSON in them."""
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from swinkit._errors import SwinkitError, UsageError
+from swinkit._errors import UsageError
 from swinkit.weights import pickles
 from swinkit.weights.checkpoint import State, Unusable, listing
 
@@ -21,48 +20,13 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+PENDING = ".pending"  # in a model's folder: whole new files that a killed `save` had not yet moved into place
 SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 MAX_JSON_BYTES = 256 * 2**20  # a config.json takes 8 bytes for each image that its model was trained on
 
 
 def local_folder(path: Path) -> Folder:
-    return lambda name: path / name if (path / name).is_file() else None
-
-
-def hub_folder(repository: str, preset: bool) -> Folder:
-    """A preset's weights do not change, so once downloaded they cost no request."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-
-    def fetch(name: str) -> Path | None:
-        cached = None
-        try:
-            cached = try_to_load_from_cache(repository, name)
-            if preset and cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
-            if not isinstance(cached, str):
-                with suppress(errors.HfHubHTTPError):  # fails at once offline, where a download retries for 30 s
-                    get_hf_file_metadata(hf_hub_url(repository, name))
-            return Path(hf_hub_download(repository, name))
-        except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-            raise UsageError(
-                f"{repository} is not a file or folder here, nor a Hugging Face model that you can read. "
-                "Check the name; for a private or gated model, run `hf auth login`."
-            ) from error
-        except Exception as error:  # the Hub's client lets its HTTP library's errors through
-            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            status = getattr(response, "status_code", None)
-            if status == 404 or not isinstance(cached, str | None):  # the cache also records that a file is absent
-                return None
-            cause = f"it answered {status}" if status else "no connection"
-            if isinstance(error, OSError) and error.errno and error.filename:
-                cause = f"{error.strerror}: {error.filename}"
-            nor_here = "" if preset else ", and there is no folder of that name"
-            raise SwinkitError(
-                f"Could not download {repository} from Hugging Face ({cause}){nor_here}. "
-                "Check the name and the network, or copy the model's folder to this machine and give its path."
-            ) from error
-
-    return fetch
+    return lambda name: next(filter(Path.is_file, (path / PENDING / name, path / name)), None)
 
 
 def read_weights(folder: Folder) -> State | None:
@@ -125,6 +89,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
-def write_json(path: Path, record: dict[str, Any]) -> None:
+def json_bytes(record: dict[str, Any]) -> bytes:
     text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
-    path.write_text(text, encoding="utf-8", errors="backslashreplace")  # a lone surrogate becomes its JSON escape
+    return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape

@@ -106,14 +106,17 @@ class Block(nn.Module):
             Part("mlp", Mlp, (Part("fc1", nn.Linear), Part("fc2", nn.Linear))),
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        keep1, keep2 = self._keep(x), self._keep(x)
+    def forward(self, x: Tensor, drop_path: tuple[Tensor | None, Tensor | None] | None = None) -> Tensor:
+        keep1, keep2 = drop_path or self.draw_drop_path(x)
         if not (self.training and self.dropout) and (steps := fusion.fused_steps(self, x, self.parts)):
             return steps.block(x, self.operands(keep1, keep2))
         for layer, norm, keep in ((self.attn, self.norm1, keep1), (self.mlp, self.norm2, keep2)):
             branch = F.dropout(layer(x if self.post_norm else norm(x)), self.dropout, self.training)
             x = add_branch(x, norm(branch) if self.post_norm else branch, keep)
         return x
+
+    def draw_drop_path(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        return self._keep(x), self._keep(x)
 
     def _keep(self, x: Tensor) -> Tensor | None:
         """Drop path: for each image, 0 if the branch is dropped, else the factor that keeps its expected value."""
@@ -159,5 +162,14 @@ def pad_to_multiple(x: Tensor, multiple: int, channels_last: bool = True) -> Ten
 
 def run_blocks(blocks: Iterable[nn.Module], x: Tensor, checkpointing: bool) -> Tensor:
     for block in blocks:
-        x = checkpoint(block, x, use_reentrant=False) if checkpointing and torch.is_grad_enabled() else block(x)
+        x = _checkpointed(block, x) if checkpointing and torch.is_grad_enabled() else block(x)
     return x
+
+
+def _checkpointed(block: nn.Module, x: Tensor) -> Tensor:
+    """On Apple GPUs torch does not rewind the generator to recompute, so nothing random may be drawn inside."""
+    if not isinstance(block, Block):  # its user has wrapped or replaced it
+        return checkpoint(block, x, use_reentrant=False)
+    if block.training and block.dropout and x.device.type == "mps":
+        return block(x)
+    return checkpoint(block, x, block.draw_drop_path(x), use_reentrant=False)

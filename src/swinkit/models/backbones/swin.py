@@ -50,7 +50,7 @@ class SwinConfig(TransformerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         stages = count_stages(self.depths)
-        require(sum(self.depths) <= MAX_BLOCKS, f"A model has at most {MAX_BLOCKS} blocks")
+        require(sum(self.depths) <= MAX_BLOCKS, f"A model has at most {MAX_BLOCKS} blocks, not {sum(self.depths)}")
         for name in ("heads", "window", "pretrained_window"):
             value = getattr(self, name)
             require(value is None or len(value) == stages, f"{name} needs {stages} values, one a stage, not {value}")

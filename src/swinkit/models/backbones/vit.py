@@ -35,7 +35,7 @@ class ViTConfig(TransformerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.depth <= MAX_BLOCKS, f"A model has at most {MAX_BLOCKS} blocks")
+        require(self.depth <= MAX_BLOCKS, f"A model has at most {MAX_BLOCKS} blocks, not {self.depth}")
         require(self.width % self.heads == 0, f"heads: {self.heads} does not divide the width, {self.width}")
 
     def build(self) -> "ViT":

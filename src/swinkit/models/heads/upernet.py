@@ -48,6 +48,8 @@ class BatchNorm(nn.BatchNorm2d):
     """Uses its running statistics when a batch has only one value for each channel: one image, pooled to 1 x 1."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.device.type == "mps":  # its backward can be wrong on channels-last input: pytorch/pytorch#175189
+            input = input.contiguous()
         if self.training and input.numel() == self.num_features:
             return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         return super().forward(input)

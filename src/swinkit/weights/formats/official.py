@@ -14,7 +14,8 @@ SWIN = SwinLayout(
     | {"pos_embed": "absolute_pos_embed", "output_norms.{s}": "norm{s}"}
     | merging_rules("layers.{before}.downsample"),
     block="layers.{s}.blocks.{b}",
-    block_rules=SWIN_BLOCK,
+    # Their SimMIM files have an older name for V2's bias network.
+    block_rules=SWIN_BLOCK | {f"attn.cpb_mlp.{n}": f"attn.cpb_mlp.{n}|attn.rpe_mlp.{n}" for n in (0, 2)},
 )
 
 
