@@ -12,7 +12,9 @@ NODATA = [(42113, "s", 0, "65535")]
 
 def write(path, values, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    tifffile.imwrite(path, values, photometric="minisblack", planarconfig="contig", **options)
+    tifffile.imwrite(
+        path, values, photometric="minisblack", planarconfig="contig" if values.ndim == 3 else None, **options
+    )
 
 
 def write_classes(root, high):
@@ -43,7 +45,7 @@ def test_labels_under_no_data_change_neither_weights_nor_scores(tmp_path):
             scene, mask = rng.integers(500, 4000, (32, 32, 3), np.uint16), rng.integers(0, 2, (32, 32), np.uint8)
             scene[:, :12], mask[:, :6], mask[:, 6:12] = 65535, hidden, 1 - hidden  # the classes' areas stay the same
             write(root / f"images/{split}/{index}.tif", scene, extratags=NODATA)
-            write(root / f"masks/{split}/{index}.tif", mask[..., None])
+            write(root / f"masks/{split}/{index}.tif", mask)
         run = swinkit.train(root, tmp_path / f"run{hidden}", model=start, epochs=1, size=32, workers=0)
         results.append(
             (swinkit.load(run.out).state_dict(), run.metrics["miou"], swinkit.evaluate(run.out, root)["miou"])

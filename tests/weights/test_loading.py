@@ -304,7 +304,7 @@ def test_a_model_too_large_for_memory_is_refused_before_it_is_built(tmp_path, mo
 
 def test_an_exported_model_is_named_as_such(hub):
     with pytest.raises(UsageError, match="is an exported model"):
-        swinkit.load("runs/a.ONNX")
+        swinkit.info("runs/a.ONNX")
 
 
 def test_a_shard_outside_the_folder_is_refused(tmp_path):

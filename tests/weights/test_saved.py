@@ -293,7 +293,8 @@ def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_model(tmp_path, mon
         found.add(loaded.labels)
         if (snapshot / "model.safetensors").exists():  # as a program that knows only the usual files finds it
             plain = shutil.copytree(snapshot, tmp_path / f"plain{snapshot.name}", ignore=shutil.ignore_patterns(".*"))
-            assert torch.equal((loaded := swinkit.load(plain)).head.weight, models[loaded.labels].head.weight)
+            loaded = swinkit.load(plain)
+            assert torch.equal(loaded.head.weight, models[loaded.labels].head.weight)
         swinkit.convert(old, snapshot, to=layout, overwrite=True)
         assert swinkit.load(snapshot).labels == old.labels and not (snapshot / ".pending").exists()
     assert found == models.keys() and "notes.txt" in files and not [name for name in files if name[0] == "."]
