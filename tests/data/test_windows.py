@@ -1,10 +1,12 @@
 """Reading by window through rasterio, against the arrays that were written and against whole reads."""
 
+import io
 import socket
 import tracemalloc
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from image_files import picture
 from PIL import Image
@@ -92,6 +94,20 @@ def test_jpeg_in_a_tiff(tmp_path, options, tiled):
         expected = dataset.read().astype(int)
     assert np.abs(loader().load(path).numpy() - expected).mean() < 1
     assert np.array_equal(loader().load(SceneWindow(path, WINDOW)), expected[SLICES])
+
+
+@pytest.mark.parametrize(
+    "compression", [None, "lzw", "packbits", "zlib", "zstd", "lzma", "lerc", "webp", "png", "jpeg2000", "jpegxl"]
+)
+@pytest.mark.parametrize("name", ["a.tif", "caf\udce9.tif"], ids=ascii)
+def test_every_tiff_that_reads_whole_reads_by_window(tmp_path, compression, name):
+    tifffile.imwrite(file := io.BytesIO(), RGB, compression=compression)
+    try:
+        (tmp_path / name).write_bytes(file.getvalue())
+    except OSError:
+        pytest.skip("this file system takes only Unicode names")
+    with WindowedImage(tmp_path / name, loader()) as image:
+        assert torch.equal(image.load(WINDOW).pixels, loader().load(tmp_path / name)[SLICES])
 
 
 def test_jpeg_2000_has_its_declared_depth_and_may_be_bytes(tmp_path):

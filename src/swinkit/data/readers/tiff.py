@@ -1,6 +1,8 @@
 """TIFF files of any depth and number of bands: whole through tifffile, and by window through rasterio."""
 
 import math
+import os
+import re
 from functools import cached_property
 from importlib.util import find_spec
 from typing import BinaryIO
@@ -31,6 +33,10 @@ from swinkit.data.readers.pillow import PillowReader
 # ModelPixelScale, ModelTiepoint, ModelTransformation, GeoKeyDirectory, GDAL_NODATA and RPCCoefficient.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 42113, 50844)
 _DIRECT = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
+_GDAL_COMPRESSIONS = {  # those in rasterio's wheels; tifffile decodes more
+    *(COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.PACKBITS, COMPRESSION.DEFLATE, COMPRESSION.ADOBE_DEFLATE),
+    *(COMPRESSION.ZSTD, COMPRESSION.LERC, COMPRESSION.JPEG, COMPRESSION.WEBP, COMPRESSION.CCITTFAX4),
+}
 _SLIDE_PREVIEWS = ("Thumbnail", "Label", "Macro", "Overview", "Map")  # tifffile's names for a slide scanner's extras
 
 
@@ -87,9 +93,12 @@ class TiffReader(FileReader):
 
     @cached_property
     def windowed(self) -> bool:
-        """GDAL reads only the first page, and does not turn it upright."""
-        is_plain = self._extra_axes in ("", "S") and self._page.index == 0 and self.orientation == 1
-        return bool(is_plain and not self._needs_pillow and path_of(self._file) and find_spec("rasterio"))
+        """GDAL reads only the first page, as it is stored, and rasterio takes only paths that are valid Unicode."""
+        page, path = self._page, path_of(self._file)
+        is_as_stored = self.orientation == 1 and self.size == (page.imagelength, page.imagewidth)
+        is_plain = self._extra_axes in ("", "S") and page.index == 0 and is_as_stored and not self._needs_pillow
+        is_named = path is not None and not re.search("[\ud800-\udfff]", os.path.abspath(path))  # noqa: PTH100
+        return bool(is_plain and is_named and page.compression in _GDAL_COMPRESSIONS and find_spec("rasterio"))
 
     def read(self, window: Window | None = None, short_side: int | None = None) -> Pixels:
         return PillowReader(self._file).read(window) if self._needs_pillow else self._shown(self._decode(window))
