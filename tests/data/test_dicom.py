@@ -11,7 +11,7 @@ from image_files import picture
 
 from swinkit.data.decoding import decode
 from swinkit.data.fitting import fit_input
-from swinkit.data.images import UnreadableImage
+from swinkit.data.images import UnreadableImage, open_image
 from swinkit.data.preprocess import ImageLoader, override_preprocessing
 from swinkit.data.readers.dicom import is_unnamed_dicom, patient_id
 from swinkit.models import Preprocessing
@@ -133,6 +133,9 @@ def test_lossless_compression_gives_the_stored_values(syntax, signed):
         getattr(pydicom.uid, syntax),
     )
     assert np.array_equal(decode(encoded(image)).pixels[..., 0], stored)
+    image.Rows = 2
+    with pytest.raises(UnreadableImage):
+        decode(encoded(image))
 
 
 @pytest.mark.parametrize("variant", ["RLE", "bigendian", "implicit", "jp2klossless", "jpeg_ls_lossless", "padded"])
@@ -156,6 +159,16 @@ def test_pydicoms_copies_of_one_colour_picture_agree(variant):
 def test_what_is_not_one_whole_image_is_refused(name, reason):
     with pytest.raises(UnreadableImage, match=reason):
         decode(SAMPLES / f"{name}.dcm")
+
+
+@pytest.mark.parametrize("name", ["J2K_pixelrep_mismatch", "693_J2KI", "examples_jpeg2k"])
+def test_jpeg_2000_agrees_with_pydicoms_own_decoding(name):
+    with open_image(SAMPLES / f"{name}.dcm") as reader:
+        assert np.array_equal(reader.read_raw()[0].squeeze(), pydicom.dcmread(reader.path).pixel_array)
+
+
+def test_one_bit_is_black_and_white():
+    assert ImageLoader(Preprocessing()).load(SAMPLES / "liver_1frame.dcm").unique().tolist() == [0, 1]
 
 
 def test_files_named_as_scanners_name_them(tmp_path):

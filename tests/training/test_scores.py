@@ -18,7 +18,6 @@ from training_helpers import before_call, history_of, same, weights_of, write_fo
 import swinkit
 from swinkit import SwinkitError
 from swinkit._errors import UsageError
-from swinkit.tasks import starting
 from swinkit.tasks.classify.training import Training
 from swinkit.tasks.options import read_config
 from swinkit.training import preflight
@@ -165,7 +164,7 @@ def test_a_disk_or_a_memory_that_is_too_small_is_found_at_once(fit, monkeypatch,
     monkeypatch.setattr(preflight.shutil, "disk_usage", lambda path: usage._replace(free=1000))
     with pytest.raises(SwinkitError, match="needs at least"):
         fit()
-    monkeypatch.setattr(starting, "physical_memory", lambda: 10**10)
+    monkeypatch.setattr("swinkit.weights.memory.physical_memory", lambda: 10**10)
     scenes = write_scenes(tmp_path / "scenes", values=(0, 1, 2))
     with pytest.raises(
         UsageError, match=r"width 16,384 has [\d,]+ parameters, which do not fit in this machine's 10 GB"

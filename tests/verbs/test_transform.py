@@ -1,4 +1,6 @@
+import io
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,3 +35,12 @@ def test_it_takes_a_saved_model_and_the_options_for_reading(tmp_path):
     assert len(pickle.dumps(prepare)) < 2000
     with pytest.raises(UsageError, match="not Linear"):
         swinkit.transform(torch.nn.Linear(1, 1))
+
+
+def test_a_stream_that_cannot_seek_is_read_once(tmp_path):
+    model = swinkit.create("swin_t", **TINY).eval()
+    Image.fromarray(picture()).save(file := io.BytesIO(), "PNG")
+    streams = [SimpleNamespace(read=io.BytesIO(file.getvalue()).read) for _ in range(2)]
+    (result,) = swinkit.predict(model, streams[0], out=tmp_path / "out")
+    scores = model(swinkit.transform(model)(streams[1])[None]).softmax(1)
+    assert result.labels[0].score == pytest.approx(scores.max().item(), abs=1e-5)

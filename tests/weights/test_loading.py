@@ -294,11 +294,12 @@ def test_simmims_name_for_the_bias_network(tmp_path):
 
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_built(tmp_path, monkeypatch):
-    with pytest.raises(UsageError, match="parameters, and the limit is"):
+    monkeypatch.setattr("swinkit.weights.memory.physical_memory", lambda: float("inf"))
+    with pytest.raises(UsageError, match=r"width 16,384 has [\d,]+ parameters, and the limit is"):
         swinkit.create("swin_t", width=16_384, heads=(1, 1, 1, 1))
     swinkit.save(tiny(), tmp_path)
-    monkeypatch.setattr("swinkit.weights.memory._memory", lambda: 1e8)
-    with pytest.raises(UsageError, match=r"take 0\.7 GB, and there are 0\.1 GB"):
+    monkeypatch.setattr("swinkit.weights.memory.physical_memory", lambda: 5e8)
+    with pytest.raises(UsageError, match=r"10,000,000 outputs .* do not fit"):
         swinkit.load(tmp_path, num_classes=10**7)
 
 

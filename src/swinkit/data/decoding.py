@@ -49,7 +49,7 @@ class Decoded:
 
     def missing(self) -> np.ndarray | None:
         """(H, W): true where no band has data. None if there is no such pixel."""
-        missing = None if self.nodata is None else self.nodata.all(2)
+        missing = None if self.nodata is None else np.asarray(self.nodata.all(2))
         return missing if missing is not None and missing.any() else None
 
     def file_values(self) -> np.ndarray:
@@ -138,7 +138,7 @@ class Decoder:
         if nodata is not None and nodata.shape[2] > 1:
             nodata = nodata[..., kept]
             if values.dtype == np.uint8:  # where 0 or 255 is declared, real colours reach it in one band or two
-                nodata = nodata.all(2, keepdims=True)
+                nodata = np.atleast_3d(nodata.all(2))
         if opaque is not None:
             values = blend_on_white(values, alpha, opaque, metadata.alpha == "premultiplied")
             if self._is_map:

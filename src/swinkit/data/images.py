@@ -94,7 +94,7 @@ def reading(name: str) -> Iterator[None]:
         raise UnreadableImage(name, "there is not enough memory to decode it") from None
     except Exception as error:  # each decoder has exceptions of its own for a damaged file
         reason = getattr(error, "strerror", None) or f"the file is damaged or cut off ({error.__cause__ or error})"
-        raise UnreadableImage(name, reason) from error
+        raise UnreadableImage(name, " ".join(reason.split())) from error
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from swinkit._device import usable_cores
 from swinkit._errors import UsageError
 from swinkit._files import expand_home, shorten_name
 from swinkit.data.files import walk
-from swinkit.data.images import SceneWindow, Source, UnreadableImage
+from swinkit.data.images import Encoded, SceneWindow, Source, UnreadableImage, read_bytes
 
 T = TypeVar("T")
 Images: TypeAlias = Source | Iterable[Source]
@@ -75,6 +75,8 @@ def expand(images: Images, skip: Path | None = None) -> Iterator[Input]:
         if isinstance(source, str | os.PathLike):
             source = path = expand_home(source)
             name = shorten_name(os.path.basename(os.path.abspath(path))) or name  # noqa: PTH100, PTH119
+        elif isinstance(source, Encoded):  # it may be read twice, and a stream cannot
+            source = read_bytes(source)
         if skip:  # only results on disk need distinct names, and remembering them takes memory
             name = _unique_name(name, taken)
         if path and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise)

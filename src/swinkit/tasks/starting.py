@@ -4,19 +4,15 @@ import tempfile
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from swinkit import weights
-from swinkit._device import physical_memory
-from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit.data.fitting import fit_input
 from swinkit.data.preprocess import override_preprocessing
 from swinkit.data.samples import Samples
 from swinkit.models import Backbone, Config, DenseNetwork, Network, Preprocessing, backbone_of
-from swinkit.models.network import meta_model
 from swinkit.tasks.options import FlatOptions
 from swinkit.weights.adapt import with_channels
+from swinkit.weights.memory import require_memory
 
 
 def starting_model(options: FlatOptions, train: Samples) -> Network:
@@ -54,14 +50,8 @@ def starting_backbone(options: FlatOptions, train: Samples) -> tuple[Backbone, P
 
 
 def build_model(config: Config) -> Any:
-    """With fresh weights. One that cannot fit is refused first, since Linux would grant the memory and then kill us."""
-    parameters, memory = sum(map(Tensor.numel, meta_model(config).parameters())), physical_memory()
-    if 2 * 4 * parameters > memory:  # saving takes a copy
-        width = f" and width {vars(config)['width']:,}" if "width" in vars(config) else ""
-        raise UsageError(
-            f"A model of {config.num_classes:,} outputs{width} has {parameters:,} parameters, which do not fit in this "
-            f"machine's {memory / 1e9:.0f} GB. Choose a smaller --model or --head-width."
-        )
+    """With fresh weights. One that cannot fit is refused first."""
+    require_memory(config, copies=2)  # saving takes a copy
     return config.build()
 
 

@@ -1,8 +1,6 @@
-"""Refusing a model that is too large for the machine, before any of it is allocated."""
+"""Refusing a model that is too large for the machine, since Linux would grant the memory and then kill the process."""
 
-import math
-import os
-
+from swinkit._device import physical_memory
 from swinkit._errors import UsageError
 from swinkit.models import Config
 from swinkit.models.network import meta_model
@@ -10,23 +8,12 @@ from swinkit.models.network import meta_model
 MAX_PARAMETERS = 50 * 10**9
 
 
-def require_memory(config: Config) -> None:
+def require_memory(config: Config, copies: int = 1) -> None:
     """Each field has a limit of its own, but their product can still be absurd."""
-    count = sum(parameter.numel() for parameter in meta_model(config).parameters())
+    count, memory = sum(parameter.numel() for parameter in meta_model(config).parameters()), physical_memory()
+    width = f" and width {vars(config)['width']:,}" if "width" in vars(config) else ""
+    model = f"A model of {config.num_classes:,} outputs{width} has {count:,} parameters"
+    if 4 * copies * count > memory:
+        raise UsageError(f"{model}, which do not fit in this machine's {memory / 1e9:.0f} GB. Choose a smaller one.")
     if count > MAX_PARAMETERS:
-        raise UsageError(f"This model would have {count:,} parameters, and the limit is {MAX_PARAMETERS:,}.")
-    if 4 * count > (memory := _memory()):
-        raise UsageError(
-            f"This model would have {count:,} parameters, which take {4 * count / 1e9:,.1f} GB, "
-            f"and there are {memory / 1e9:,.1f} GB of memory."
-        )
-
-
-def _memory() -> float:
-    """In bytes: the machine's, or the process's limit if that is lower. Windows does not say."""
-    try:
-        import resource
-    except ImportError:
-        return math.inf
-    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    return min(limit for limit in (os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits) if limit > 0)
+        raise UsageError(f"{model}, and the limit is {MAX_PARAMETERS:,}.")

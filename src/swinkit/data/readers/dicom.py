@@ -2,6 +2,7 @@
 
 import os
 import re
+import struct
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -14,6 +15,7 @@ from swinkit.data.readers.base import (
     ImageError,
     Metadata,
     Pixels,
+    Size,
     Window,
     check_single,
     check_size,
@@ -22,13 +24,15 @@ from swinkit.data.readers.base import (
     without_warnings,
 )
 
-# By transfer syntax, imagecodecs' decoders for what pydicom cannot decode without further packages.
+# By transfer syntax, imagecodecs' decoders for what pydicom cannot always decode by itself.
 _DECODERS = {
     "1.2.840.10008.1.2.4.51": "jpeg_decode",  # 12-bit
     "1.2.840.10008.1.2.4.57": "jpeg_decode",  # lossless
     "1.2.840.10008.1.2.4.70": "jpeg_decode",
     "1.2.840.10008.1.2.4.80": "jpegls_decode",
     "1.2.840.10008.1.2.4.81": "jpegls_decode",
+    "1.2.840.10008.1.2.4.90": "jpeg2k_decode",
+    "1.2.840.10008.1.2.4.91": "jpeg2k_decode",
     "1.2.840.10008.1.2.4.201": "jpeg2k_decode",  # high-throughput
     "1.2.840.10008.1.2.4.202": "jpeg2k_decode",
     "1.2.840.10008.1.2.4.203": "jpeg2k_decode",
@@ -57,7 +61,8 @@ class DicomReader(FileReader):
             self._bits = tags.get("BitsStored") or tags.BitsAllocated
             self._rescale, self._voi = _group(tags, "PixelValueTransformation"), _group(tags, "FrameVOILUT")
             self._padding: np.ndarray | None = None
-            self.metadata = Metadata(bits=self._bits if self.bands == 3 and 8 < self._bits < 16 else None)
+            depth_sets_white = self._bits < 8 or (self._bits > 8 and self._colours == "RGB")
+            self.metadata = Metadata(bits=self._bits if depth_sets_white else None)
             if self.bands == 1:
                 self.metadata = replace(self.metadata, display=self._display())
 
@@ -87,7 +92,6 @@ class DicomReader(FileReader):
         return None if self._padding is None else crop(self._padding, window)
 
     def _decode(self) -> np.ndarray:
-        import imagecodecs
         from pydicom.encaps import get_frame
         from pydicom.pixels import convert_color_space, pixel_array
 
@@ -100,17 +104,15 @@ class DicomReader(FileReader):
                     return np.atleast_3d(pixel_array(tags, index=0))
                 except NotImplementedError:
                     raise ImageError(f"its DICOM compression, {syntax.name:.60}, is not supported") from None
-        stored = np.atleast_3d(
-            getattr(imagecodecs, _DECODERS[syntax])(get_frame(tags.PixelData, 0, number_of_frames=1))
-        )
-        if stored.shape[:2] != self.size:
-            raise ImageError("its compressed pixels do not have the size that its DICOM tags give")
-        if self._colours == "YBR_FULL" and _DECODERS[syntax] == "jpegls_decode":  # the other decoders give RGB
+        frame = get_frame(tags.PixelData, 0, number_of_frames=1)
+        stored = _decompress(frame, _DECODERS[syntax], self.size, self.bands)
+        if self._colours == "YBR_FULL" and _DECODERS[syntax] != "jpeg_decode":  # which gives RGB itself
             return convert_color_space(stored, "YBR_FULL", "RGB")
-        if tags.get("PixelRepresentation") and stored.dtype.kind == "u":  # JPEG has no sign, so extend the top bit
-            spare = max(8 * stored.itemsize - self._bits, 0)
-            return (stored << spare).view(f"i{stored.itemsize}") >> spare
-        return stored
+        kind = "i" if tags.get("PixelRepresentation") else "u"
+        if stored.dtype.kind == kind:
+            return stored
+        spare = max(8 * stored.itemsize - self._bits, 0)  # the tags decide whether the top stored bit is a sign
+        return (stored << spare).view(f"{kind}{stored.itemsize}") >> spare
 
     def _in_units(self, stored: np.ndarray) -> np.ndarray:
         """After the rescale or the modality's table. Whole numbers stay integers."""
@@ -187,6 +189,19 @@ def patient_id(path: str) -> str | None:
             return str(tags.get("PatientID") or "").strip() or None
     except Exception:  # a damaged file can raise anything
         return None
+
+
+def _decompress(frame: bytes, decoder: str, size: Size, bands: int) -> np.ndarray:
+    """A frame states a size of its own, and must not take more memory than the tags allow."""
+    import imagecodecs
+
+    if decoder == "jpeg2k_decode":  # which decodes before it looks at `out`
+        width, height, left, top = struct.unpack_from(">4I", frame, frame.index(b"\xff\x4f\xff\x51") + 8)
+        check_size((height - top, width - left))
+    stored = np.atleast_3d(getattr(imagecodecs, decoder)(frame, out=bytearray(4 * size[0] * size[1] * bands)))
+    if stored.shape != (*size, bands):
+        raise ImageError("its compressed pixels do not have the size that its DICOM tags give")
+    return stored
 
 
 def _read_tags(file: BinaryIO, **options: Any) -> Any:
