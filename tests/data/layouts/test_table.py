@@ -78,6 +78,8 @@ def test_an_absolute_path_a_comma_in_a_name_and_a_gap(read, caplog):
         ("labels", ["hot dog", "dog"], ("dog", "hot dog")),
         ("label", ["hot dog", "not hot dog"], ("hot dog", "not hot dog")),
         ("label", ["red car", "red bus", "old car", "old bus"], ("old bus", "old car", "red bus", "red car")),
+        ("label", [*["cat"] * 5, "cat.", "\uff43at", "dog"], ("cat", "dog")),
+        ("labels", ['"3,5"', '"3,7"'], ("3", "5", "7")),
         ("label", ["EU", "NA", "SA"], ("EU", "NA", "SA")),
         ("label", ["cat", "NA", "None"], ("None", "cat")),
     ],
@@ -143,3 +145,17 @@ def test_mistakes_are_named(read, text, message):
 def test_other_encodings_are_refused(read, encoding):
     with pytest.raises(SwinkitError, match=r"data\.csv is not UTF-8 text: it has the byte 0x(e9|ff), .*CSV UTF-8"):
         read("path,label\na,café\n", encoding)
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells"),
+    [
+        (",", ['"1,234.5"', "\u22122.5", "3e0"]),
+        (",", ['"1234,5"', '"-2,5"', "3"]),
+        (";", ["1.234,5", "-2,50", "\uff13"]),
+        ("\t", ["1\u00a0234,5", "-2,5", "+3"]),
+    ],
+)
+def test_numbers_as_spreadsheets_write_them(read, separator, cells):
+    data = read(f"path{separator}mass\n" + "".join(f"p{i}{separator}{cell}\n" for i, cell in enumerate(cells)))
+    assert data.splits["all"].values[:, 0].tolist() == [1234.5, -2.5, 3]

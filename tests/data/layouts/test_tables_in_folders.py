@@ -172,3 +172,20 @@ def test_several_numbers_with_gaps_slips_and_decimal_commas(tmp_path, caplog):
     np.testing.assert_array_equal(data.splits["all"].values, truth)
     assert all(text in caplog.text for text in ("fat is 'lots'", "1 row with no number", "1 image with conflicting"))
     assert read_data(tmp_path, options=DataOptions(label_column=("sugar,fat",))).classes == ("sugar", "fat")
+
+
+@pytest.mark.slow
+def test_ants_and_bees_as_a_competition_folder(real_data, tmp_path):
+    original = labels_by_file(read_data(source := real_data("ants-bees")), source)
+    rows, truth = {"train": [], "val": []}, {}
+    for index, (name, (split, label)) in enumerate(original.items()):
+        id = f"{index * 7919 % 1000:04}"
+        copy = f"{split}_images/{id}.{name.rpartition('.')[2]}"
+        (tmp_path / copy).parent.mkdir(exist_ok=True)
+        (tmp_path / copy).symlink_to(source / name)
+        rows[split].append((id, label))
+        truth[copy] = split, label
+    touch(tmp_path, ["test_images/0000.jpg"])
+    for split, each in {**rows, "sample_submission": [("0000", "ants")]}.items():
+        table(tmp_path / f"{split}.csv", "id_code,insect", *zip(*each, strict=True))
+    assert labels_by_file(read_data(tmp_path), tmp_path) == truth and len(truth) == 398

@@ -2,16 +2,18 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
+from swinkit.data.tables.columns import LABELS
 from swinkit.data.tables.locating import strip_decimal_zero
 
 # What spreadsheets, pandas and databases write for a missing value.
 _MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _MISSING |= {"#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"}
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}((,[0-9]{3})+(\.[0-9]*)?|( [0-9]{3})+\.[0-9]+)")
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False, "-1": False}
 
 
@@ -20,16 +22,27 @@ def is_missing(cell: str) -> bool:
 
 
 def parse_number(cell: str, decimal_comma: bool) -> float | None:
-    """`decimal_comma` is for tables parted by semicolons, as spreadsheets save them where 1,5 is one and a half."""
+    """With `decimal_comma`, 1,5 is one and a half, and 1.000,5 is a thousand more."""
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
     if "," in cell and decimal_comma:
-        cell = cell.replace(",", ".")
-    elif _THOUSANDS.fullmatch(cell):
-        cell = cell.replace(",", "")
+        cell = cell.translate({ord(","): ".", ord("."): ","})
+    if _THOUSANDS.fullmatch(cell):
+        cell = cell.replace(",", "").replace(" ", "")
     return number if _NUMBER.fullmatch(cell) and math.isfinite(number := float(cell)) else None
 
 
 def parse_flag(cell: str) -> bool | None:
-    return _FLAGS.get(re.sub(r"(?<=\d)[.,]0*$", "", cell).lower())
+    if (flag := _FLAGS.get(cell.lower())) is not None:
+        return flag
+    return {1.0: True, 0.0: False, -1.0: False}.get(parse_number(cell, True))  # type: ignore[arg-type]
+
+
+def has_decimal_commas(cells: Iterable[str], separator: str, key: str) -> bool:
+    """Spreadsheets that write 1,5 part their cells by semicolons. Under a header such as "label", 1,5 is two labels."""
+    with_comma = [cell for cell in cells if "," in cell]
+    is_clear = key not in LABELS and not all(map(_THOUSANDS.fullmatch, with_comma))
+    return separator == ";" or is_clear
 
 
 def is_list(cell: str) -> bool:

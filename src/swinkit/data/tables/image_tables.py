@@ -17,7 +17,7 @@ from swinkit.data.objects.search import split_of
 from swinkit.data.samples import SPLIT_NAMES, class_key
 from swinkit.data.survey import Survey
 from swinkit.data.tables import columns
-from swinkit.data.tables.cells import is_missing
+from swinkit.data.tables.cells import has_decimal_commas, is_missing, parse_number
 from swinkit.data.tables.header import Header, find_header
 from swinkit.data.tables.locating import Locator, strip_decimal_zero
 from swinkit.data.tables.rows import JSON_LINES, SUFFIXES, DroppedRows, Line, MissingValue, read_lines
@@ -95,6 +95,7 @@ class ImageTable:
         self._survey, self._locator, self._header_line = survey, locator, header.line
         self._near = "" if survey.images else Path(os.path.relpath(path.parent, self.root)).as_posix().removesuffix(".")
         self._split_in_name = split_of(re.sub(r"([a-z])([A-Z])", r"\1_\2", Path(self.name).as_posix()))
+        self._decimal_commas: dict[int, bool] = {}
         self.sample, self.row_count = self._sample()
         self.image_column, self._has_paths = self._find_image_column()
         self.split_column = self._find_split_column()
@@ -106,6 +107,13 @@ class ImageTable:
 
     def values(self, column: int) -> list[str]:
         return [cells[column] for cells in self.sample]
+
+    def number(self, cell: str, column: int) -> float | None:
+        """In the way that the column as a whole writes its numbers."""
+        if column not in self._decimal_commas:
+            key = header_key(self.header[column])
+            self._decimal_commas[column] = has_decimal_commas(self.values(column), self.separator, key)
+        return parse_number(cell, self._decimal_commas[column])
 
     @property
     def options(self) -> dict[str, str]:

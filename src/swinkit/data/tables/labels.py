@@ -2,6 +2,8 @@
 
 import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 from swinkit._errors import SwinkitError
@@ -31,6 +33,9 @@ class LabelColumn:
         self.several_are_meant = as_released or is_plural or several > max(1, len(lists) / 100)
         # NA may be North America or sodium, where the other classes are written alike.
         self._na_is_a_class = len(known) > 1 and all(re.fullmatch("[A-Z]{1,3}", label) for label in known)
+        plain = {label: unicodedata.normalize("NFKC", label).rstrip(".\0") for label in known if not as_released}
+        uses = Counter(label for each in lists for label in each)
+        self._mended = {odd: name for odd, name in plain.items() if odd != name and are_few(uses[odd], uses[name])}
         fractions = sum(bool(re.fullmatch(r"\d+\.\d+", label)) for each in lists for label in each)
         are_numbers = all(parse_number(label, False) is not None for label in known)
         self._are_whole_numbers = are_numbers and are_few(fractions, len(lists)) and not as_released
@@ -46,7 +51,7 @@ class LabelColumn:
             raise MissingValue(f"whose label is {cell}")
         if "\n" in cell or "\r" in cell:
             raise ValueError("the label runs over several lines. Is a quotation mark left open?")
-        labels = split_labels(cell, self._separator)
+        labels = [self._mended.get(label, label) for label in split_labels(cell, self._separator)]
         if self._are_whole_numbers and any(re.fullmatch(r"\d+\.\d+", label) for label in labels):
             raise ValueError(f"the label is {cell}, and the others are whole numbers.")
         return labels
@@ -78,6 +83,6 @@ class OneHotColumns:
 def number_in(table: ImageTable, cells: list[str], column: int) -> float:
     if not (cell := cells[column]) or is_missing(cell):
         return math.nan
-    if (number := parse_number(cell, table.separator == ";")) is None:
+    if (number := table.number(cell, column)) is None:
         raise ValueError(f"{table.header[column]} is {cell!r}, not a number.")
     return number

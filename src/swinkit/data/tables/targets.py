@@ -18,7 +18,7 @@ from swinkit.data.tables.image_tables import ImageTable
 from swinkit.data.text import header_key
 
 CLASSIFY, REGRESS, EITHER = ("classify",), ("regress",), ("classify", "regress")
-_CLASS_WORDS = {"class", "classes", "classname", "category", "categories", "species", "breed", "digit", "tags"}
+_CLASS_WORDS = {"class", "classname", "category", "species", "breed", "digit", *columns.PLURAL_LABELS}
 _MEASURE_WORDS = {
     *("age", "boneage", "years", "year", "months", "days", "count", "counts", "num", "total", "score", "price"),
     *("weight", "mass", "bmi", "length", "height", "width", "depth", "area", "volume", "diameter", "distance"),
@@ -103,8 +103,8 @@ def _mark_one_each(tables: Sequence[ImageTable], chosen: Sequence[int]) -> bool:
 
 def _numbers(tables: Sequence[ImageTable], column: int) -> list[float]:
     """Empty unless all of the sample's values but a few are numbers."""
-    cells = [(cell, table.separator == ";") for table in tables for cell in _values([table], column) if cell]
-    numbers = [number for cell, comma in cells if (number := parse_number(cell, comma)) is not None]
+    cells = [table.number(cell, column) for table in tables for cell in _values([table], column) if cell]
+    numbers = [number for number in cells if number is not None]
     return numbers if are_few(len(cells) - len(numbers), len(cells)) else []
 
 
