@@ -11,6 +11,7 @@ MASK_WORDS = {
     *("annotation", "annotations", "ann", "anno", "annot", "manual", "trimaps"),
 }
 _SUBJECT_WORDS = {"patient", "case", "subject", "study", "site", "scan", "sample", "video", "slide", "tile", "scene"}
+_LABEL_FOLDERS = ("masks", "labels", "annotations", "gt", "groundtruth", "truth")
 _BATCH_WORDS = {"batch", "shard", "chunk", "fold"}
 _FILLER_WORDS = {*SPLIT_NAMES, "all", "raw", "data", "dataset", "set", "dir", "part", "jpg", "jpeg", "png", "resized"}
 # Before a number, these name a class: c0, grade_2, or a WordNet id such as n01440764.
@@ -29,10 +30,13 @@ def is_images_folder(name: str) -> bool:
 
 
 def are_containers(names: Collection[str]) -> bool:
-    """Whether sibling folders only store files: one is called images, or all are like data_1 and batch2."""
+    """Whether sibling folders only store files: one is called images or gt, or all are like data_1 and batch2."""
     if any(map(is_images_folder, names)):
         return True
     words = [set(words_of(name)) for name in names]
+    labels = [each for each in words if not each.isdisjoint(_LABEL_FOLDERS)]  # "masks" beside "no_masks" is a class
+    if len(names) == 2 and len(labels) == 1 and labels[0] <= {*_LABEL_FOLDERS, "ground"}:
+        return True
     plain = _BATCH_WORDS | _FILLER_WORDS
     return all(each <= plain and each & {*_BATCH_WORDS, *SPLIT_NAMES, "data", "dataset"} for each in words)
 

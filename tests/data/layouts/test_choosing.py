@@ -39,7 +39,13 @@ def offered(path):
 
 @pytest.mark.parametrize(
     "folders",
-    [("train_images", "test_images"), ("images", "depth"), ("batch1", "batch2"), ("ISIC_Training", "ISIC_Test")],
+    [
+        ("train_images", "test_images"),
+        ("images", "depth"),
+        ("gt", "input"),
+        ("batch1", "batch2"),
+        ("ISIC_Training", "ISIC_Test"),
+    ],
 )
 def test_folders_that_only_store_images_are_not_classes(tmp_path, folders):
     touch(tmp_path, [f"{folder}/{index}.jpg" for folder in folders for index in range(3)] + ["labels.xlsx"])
@@ -188,3 +194,11 @@ def test_dicom_files_with_no_suffix_are_grouped_by_patient(tmp_path):
     assert (
         len(groups) == len(set(read_data(tmp_path, options=DataOptions(group_column="none")).splits["all"].groups)) == 5
     )
+
+
+@pytest.mark.parametrize(
+    ("inside", "beside", "split"), [("images", "meta/a.txt", "all"), ("train_images", "test_images/a.jpg", "train")]
+)
+def test_class_folders_inside_a_folder_of_images(tmp_path, inside, beside, split):
+    data = read_data(touch(tmp_path, [f"{inside}/{name}" for name in PETS] + [beside, "sample_submission.csv"]))
+    assert (data.classes, len(data.splits[split])) == (("cat", "dog"), 12)

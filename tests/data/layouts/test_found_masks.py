@@ -189,3 +189,20 @@ def test_run_lengths_that_could_go_either_way_or_do_not_fit(tmp_path):
         save(tmp_path / name, photo_of(blocks([0, 1], shape=(8, 8))))
     with pytest.raises(SwinkitError, match="line 4: its mask's runs do not fit"):
         read_data(tmp_path)
+
+
+def test_predictions_and_a_second_set_in_one_folder_are_not_taken_for_the_masks(tmp_path):
+    truth = write(tmp_path / "a", "train/image/{i}.png", "train/label/{i}.png")
+    write(tmp_path / "a", "test/{i}.png", "test/{i}_predict.png")
+    assert_read(read_data(tmp_path / "a"), train=truth)
+    truth = write(tmp_path / "b", "scans/{i}.png", "drawn/{i}_cup.png", "drawn/{i}_disc.png")
+    with pytest.raises(UsageError, match=r"--masks 'drawn/\*cup\*.png'"):
+        read_data(tmp_path / "b")
+    assert_read(read_data(tmp_path / "b", options=DataOptions(masks="drawn/*cup*.png")), all=truth)
+
+
+def test_splits_whose_masks_are_named_differently(tmp_path, caplog):
+    train = write(tmp_path, "train/images/{i}.png", "train/masks/{i}.png")
+    val = write(tmp_path, "val/images/{i}.png", "val/expert/{i}.png")
+    assert_read(read_data(tmp_path), train=train, val=val)
+    assert not caplog.text

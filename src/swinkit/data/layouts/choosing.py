@@ -14,7 +14,7 @@ from swinkit.data.files import report_os_errors
 from swinkit.data.layouts import LAYOUTS
 from swinkit.data.layouts.agreement import best_of_agreeing
 from swinkit.data.layouts.evidence import Evidence, Strength
-from swinkit.data.layouts.unused import unused_files
+from swinkit.data.layouts.unused import may_be_the_labels, unused_files
 from swinkit.data.options import DataOptions, flag
 from swinkit.data.patients import with_patient_groups
 from swinkit.data.samples import LabelledData
@@ -25,7 +25,8 @@ _RELEASED_LAYOUTS = {"classify": ("folders", "table"), "segment": ("masks",), "d
 _FOLDER_OPTIONS = ("images", "masks")
 _HOW_TO_LAY_OUT = (
     "Put each class in a folder of its own, or give a table of images and labels, images with masks "
-    "(--images DIR --masks DIR), or the files that a labelling tool exports."
+    "(--images DIR --masks DIR), or the files that a labelling tool exports. "
+    "--layout folders takes folders for classes, whatever their names."
 )
 
 
@@ -140,7 +141,9 @@ def _choose(survey: Survey) -> Reading:
         fitting = [each for each in fitting if _gives_other_splits(each.evidence, best.evidence)]
     unused = _unused(survey, found, parts)
     is_asked_for = survey.options.layout or survey.task
-    if unused and parts[0].evidence.strength == Strength.WEAK and not is_asked_for:
+    if errors and not is_asked_for and not any({"train", "all"} & set(part.evidence.splits) for part in parts):
+        raise errors[0]
+    if any(map(may_be_the_labels, unused)) and parts[0].evidence.strength == Strength.WEAK and not is_asked_for:
         raise UsageError(
             f"{survey.path} has labels that could not be read or matched to its images: {'; '.join(unused)}. "
             f"To read {parts[0].evidence.summary} instead, give --layout {parts[0].layout}."

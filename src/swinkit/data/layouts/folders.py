@@ -1,12 +1,12 @@
 """One folder per class, with or without a folder for each split above them."""
 # Paths stay strings here, since a million Path objects would be slow.
-# ruff: noqa: PTH118
+# ruff: noqa: PTH118, PTH119
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
 from pathlib import Path
 
 from swinkit._errors import SwinkitError, quote_some
@@ -15,7 +15,8 @@ from swinkit.data.collector import Collector
 from swinkit.data.layouts.classes import read_classes
 from swinkit.data.layouts.evidence import Evidence, Strength
 from swinkit.data.masks.discovery import discover
-from swinkit.data.names import are_containers, are_ids, are_splits
+from swinkit.data.names import are_containers, are_ids, are_splits, is_images_folder
+from swinkit.data.objects.search import split_of
 from swinkit.data.samples import SPLIT_NAMES, class_key
 from swinkit.data.survey import Survey
 
@@ -23,7 +24,9 @@ from swinkit.data.survey import Survey
 def find(survey: Survey) -> Iterator[Evidence]:
     if not survey.is_folder:
         return
-    root = _unwrap(survey, survey.path)
+    root = outer = _unwrap(survey, survey.path)
+    if not survey.as_released:
+        root = _inside_images_folder(survey, outer)
     try:
         splits, left_out = _split_folders(survey, root)
     except SwinkitError:
@@ -35,6 +38,8 @@ def find(survey: Survey) -> Iterator[Evidence]:
     if names:
         masks, has_class_of_masks = _masks_among(survey, classes)
         is_doubtful = len(names) < 2 or are_containers(names) or are_ids(names) or has_class_of_masks
+        # Below a folder called images, the folders may as well be places or days.
+        is_doubtful |= any(is_images_folder(os.path.basename(folder)) for folder in splits if folder != outer)
         yield Evidence(
             task="classify",
             strength=Strength.WEAK if is_doubtful else Strength.GOOD,
@@ -74,7 +79,8 @@ def _add(
 ) -> None:
     skip, prefix = len(os.path.join(root, "")), collector.prefix_for(root)
     for folder in left_out:
-        log.warning(f"{folder} is not named train, val or test, and is left out.")
+        if split_of(os.path.basename(folder)) not in collector.other_splits:
+            log.warning(f"{folder} is not named train, val or test, and is left out.")
     for folder, split in splits.items():
         loose, classes, _ = survey.listing(folder)
         if not _class_folders(survey, folder):
@@ -100,6 +106,14 @@ def _unwrap(survey: Survey, folder: str) -> str:
         if folders and not images and inner in survey.folders:  # a link back up is not among those
             return _unwrap(survey, inner)
     return folder
+
+
+def _inside_images_folder(survey: Survey, root: str) -> str:
+    """Step into images/ if it has folders, and nothing beside it holds an image."""
+    folders = (os.path.join(root, name) for name in survey.listing(root).folders)
+    filled = list(islice((folder for folder in folders if next(survey.walk(folder), None)), 2))
+    is_lone = len(filled) == 1 and is_images_folder(name := os.path.basename(filled[0])) and split_of(name) == "all"
+    return filled[0] if is_lone and len(survey.listing(filled[0]).folders) > 1 else root
 
 
 def _unwrap_split(survey: Survey, folder: str) -> str:
@@ -132,6 +146,9 @@ def _split_folders(survey: Survey, root: str) -> tuple[dict[str, str], list[str]
         if len(set(partly_named.values())) < len(partly_named):
             raise SwinkitError(f"{root} holds {', '.join(partly_named)}. Rename those to use as train, val and test.")
         named |= partly_named
+    if not named and not survey.as_released and any(children.values()):  # such as train_images/cat and test_images
+        stores = {name: split_of(name) for name in folders if is_images_folder(name) and split_of(name) != "all"}
+        named = stores if len(set(stores.values())) == len(stores) and any(map(children.get, stores)) else {}
     others = [name for name in children if name not in named and next(survey.walk(os.path.join(root, name)), None)]
     if others and len(named) < 2 and not any(children[name] for name in named):
         for name, inner in children.items():

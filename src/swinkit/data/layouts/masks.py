@@ -37,6 +37,8 @@ def find(survey: Survey) -> Iterator[Evidence]:
         is_field_of_view = any(link.is_field_of_view for link in inside) and not all(
             link.is_field_of_view for link in links
         )
+        labelled = tuple(link.images.paths[0] for link in links)
+        parts = [part for part in parts if part.masks or not any(map(part.holds, labelled))]
         yield _in_folders(root, parts, Strength.FAIR if is_field_of_view else Strength.STRONG)
     yield from _by_looks(survey, root, links)
 
@@ -81,7 +83,11 @@ def _as_asked(survey: Survey, root: Path, links: list[Link], masks: Path | None)
     if options.images:
         links = [link for link in links if _is_called(survey, link.images, options.images)]
     if options.masks:
-        links = [link for link in links if options.masks == link.name or _is_called(survey, link.masks, options.masks)]
+        links = [
+            link
+            for link in links
+            if options.masks in (link.name, _pattern(link.masks)) or _is_called(survey, link.masks, options.masks)
+        ]
     if links:
         yield from _by_looks(survey, root, links, are_asked_for=bool(options.masks))
     elif options.masks and not options.images:
@@ -105,21 +111,25 @@ def _lies_in(series: Series, prefixes: tuple[str, ...]) -> bool:
 
 def _by_looks(survey: Survey, root: Path, links: list[Link], *, are_asked_for: bool = False) -> Iterator[Evidence]:
     """One reading, unless some images have several sets of masks, or some masks several sets of images."""
+    if not links:
+        return
     if not all(Path(link.images.paths[0]).is_relative_to(root) for link in links):
         root = Path(survey.path)
     pairs = Counter(image for link in links for image in link.pairs)
     owners = Counter(mask for link in links for mask in link.pairs.values())
     has_rival_masks, has_rival_images = (max(each.values(), default=1) > 1 for each in (pairs, owners))
+    share_a_name = len({(link.name, image) for link in links for image in link.pairs}) < pairs.total()
     readings: dict[tuple[str, str], list[Link]] = {}
     for link in links:
         images = next((part for part in link.images.kind.place[::-1] if part not in (ANY, *link.masks.kind.place)), "")
-        readings.setdefault((link.name * has_rival_masks, images * has_rival_images), []).append(link)
+        name = _pattern(link.masks) if share_a_name else link.name
+        readings.setdefault((name * has_rival_masks, images * has_rival_images), []).append(link)
     counts = {key: sum(len(link.pairs) for link in each) for key, each in readings.items()}
+    image_count = sum(len(series.paths) for series in _images(survey))
     has_labels = not all(link.is_field_of_view for link in links)
     for (masks, images), each in readings.items():
-        image_count = sum(len(series.paths) for series in {link.images for link in each})
         is_sure = (
-            counts[masks, images] >= max(0.75 * max(counts.values()), image_count / 2)
+            counts[masks, images] >= max(0.75 * max(counts.values()), image_count / (2 + 2 * has_rival_images))
             and not (has_labels and has_rival_masks and all(link.is_field_of_view for link in each))
             and (not has_rival_images or each[0].masks.is_named_as_masks)
         )
@@ -138,6 +148,11 @@ def _by_looks(survey: Survey, root: Path, links: list[Link], *, are_asked_for: b
         )
 
 
+def _images(survey: Survey) -> list[Series]:
+    masks = {link.masks for link in discover(survey).links}
+    return [series for series in discover(survey).series if series not in masks]
+
+
 def _splits(links: list[Link]) -> dict[Series, str]:
     """Each series of images with its split. It is empty for one that lies beside the splits."""
     splits = {link.images: split_of("/".join(link.images.kind.place)) for link in links}
@@ -150,12 +165,11 @@ def _splits(links: list[Link]) -> dict[Series, str]:
 def _add_links(survey: Survey, links: list[Link], splits: dict[Series, str], pairs: list[Pair]) -> None:
     mask_of = {image: mask for link in links for image, mask in link.pairs.items()}
     labelled = {series.kind[:2]: split for series, split in splits.items()}  # whatever the extension
-    all_masks = {link.masks for link in discover(survey).links}
     left_out = []
-    for series in discover(survey).series:
-        if series not in all_masks and (split := labelled.get(series.kind[:2])):
+    for series in _images(survey):
+        if split := labelled.get(series.kind[:2]):
             pairs += [Pair(split, path, mask_of.get(path)) for path in series.paths]
-        elif series not in all_masks:
+        elif not any(series is link.images for link in discover(survey).links):
             left_out.append(series)
     folders.warn_of_unpaired(
         [path for series in dict.fromkeys(link.masks for link in links) for path in series.paths], set(mask_of.values())

@@ -41,7 +41,7 @@ def find(survey: Survey) -> Iterator[Evidence]:
             task = "detect" if survey.task == "detect" else "segment"
             yield Evidence(
                 task=task,
-                strength=Strength.STRONG,
+                strength=Strength.GOOD,  # mask files, which some downloads have too, come first
                 summary=f"the run-length masks in {files}",
                 root=Path(survey.path) if survey.is_folder else tables[0].root,
                 files=[table.path for table in tables],

@@ -15,6 +15,7 @@ from swinkit.data.survey import Survey
 from swinkit.data.tables.image_tables import TAKES, ImageTable, Row, image_tables, table_sets
 from swinkit.data.tables.labels import LabelColumn, OneHotColumns, number_in
 from swinkit.data.tables.rows import MissingValue
+from swinkit.data.tables.runs import find_run_column
 from swinkit.data.tables.targets import Targets, find_targets
 from swinkit.data.text import header_key
 
@@ -87,10 +88,11 @@ def _raise(error: Exception, _: object) -> NoReturn:
 
 
 def _is_a_side_file(survey: Survey, tables: Sequence[ImageTable]) -> bool:
-    """A table of a model's predictions, or one that names few of the images."""
+    """A table of a model's predictions or of masks, or one that names few of the images."""
     images = sum(len(listing.images) for listing in survey.folders.values())
     has_scores = tables[0].column("score", "confidence", "probability") is not None
-    return has_scores or 5 * sum(table.row_count for table in tables) < images
+    has_masks = find_run_column(tables[0].header, tables[0].sample) is not None
+    return has_scores or has_masks or 5 * sum(table.row_count for table in tables) < images
 
 
 def _mention_other_columns(table: ImageTable, targets: Targets) -> None:

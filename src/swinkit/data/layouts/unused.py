@@ -12,6 +12,7 @@ from swinkit.data.survey import Survey
 _TABLES = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet")
 _ANNOTATIONS = (".json", ".geojson", ".xml", ".txt", ".mat", ".npy")
 _LABEL_WORD = re.compile(r"annot|label|truth|bbox|boxes|instances", re.I)
+_DATA_WORD = re.compile("train|data|meta|class|target|clinical", re.I)
 # These name the classes, and label no image.
 _CLASS_LIST = re.compile(r"_?(class(es|_?names|_dict)|label(s\.txt|_?map|_?names|_colors)|darknet)", re.I)
 _SHOWN = 5
@@ -34,6 +35,11 @@ def unused_files(survey: Survey, used: set[Path]) -> list[str]:
         os.path.relpath(paths[0], survey.path) + f" and {len(paths) - 1:,} more such files" * (len(paths) > 1)
         for paths in (*kinds, *annotations.values())
     ]
+
+
+def may_be_the_labels(phrase: str) -> bool:
+    """False for a lone table with a name such as notes.csv or sample_submission.csv."""
+    return not phrase.lower().endswith(_TABLES) or bool(_LABEL_WORD.search(phrase) or _DATA_WORD.search(phrase))
 
 
 def _label_files(listing: Listing, survey: Survey, *, tables_only: bool) -> Iterator[str]:

@@ -14,6 +14,7 @@ from swinkit.data.samples import SPLIT_NAMES
 from swinkit.data.survey import Survey
 
 MAX_SERIES = 48  # that are looked at. Each costs from one to eight files
+_PREDICTIONS = ("pred", "preds", "predict", "predicted", "prediction", "predictions")
 _LOSSY = ("jpg", "jpeg")
 
 
@@ -53,7 +54,7 @@ def _discover(survey: Survey) -> Discovery:
         return (look := looks.get(each.kind, NOT_FLAT)).is_flat and not look.is_blank
 
     links = []
-    for masks in series:
+    for masks in (each for each in series if each.words.isdisjoint(_PREDICTIONS)):
         if has_shapes(masks) or (looks.get(masks.kind, NOT_FLAT).is_flat and masks.is_named_as_masks):
             others = [
                 each for each in series if not (each.is_named_as_masks and looks.get(each.kind, NOT_FLAT).is_flat)

@@ -28,6 +28,9 @@ class Folders(NamedTuple):
     images: Path
     masks: Path | None
 
+    def holds(self, image: str) -> bool:
+        return Path(image).is_relative_to(self.images)
+
 
 def add_pairs(root: Path, parts: list[Folders], pairs: list[Pair]) -> None:
     for split, images, masks in parts:

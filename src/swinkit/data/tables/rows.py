@@ -33,7 +33,7 @@ def heads(path: Path) -> Iterator[tuple[str, list[Line]]]:
     for separator in _SEPARATORS + " " * (path.suffix.lower() == ".txt"):
         if any(separator in text for text in texts):
             # One line at a time, so that a quotation mark in a title swallows nothing.
-            rows = (next(_reader([text[:_MAX_CELL]], separator), []) for text in texts)
+            rows: Iterator[list[str]] = (next(_reader([text[:_MAX_CELL]], separator), []) for text in texts)
             yield separator, [(number, _stripped(row)) for number, row in enumerate(rows, 1)]
 
 

@@ -19,7 +19,7 @@ def likelier_order(examples: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[s
     outlines, edges, differ = np.zeros(2), np.zeros(2), False
     for image, runs in examples:
         masks = [decode(runs.tolist(), image.shape[:2], order) for order in ORDERS]
-        differ |= not np.array_equal(*masks)
+        differ |= not np.array_equal(masks[0], masks[1])
         for at, mask in enumerate(masks):
             for pixels, inside in (image, mask), (image.swapaxes(0, 1), mask.T):
                 is_outline = inside[1:] != inside[:-1]

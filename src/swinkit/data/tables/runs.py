@@ -8,6 +8,7 @@ import numpy as np
 
 from swinkit.data.readers.base import Size
 from swinkit.data.tables.cells import is_missing
+from swinkit.data.tables.columns import LABELS
 from swinkit.data.text import header_key
 
 _HEADERS = ("encodedpixels", "rle", "rlemask", "maskrle", "runlength", "runlengths", "encoding", "pixels")
@@ -55,7 +56,7 @@ def find_run_column(header: Sequence[str], sample: Sequence[Sequence[str]]) -> R
         if not found or len(found) < 0.8 * len(cells):
             continue
         ascend = sum((np.diff(pairs[:, 0]) >= pairs[:-1, 1]).all() for pairs in found) >= 0.8 * len(found)
-        is_long = max(map(len, found)) > 8
+        is_long = max(map(len, found)) > 8 and key not in LABELS  # a list of class numbers may ascend too
         if (ascend and (is_long or key in _HEADERS + _LIKELY_HEADERS)) or (is_long and key in _HEADERS[:-1]):
             counts_from_zero = any(pairs[0, 0] == 0 for pairs in found)
             return RunColumn(index, 0 if counts_from_zero else 1, not ascend)

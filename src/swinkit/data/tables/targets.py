@@ -15,6 +15,7 @@ from swinkit.data.survey import Survey
 from swinkit.data.tables import columns
 from swinkit.data.tables.cells import is_list, is_missing, parse_flag, parse_number
 from swinkit.data.tables.image_tables import ImageTable
+from swinkit.data.tables.runs import find_run_column
 from swinkit.data.text import header_key
 
 CLASSIFY, REGRESS, EITHER = ("classify",), ("regress",), ("classify", "regress")
@@ -45,7 +46,9 @@ def find_targets(survey: Survey, tables: Sequence[ImageTable]) -> Targets | None
         return Targets(tuple(dict.fromkeys(chosen)), _tasks(survey, tables, chosen), True)
 
     roles = table.image_column, table.split_column, table.group_column
-    free = [index for index, name in enumerate(table.header) if name and index not in roles]
+    runs = find_run_column(table.header, table.sample)
+    free = [index for index, name in enumerate(table.header) if name and index not in (*roles, runs and runs.index)]
+    free = [index for index in free if not any(value.lower().endswith(IMAGE_SUFFIXES) for value in table.values(index))]
     if survey.task == "regress":
         free = [index for index in free if _numbers(tables, index)]
     keys = {index: header_key(table.header[index]) for index in free}
@@ -75,14 +78,14 @@ def _values(tables: Sequence[ImageTable], column: int) -> list[str]:
 
 
 def _may_be_a_target(tables: Sequence[ImageTable], column: int) -> bool:
-    """Not a fact about the file, an id, a path or free text."""
+    """Not a fact about the file, an id or free text."""
     name, values = tables[0].header[column], list(filter(None, _values(tables, column)))
     key = header_key(name)
     if key in columns.OTHER_LABELS or (key == "height" and tables[0].column("width") is None):
         return bool(values)
     if not values or columns.TECHNICAL.fullmatch(key) or columns.is_id(name) or key in columns.SUBJECTS:
         return False
-    if any(value.lower().endswith(IMAGE_SUFFIXES) or value.startswith('{"') for value in values):
+    if any(value.startswith('{"') for value in values):
         return False
     own = list(filter(None, _values(tables[:1], column)))
     is_unique = len(own) >= 4 and len(set(own)) > 0.9 * len(own)
