@@ -30,9 +30,9 @@ def chosen(task, record, size, tags, *, model_size=(256, 256), model_resize=None
     return (choice.factor, "both") if choice.is_unsure else choice.factor
 
 
-def save_photo(path, pixels):
+def save_photo(path, pixels, make="Acme"):
     exif = Image.Exif()
-    exif[ExifTags.Base.Make], exif[ExifTags.Base.Model] = "Acme", "Phone 3"
+    exif[ExifTags.Base.Make], exif[ExifTags.Base.Model] = make, "Mark 3"
     Image.fromarray(pixels).save(path, exif=exif, quality=95)
     return path
 
@@ -43,7 +43,7 @@ def save_photo(path, pixels):
         ("chips", 512, {}, {}, 0.5),
         ("chips", 128, {}, {}, 2),
         ("chips", 4096, {}, {}, (0.5, "both")),
-        ("chips", 4096, CAMERA, {}, (0.5, "both")),
+        ("chips", 4096, CAMERA, {}, 1 / 16),
         ("chips", 4096, MAP, {}, 0.5),
         ("chips", 20_000, {}, {}, 0.5),
         ("photos", 4096, CAMERA, {}, 1 / 16),
@@ -105,6 +105,12 @@ def test_ground_resolution_decides_at_any_size(side, metres, expected):
 def test_a_model_with_no_record_keeps_its_scale_on_video_frames_and_on_chips():
     assert chosen(detect, None, (1152, 2048), JPEG) == 1 / 8
     assert chosen(segment, None, (1024, 1024), MAP, model_resize=256) == 1 / 4
+
+
+@pytest.mark.parametrize(("make", "count"), [("Acme", 0), ("DJI", 1)])
+def test_a_drones_photo_may_be_a_scene(tmp_path, make, count):
+    photo = save_photo(tmp_path / "a.jpg", ground_with([(96, 96, 104, 104)], (240, 320)), make)
+    assert len(next(swinkit.predict(BlobFinder(trained_on("chips")), photo)).boxes) == count
 
 
 def test_a_far_coarser_map_is_refused_unless_a_scale_is_given():

@@ -7,6 +7,8 @@ so a model recognises the blocks that it has seen, whatever data has since been 
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -24,6 +26,7 @@ FEW_IMAGES = 5  # with fewer, no whole image can be spared for validation
 _LARGE_PIXELS = 4096**2  # a map with more is always cut
 _LEAST_SIDE = 512  # of one of a few images, for it to be cut
 _BLOCKS, _BLOCK_SIDES = 25, (128, 1024)  # the blocks that a scene should give, within these sides
+_LEAST_SHOWN = 0.25
 _SHARED_GROUND = 0.01  # blocks that have this share of their ground in common stay in one split
 
 
@@ -81,6 +84,11 @@ def grid_of(size: Size) -> list[Window]:
     return [Window(top, left, bottom - top, right - left) for (top, bottom), (left, right) in product(down, across)]
 
 
+def is_sliver(area: float, whole_area: float, block: Window) -> bool:
+    """Whether a block shows too little of an object for a detector to be trained or scored on it there."""
+    return area < _LEAST_SHOWN * min(whole_area, block.height * block.width)
+
+
 def check_same_ground(mask: str, image: str, size: Size) -> None:
     """Raise UnreadableImage unless each of a mask's pixels lies on its image's, as far as the files show."""
     if (own := read_size(mask)) != size:
@@ -96,10 +104,15 @@ def check_same_ground(mask: str, image: str, size: Size) -> None:
 
 def _is_scene(image: Candidate, few: int | None) -> bool:
     """`few` is the number of images, if they are too few to hold one out."""
-    is_map = image.path.lower().endswith(MAP_SUFFIXES)
+    is_map = image.path.lower().endswith(MAP_SUFFIXES) and _can_read_windows()
     if few == 1:
         return max(image.size) >= (_LEAST_SIDE // 2 if is_map else _LEAST_SIDE)
     return is_map and (math.prod(image.size) > _LARGE_PIXELS or (bool(few) and min(image.size) >= _LEAST_SIDE))
+
+
+@cache
+def _can_read_windows() -> bool:
+    return find_spec("rasterio") is not None
 
 
 def _windows_with_data(image: Candidate) -> list[Window]:

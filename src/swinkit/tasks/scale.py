@@ -140,7 +140,7 @@ class ScaleChooser:
             return ScaleChoice(trained.factor, _SCENE)
         if image.from_camera and trained.kind in ("blocks", "maps"):
             return ScaleChoice(trained.factor, _AERIAL)
-        if image.from_camera and not (trained.kind == "chips" and self.can_try_both):
+        if image.from_camera:
             return self._as_photo(size, trained.typical_size[0], _PHOTO)
         if self.can_try_both:
             return self._both(trained.factor)

@@ -173,6 +173,25 @@ def test_predictions_read_back_as_the_labels_that_they_are(tmp_path):
     assert (report["images"], report["box_ap"]) == (1, pytest.approx(1))  # it has seen no block, so none is cut
 
 
+@pytest.mark.parametrize("masks", [False, True])
+def test_a_scene_that_was_annotated_in_pixels_is_cut_too(tmp_path, masks):
+    write_map(tmp_path / "a.tif", noise())
+    entries = [
+        {"id": id, "image_id": 4, "category_id": 9, "bbox": [left, top, right - left, bottom - top]}
+        | ({"segmentation": [[left, top, right, top, right, bottom, left, bottom]]} if masks else {})
+        for id, (left, top, right, bottom) in enumerate(ROOFS, 1)
+    ]
+    classes = [{"id": 3, "name": "yard"}, {"id": 9, "name": "roof"}]
+    content = {"images": [{"id": 4, "file_name": "a.tif"}], "annotations": entries, "categories": classes}
+    (tmp_path / "labels.json").write_text(json.dumps(content))
+    data = read_data(tmp_path)
+    assert data.classes == ("yard", "roof") and set(data.annotations.labels) == {1}
+    assert scene_boxes(data) == sorted([ROOFS[0], (120, 100, 133, 140), (133, 100, 170, 140), *ROOFS[2:]])
+    assert scene_boxes(read_data(tmp_path, whole_scenes=True)) == sorted(ROOFS)
+    if masks:
+        assert np.array_equal(assembled(read_data(tmp_path, "segment")) == 2, ground_with(ROOFS, SIZE)[..., 0] > 99)
+
+
 @pytest.fixture
 def masked(tmp_path):
     mask = (ground_with(ROOFS, SIZE)[..., 0] > 99).astype(np.uint8)

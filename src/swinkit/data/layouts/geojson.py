@@ -12,7 +12,7 @@ import shapely
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._progress import with_progress
-from swinkit.data.blocks import Candidate, cut_scenes
+from swinkit.data.blocks import Candidate, cut_scenes, is_sliver
 from swinkit.data.images import UnreadableImage, read_size
 from swinkit.data.layouts.evidence import Evidence, Strength
 from swinkit.data.layouts.objects import gather_objects
@@ -30,7 +30,6 @@ from swinkit.data.survey import Survey
 NAME = "GeoJSON"
 
 _MASK_NAME = re.compile(r"(?<![a-z])(masks?|labels?|gt|overlay|probabilities)(?![a-z])", re.I)
-_LEAST_SHOWN = 0.25  # of an object that a block's edge cuts, for a detector to be trained and scored on it there
 _BOX_FILLED = 0.98  # a polygon that fills this share of its box was drawn as a box
 _JSON_TRIED = 20  # files that end in .json, and are opened to see whether they are GeoJSON
 
@@ -121,9 +120,9 @@ def _add_object(builder: Builder, row: int, whole: Feature, window: Window, to_p
     part = polygons_in(shapely.transform(whole.shape, lambda xy: xy - (left, top)) & shapely.box(0, 0, width, height))
     if part.area < min(whole.shape.area / 2, 0.5):  # only rounding brings it into this block
         return
-    is_sliver = part.area < _LEAST_SHOWN * min(whole.shape.area, height * width) and not to_paint
+    difficult = is_sliver(part.area, whole.shape.area, window) and not to_paint
     mask = _packed(part) if to_paint or not is_box else b""
-    builder.add_object(row, builder.label(whole.name), part.bounds, whole.where, mask=mask, difficult=is_sliver)
+    builder.add_object(row, builder.label(whole.name), part.bounds, whole.where, mask=mask, difficult=difficult)
 
 
 def _packed(shape: Any) -> bytes:

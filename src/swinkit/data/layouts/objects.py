@@ -16,6 +16,7 @@ from swinkit.data.masks.painted import paint_masks
 from swinkit.data.objects.annotations import ObjectDataset
 from swinkit.data.objects.builder import Builder
 from swinkit.data.objects.image_finder import stem_of
+from swinkit.data.objects.in_blocks import in_blocks
 from swinkit.data.objects.search import candidate_files, root_of
 from swinkit.data.survey import Survey
 
@@ -74,7 +75,8 @@ def gather_objects(format: str, survey: Survey, parts: Sequence[Evidence]) -> Ob
             builder.warn("Folders that cannot be opened are left out", folder)
     for part in parts:
         part.add(builder)
-    return builder.finish(survey.path, format)
+    only_if_huge, to_paint = survey.whole_scenes or survey.as_released, survey.task == "segment"
+    return in_blocks(builder.finish(survey.path, format), only_if_huge=only_if_huge, to_paint=to_paint)
 
 
 def _paint(format: str, survey: Survey, parts: Sequence[Evidence]) -> MaskDataset:

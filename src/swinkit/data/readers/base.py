@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 MAX_PIXELS = 300_000_000  # of an image or a window that is decoded whole
+_DRONE_MAKERS = ("dji", "autel", "parrot", "skydio", "sensefly", "micasense", "yuneec")
 MAX_BYTES = 4 * 2**30  # once decoded; the pixel limit is not enough, since there may be any number of bands
 HEADER_BYTES = 256  # how much of a file `recognises` is given
 HUGE = 1e30  # GIS tools mark no-data with floats beyond this, often without declaring it
@@ -53,7 +54,7 @@ class Metadata:
     lossy: bool = False  # compressed as a JPEG file
     georeferenced: bool = False  # the file itself has map coordinates or a no-data value
     nodata: float | None = None  # the stored value that is declared to mean no data
-    from_camera: bool = False  # its tags name a camera
+    from_camera: bool = False  # its tags name a camera, and not a drone's
     bits: int | None = None  # of a value, if the file says that it uses fewer than its type has
     display: Display | None = None
 
@@ -142,6 +143,11 @@ def white_level(dtype: np.dtype) -> float:
 
 def size_of(pixels: Pixels) -> Size:
     return (pixels.height, pixels.width) if isinstance(pixels, Image.Image) else (pixels.shape[0], pixels.shape[1])
+
+
+def is_ground_camera(name: str) -> bool:
+    """Whether a make and model are given, and are not a drone's, whose photo may be a scene."""
+    return bool(name) and not any(maker in name.lower() for maker in _DRONE_MAKERS)
 
 
 def is_large(size: Size, bytes_per_pixel: int = 1) -> bool:

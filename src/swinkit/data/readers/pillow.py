@@ -9,7 +9,17 @@ from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
-from swinkit.data.readers.base import HEADER_BYTES, FileReader, Metadata, Pixels, Window, check_single, check_size, crop
+from swinkit.data.readers.base import (
+    HEADER_BYTES,
+    FileReader,
+    Metadata,
+    Pixels,
+    Window,
+    check_single,
+    check_size,
+    crop,
+    is_ground_camera,
+)
 from swinkit.data.readers.orientation import make_upright, steps_for, upright_size
 
 _PLUGINS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -104,7 +114,8 @@ def _exif(image: Image.Image) -> _Exif:
     """Damaged EXIF data counts as none, as it does in a viewer."""
     try:
         tags = image.getexif()
-        return _Exif(tags.get(ExifTags.Base.Orientation, 1), ExifTags.Base.Make in tags or ExifTags.Base.Model in tags)
+        camera = [str(tags[tag]) for tag in (ExifTags.Base.Make, ExifTags.Base.Model) if tag in tags]
+        return _Exif(tags.get(ExifTags.Base.Orientation, 1), is_ground_camera(" ".join(camera)))
     except (SyntaxError, ValueError, TypeError, struct.error):
         return _Exif()
 

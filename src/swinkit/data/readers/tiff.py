@@ -21,6 +21,7 @@ from swinkit.data.readers.base import (
     check_single,
     check_size,
     crop,
+    is_ground_camera,
     path_of,
     size_of,
     white_level,
@@ -83,7 +84,7 @@ class TiffReader(FileReader):
             alpha="premultiplied" if premultiplied else "straight" if straight else None,
             georeferenced=any(tag in page.tags for tag in _GEO_TAGS),
             nodata=_nodata(page),
-            from_camera="Make" in page.tags,
+            from_camera=is_ground_camera(str(page.tags.valueof("Make", ""))),
             bits=self._bits if 8 < self._bits < 16 else None,
         )
 

@@ -45,6 +45,10 @@ def evaluate(
     dataset = read_data(data, "detect", data_options, whole_scenes=scores_whole_scenes(runner.model))
     split, samples = choose_split(dataset, split, runner.model)
     annotations = dataset.annotations
+    if file and samples.windows is not None:
+        raise UsageError(
+            "These scenes are scored in blocks, which a COCO results file cannot name. Use predict instead."
+        )
     if file and len(set(map(annotations.image_id, samples.rows))) < len(samples):
         raise UsageError("These images come from several files whose ids overlap. Write results for one at a time.")
     to_data = _data_classes(runner.model, dataset.classes, samples)
