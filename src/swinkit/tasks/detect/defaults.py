@@ -84,7 +84,7 @@ def image_size(stats: DatasetStats, options: FlatOptions, on_cpu: bool) -> Size:
     if side < 0.6 * needed:
         log.warning(
             f"Images are scaled to fit {size[0]} x {size[1]}, where small objects are only {stats.small * side:.0f} "
-            "pixels across. To find more of them, raise --size or cut the images into tiles."
+            "pixels across. To find more of them, raise --size. Very large TIFFs are cut into blocks instead."
         )
     return size
 

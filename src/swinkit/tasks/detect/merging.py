@@ -107,7 +107,8 @@ def without_parts(found: Detections) -> Detections:
     Where there are masks, they decide, so that a boat may lie in the box of a ship.
     """
     inner, outer = overlapping_pairs(found.boxes, found.boxes)
-    is_inside = _area(_clip(found.boxes[inner], found.boxes[outer])) > _INSIDE * _area(found.boxes[inner])
+    least = _INSIDE if found.masks is None else 0
+    is_inside = _area(_clip(found.boxes[inner], found.boxes[outer])) > least * _area(found.boxes[inner])
     pairs = np.c_[inner, outer][is_inside & (outer < inner) & (found.labels[inner] == found.labels[outer])]
     kept = np.ones(len(found), bool)
     for part, whole in sorted(pairs.tolist()):
