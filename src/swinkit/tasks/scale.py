@@ -35,6 +35,7 @@ _SCENE = "is taken for a scene, being larger than the training images"
 _AERIAL = "is from a camera, but the model was trained on maps or aerial images"
 _PHOTO = "is a photo from a camera, and larger than the training images"
 _JPEG = "is a large JPEG, and is taken for a photo"
+_UNTAGGED = "is larger than the training images, and has no tag that tells a scene from a photo"
 _UNSURE = "may be a scene or a large photo"
 
 UsualFactor = Callable[[Size], float]  # by which training would scale an image of this size
@@ -109,7 +110,9 @@ class ScaleChooser:
 
     def tell(self, name: str, size: Size, scale: ScaleChoice, tile: Size | None) -> None:
         """Log a choice, once for each kind of reason. Reasons that differ only in their numbers are one kind."""
-        kind = "".join(filter(str.isalpha, scale.reason))
+        is_tiled_unasked = tile and self.tile is None and self.resize is None
+        reason = scale.reason or ("is larger than the model's input" if is_tiled_unasked else "")
+        kind = "".join(filter(str.isalpha, reason))
         if not kind or kind in self._told:
             return
         self._told.add(kind)
@@ -117,7 +120,7 @@ class ScaleChooser:
         steps += [f"cut into tiles of {tile[1]} x {tile[0]}"] if tile else []
         again = " It is also run shrunk whole, and the results are merged." * scale.is_unsure
         log.info(
-            f"{name} ({size[1]:,} x {size[0]:,}) {scale.reason}, so it is {' and '.join(steps)}.{again} "
+            f"{name} ({size[1]:,} x {size[0]:,}) {reason}, so it is {' and '.join(steps)}.{again} "
             "Other such images are not named. To choose, give --resize or --tile."
         )
 
@@ -144,9 +147,11 @@ class ScaleChooser:
             return self._as_photo(size, trained.typical_size[0], _PHOTO)
         if self.can_try_both:
             return self._both(trained.factor)
-        if trained.kind == "photos":
-            return self._as_photo(size, trained.typical_size[0], _JPEG) if image.lossy else None
-        return None if trained.kind == "frames" and image.lossy else ScaleChoice(trained.factor, _SCENE)
+        if trained.kind == "photos" and image.lossy:
+            return self._as_photo(size, trained.typical_size[0], _JPEG)
+        if trained.kind == "photos" or (trained.kind == "frames" and image.lossy):
+            return ScaleChoice(self.usual(size), _UNTAGGED)
+        return ScaleChoice(trained.factor, _SCENE)
 
     def _without_record(self, image: OpenImage) -> ScaleChoice | None:
         """Scenes keep their resolution. The training images may have been any size, so the input's stands in."""

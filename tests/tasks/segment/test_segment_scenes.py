@@ -76,3 +76,11 @@ def test_a_file_that_cannot_be_written_fails_only_its_image(tmp_path):
     (tmp_path / "image-1.mask.png" / "mine").mkdir(parents=True)
     first, second = swinkit.predict(Brightest(), [bright_bands()[0]] * 2, out=tmp_path, overwrite=True)
     assert "could not write" in first.error and second.error is None
+
+
+def test_a_map_at_the_resolution_of_training_is_tiled_and_the_log_says_so(tmp_path, caplog):
+    (image, truth), model = bright_bands(), Brightest()
+    model.preprocessing = replace(model.preprocessing, scale=trained_on("maps", metres=0.5))
+    with caplog.at_level("INFO", "swinkit"):
+        (result,) = swinkit.predict(model, write_map(tmp_path / "a.tif", image))
+    assert np.array_equal(result.array, truth) and "kept at its resolution and cut into tiles of 32 x 32" in caplog.text

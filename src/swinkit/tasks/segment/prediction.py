@@ -63,7 +63,8 @@ class Prediction(Predictor[Segmentation]):
         for (read,) in self.runner.read(partial(read_ahead, loader=self.runner.loader), inputs, batch_size=1):
             item = read.input
             try:
-                with read.unwrap()() as image:
+                open_image = read.unwrap()
+                with open_image() as image:
                     result = self._result(item, image, out, overwrite)
             except (UnreadableImage, InferenceError, NotWritten) as error:
                 log.error(f"{name_of(item.source)}: {error.reason}")
@@ -117,9 +118,8 @@ class Prediction(Predictor[Segmentation]):
     def _write_overlay(
         self, image: OpenImage, mask: np.ndarray, result: Segmentation, path: Path, overwrite: bool
     ) -> None:
-        picture = picture_of(
-            Scene(image, self.segmenter.preprocessing).resized(min(mask.shape, image.size)), max(mask.shape)
-        )
+        shrunk = Scene(image, self.segmenter.preprocessing).resized(min(mask.shape, image.size))
+        picture = picture_of(shrunk, max(mask.shape))
         entries = [(name, self.classes.colours[self.indices[name]], area) for name, area in result.areas.items()]
         with atomic_path(path, overwrite) as draft:
             with_legend(overlay(picture, mask, self.classes.colours), entries).save(draft, quality=90, subsampling=0)
