@@ -1,5 +1,8 @@
 """ONNX files, read and run without swinkit's wrappers."""
 
+import re
+from pathlib import Path
+
 import onnx
 import torch
 
@@ -24,3 +27,17 @@ def element_types(file, op_type):
     graph = onnx.shape_inference.infer_shapes(file).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
     return {types[node.output[0]] for node in graph.node if node.op_type == op_type}
+
+
+def recipe(task, model, image):
+    """The program that docs/export.md gives for a task, such as "detector", on these files."""
+    page = (Path(__file__).parents[1] / "docs" / "export.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"^### A (\w+)\n.*?^```python\n(.*?)^```", page, re.M | re.S))
+    shared, blocks["classifier"] = blocks["classifier"].split("# The rest differs by task.")
+    return (shared + blocks[task]).replace("model.onnx", str(model)).replace("fox.jpg", str(image))
+
+
+def run_recipe(task, model, image, min_score=0.5):
+    """The program's variables once it has run."""
+    exec(recipe(task, model, image).replace("min_score=0.5", f"min_score={min_score}"), variables := {})
+    return variables

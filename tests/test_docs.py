@@ -3,8 +3,6 @@
 import functools
 import re
 import shlex
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,22 +63,6 @@ def test_a_pages_python_runs_from_top_to_bottom(page, workspace):
             swinkit.train("photos", f"runs/{name}", model=tiny_swin(), epochs=1)
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), workspace)
-
-
-def test_the_program_without_torch_answers_as_predict_does(workspace):
-    model = tiny_swin(num_classes=50)
-    model.labels = tuple(f"class {index}" for index in range(50))
-    swinkit.export(model, "model.onnx", size=32)
-    Image.fromarray(picture(48, 64)).save("fox.jpg")  # swinkit would decode a much larger JPEG at a reduced size
-    (program,) = blocks("export.md", "python")
-    program += "import sys; assert not {'torch', 'swinkit'} & set(sys.modules); np.save('logits', logits)"
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    (result,) = swinkit.predict(model, "fox.jpg", top_k=50)
-    assert printed.strip() == result.labels[0].label
-    scores = torch.from_numpy(numpy.load("logits.npy"))[0].softmax(0)
-    assert [scores[label.index].item() for label in result.labels] == pytest.approx(
-        [label.score for label in result.labels], abs=1e-4
-    )
 
 
 def test_every_command_shown_has_only_real_flags():

@@ -101,7 +101,9 @@ def _adapter(hint: Any) -> TypeAdapter:
     return TypeAdapter(hint, config=ConfigDict(strict=True, allow_inf_nan=False))
 
 
-def _to_builtin(value: Any, depth: int = 2) -> Any:
+def _to_builtin(value: Any, depth: int = 3) -> Any:
     """NumPy's and torch's values as Python's, and lists as tuples. No hint nests deeper than `depth`."""
     value = value.tolist() if hasattr(value, "tolist") else value
+    if depth and isinstance(value, dict):
+        return {key: _to_builtin(item, depth - 1) for key, item in value.items()}
     return tuple(_to_builtin(item, depth - 1) for item in value) if depth and isinstance(value, list | tuple) else value

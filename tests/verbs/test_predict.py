@@ -1,8 +1,10 @@
 import copy
 import csv
+import io
 import itertools
 import os
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -57,6 +59,14 @@ def test_every_kind_of_input_alone_or_in_a_list(model, tmp_path):
     for source, row in zip([*kinds, array[None], np.array([str(path)])], itertools.cycle(together)):
         np.testing.assert_allclose(scores(swinkit.predict(model, source)), [row], atol=1e-5)
     assert np.ptp(together, axis=0).max() < 1e-5
+
+
+def test_a_stream_that_cannot_seek_is_predicted_and_drawn(model, tmp_path):
+    path = write_images(tmp_path, ["a.png"]) / "a.png"
+    upload = SimpleNamespace(read=io.BytesIO(path.read_bytes()).read)
+    results = list(swinkit.predict(model, [path, upload, path.read_bytes(), b"text"], out=tmp_path / "out"))
+    assert np.ptp(scores(results[:3]), axis=0).max() < 1e-5 and "it is not a" in results[3].error
+    assert (tmp_path / "out/image-2.png").read_bytes() == (tmp_path / "out/a.png.png").read_bytes()
 
 
 def test_it_streams_and_copes_with_a_reused_buffer(model):

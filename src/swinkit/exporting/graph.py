@@ -2,11 +2,12 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
+import onnx
 import onnx_ir as ir
 import torch
 import torch._dynamo
@@ -71,11 +72,15 @@ def trace(
     return graph
 
 
-def save(graph: ir.Model, path: Path, metadata: Mapping[str, str]) -> None:
+def save(graph: ir.Model, path: Path, metadata: Mapping[str, str], optional_inputs: Iterable[str] = ()) -> None:
+    """`optional_inputs` name constants. In ONNX, a constant that is listed as an input is that input's default."""
     graph.producer_name, graph.producer_version = "swinkit", None
     graph.metadata_props.clear()
     graph.metadata_props.update(metadata)
-    ir.save(graph, path, format="protobuf")
+    file = ir.to_proto(graph)
+    for name in optional_inputs:
+        file.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ()))
+    path.write_bytes(file.SerializeToString())
 
 
 def _tidy(graph: ir.Model) -> None:

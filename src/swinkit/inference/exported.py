@@ -1,6 +1,7 @@
 """An exported .onnx file as a model. Its metadata is a saved model's config.json, with one entry for each key."""
 
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,10 +21,11 @@ from swinkit.data.preprocess import override_preprocessing
 from swinkit.inference import runtimes
 from swinkit.inference.options import RunOptions
 from swinkit.models import Config, DenseConfig, Network
+from swinkit.models.network import meta_model
 from swinkit.weights import saved
 from swinkit.weights.checkpoint import Checkpoint, Unusable
 
-_SETTINGS = ("min_score", "max_detections")  # a detector's file holds them as constants, which a call may replace
+_SETTINGS = ("min_score", "max_detections")  # a detector's file holds a default for each, which a call may replace
 
 
 def is_onnx(model: object) -> bool:
@@ -55,7 +57,8 @@ class Exported(Network):
         self.runtime, self.device_name = (runtime or "onnxruntime").lower(), device
         with _wrap_errors(f"Cannot load {path}"):
             self._defaults = _make_inputs(file.graph, _SETTINGS)
-            self._session = open_session(file.SerializeToString() if self._defaults else path)
+            self.coarse_stride = _add_coarse_output(file.graph, self.config, self.fixed_size)
+            self._session = open_session(file.SerializeToString() if self._defaults or self.coarse_stride else path)
         self.eval()
 
     def forward(
@@ -64,6 +67,7 @@ class Exported(Network):
         min_score: float | None = None,
         max_detections: int | None = None,
         paste: Literal[False] = False,
+        coarse: bool = False,
     ) -> Any:
         given = {"min_score": min_score, "max_detections": max_detections}
         settings = {
@@ -73,11 +77,11 @@ class Exported(Network):
         height, width = x.shape[2:]
         if self.fixed_size:  # a tile at an image's edge, or an image that a detector has fitted inside it
             x = F.pad(x, (0, max(self.fixed_size[1] - width, 0), 0, max(self.fixed_size[0] - height, 0)))
-        parts = [self._run(part, settings) for part in x.split(self.fixed_batch or len(x))]
+        parts = [self._run(part, settings, coarse) for part in x.split(self.fixed_batch or len(x))]
         if _row_outputs(self.config):
             return [self._best(found, min_score, max_detections) for part in parts for found in part]
-        output = torch.cat(parts)
-        return output[..., :height, :width] if output.ndim == 4 else output
+        output, stride = torch.cat(parts), (coarse and self.coarse_stride) or 1
+        return output[..., : math.ceil(height / stride), : math.ceil(width / stride)] if output.ndim == 4 else output
 
     def embed(self, x: Tensor) -> Tensor:
         if self.config.num_classes:
@@ -93,14 +97,14 @@ class Exported(Network):
             log.warning(f"{self.source} finds at most {limit} objects in an image. Export it again to lift the limit.")
         return {name: rows[kept][:most] for name, rows in found.items()}
 
-    def _run(self, x: Tensor, settings: Mapping[str, np.ndarray]) -> Any:
+    def _run(self, x: Tensor, settings: Mapping[str, np.ndarray], coarse: bool) -> Any:
         count = len(x)
         if self.fixed_batch:
             x = torch.cat((x, x[-1:].expand(self.fixed_batch - count, -1, -1, -1)))
         with _wrap_errors(f"Cannot run {self.source} on {tuple(x.shape)}"):
             arrays = self._session(x.contiguous().numpy(), *settings.values())
         if not _row_outputs(self.config):
-            return torch.from_numpy(arrays[0])[:count]
+            return torch.from_numpy(arrays[-1 if coarse else 0])[:count]
         found = dict(zip(self._outputs, map(torch.from_numpy, arrays), strict=True))
         images = found.pop("images")
         return [{name: rows[images == image] for name, rows in found.items()} for image in range(count)]
@@ -130,13 +134,30 @@ def _row_outputs(config: Config) -> tuple[str, ...]:
 
 
 def _make_inputs(graph: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Turn the constants of these names into further inputs, and give the values that they had."""
+    """Make these constants required inputs, and give the values that they had. OpenVINO has no optional inputs."""
     onnx, values = runtimes.import_optional("onnx"), {}
+    del graph.input[1:]
     for constant in [each for each in graph.initializer if each.name in names]:
         values[constant.name] = onnx.numpy_helper.to_array(constant)
         graph.input.append(onnx.helper.make_tensor_value_info(constant.name, constant.data_type, constant.dims))
         graph.initializer.remove(constant)
     return values
+
+
+def _add_coarse_output(graph: Any, config: Config, fixed_size: tuple[int, int] | None) -> int | None:
+    """Make a segmenter's logits before their upsampling the last output, and give their stride.
+
+    Tiles are placed and blended on that grid, so the file needs it to give the same mask as its model.
+    """
+    last = next((node for node in graph.node if graph.output[0].name in node.output), None)
+    if not isinstance(config, DenseConfig) or last is None or last.op_type != "Resize":
+        return None
+    stride = meta_model(config).pyramid.strides[0]
+    if stride % 1 or any(side % stride for side in fixed_size or ()):
+        return None
+    onnx = runtimes.import_optional("onnx")
+    graph.output.append(onnx.helper.make_tensor_value_info(last.input[0], onnx.TensorProto.FLOAT, [None] * 4))
+    return int(stride)
 
 
 def _read(path: Path) -> tuple[Any, int]:
@@ -169,7 +190,9 @@ def _describe(file: Any, path: Path) -> tuple[Checkpoint, list[int], list[str]]:
         described = saved.parse(record)
     except Unusable as error:
         refuse(str(error).replace("config.json", "its metadata"))
-    shapes = [[dim.dim_value for dim in each.type.tensor_type.shape.dim] for each in file.graph.input]
+    constants = {each.name for each in file.graph.initializer}
+    required = [each for each in file.graph.input if each.name not in constants]
+    shapes = [[dim.dim_value for dim in each.type.tensor_type.shape.dim] for each in required]
     outputs = [each.name for each in file.graph.output]
     if (
         [len(shape) for shape in shapes] != [4]

@@ -1,6 +1,7 @@
 """What all drawings share: fonts, the classes' colours, text that is safe to draw, and legends."""
 
 import colorsys
+import io
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -154,6 +155,11 @@ def picture_of(image: Tensor, long_side: int) -> Image.Image:
 
 
 def save_picture(picture: Image.Image, path: Path, overwrite: bool) -> None:
-    """As a PNG, compressed lightly for speed."""
+    """As a JPEG if its name says so, or else as a PNG that is compressed lightly for speed."""
+    encoded = io.BytesIO()  # given a file, Pillow's JPEG encoder does not notice that a full disk cut it short
+    if path.suffix == ".jpg":
+        picture.save(encoded, "JPEG", quality=90, subsampling=0)
+    else:
+        picture.save(encoded, "PNG", compress_level=1)
     with atomic_path(path, overwrite) as draft:
-        picture.save(draft, compress_level=1)
+        draft.write_bytes(encoded.getbuffer())

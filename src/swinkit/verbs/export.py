@@ -53,13 +53,12 @@ def export(
     with atomic_path(out, overwrite) as draft:
         runner = Runner(model, RunOptions("cpu", "fp32"), size=size, range=range, bands=bands, overrides=overrides)
         checkpoint = _checkpoint(runner)
-        images = None
+        rules, images = TASKS[runner.model.task].export, None
         if calibrate is not None:
-            rules = TASKS[runner.model.task].export
             images = calibration.Calibration(Path(expand_home(calibrate)), rules, runner.loader, size is not None)
 
         def write(made: Any, path: Path, precision: str) -> list[dict[str, Any]]:
-            graph.save(made, path, metadata_of(checkpoint))
+            graph.save(made, path, metadata_of(checkpoint), rules.constants(runner.model))
             return verify.check(runner.model, path, precision)
 
         log.info("Building the graph and checking it against PyTorch.")

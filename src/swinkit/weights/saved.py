@@ -1,5 +1,6 @@
 """Our own format: a folder of model.safetensors and config.json. Every later release must read what this writes."""
 
+import os
 from dataclasses import asdict, fields, replace
 from os import PathLike
 from pathlib import Path
@@ -64,7 +65,7 @@ def write_folder(folder: Path, state: State, records: dict[str, dict[str, Any]],
     if folder.is_file() or (folder.suffix.lower() in sources.SUFFIXES and not folder.is_dir()):
         raise UsageError(f"This model is written as a folder, but {folder} names a file. Give a folder's name.")
     texts = {name: sources.json_bytes(record) for name, record in records.items()}
-    folder = folder.resolve()
+    folder = Path(os.path.realpath(folder))  # unlike resolve, this does not raise on a link that loops
     refuse_existing(folder, overwrite)
     with write_errors(folder):
         _finish_pending(folder)

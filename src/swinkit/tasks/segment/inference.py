@@ -68,6 +68,7 @@ class Segmenter:
         # Where the model allows it, tiles are blended before they are upsampled, while they are 16 times smaller.
         is_coarse = isinstance(model, SegmentationNetwork) and "coarse" in inspect.signature(model.forward).parameters
         stride = cast(SegmentationNetwork, model).pyramid.strides[0] if is_coarse else 1
+        stride = getattr(model, "coarse_stride", None) or stride  # an exported file's
         self.stride = int(stride) if stride == int(stride) else 1
         self._block_side = max(math.isqrt(BLOCK_SCORES.get(self.device.type, BLOCK_SCORES["other"]) // self.classes), 1)
 

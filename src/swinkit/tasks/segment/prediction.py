@@ -22,7 +22,7 @@ from swinkit.data.scenes import OpenImage, Scene, read_ahead
 from swinkit.data.stream import Input
 from swinkit.inference.annotations.base import AnnotatedImage, Shape
 from swinkit.inference.runner import Runner
-from swinkit.tasks.drawing import picture_of
+from swinkit.tasks.drawing import picture_of, save_picture
 from swinkit.tasks.predictor import Predictor
 from swinkit.tasks.scale import InferenceError, scaled_size
 from swinkit.tasks.segment.drawing import overlay, percent, with_legend
@@ -121,8 +121,7 @@ class Prediction(Predictor[Segmentation]):
         shrunk = Scene(image, self.segmenter.preprocessing).resized(min(mask.shape, image.size))
         picture = picture_of(shrunk, max(mask.shape))
         entries = [(name, self.classes.colours[self.indices[name]], area) for name, area in result.areas.items()]
-        with atomic_path(path, overwrite) as draft:
-            with_legend(overlay(picture, mask, self.classes.colours), entries).save(draft, quality=90, subsampling=0)
+        save_picture(with_legend(overlay(picture, mask, self.classes.colours), entries), path, overwrite)
 
     def header(self) -> list[str]:
         return ["path", "mask", "label", "value", "pixels", "area", "error"]
