@@ -64,7 +64,9 @@ def test_every_kind_of_input_alone_or_in_a_list(model, tmp_path):
 def test_a_stream_that_cannot_seek_is_predicted_and_drawn(model, tmp_path):
     path = write_images(tmp_path, ["a.png"]) / "a.png"
     upload = SimpleNamespace(read=io.BytesIO(path.read_bytes()).read)
-    results = list(swinkit.predict(model, [path, upload, path.read_bytes(), b"text"], out=tmp_path / "out"))
+    (closed := io.BytesIO()).close()
+    results = list(swinkit.predict(model, [path, upload, path.read_bytes(), b"text", closed], out=tmp_path / "out"))
+    assert "closed file" in results[4].error
     assert np.ptp(scores(results[:3]), axis=0).max() < 1e-5 and "it is not a" in results[3].error
     assert (tmp_path / "out/image-2.png").read_bytes() == (tmp_path / "out/a.png.png").read_bytes()
 

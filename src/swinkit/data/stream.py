@@ -4,6 +4,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -76,7 +77,8 @@ def expand(images: Images, skip: Path | None = None) -> Iterator[Input]:
             source = path = expand_home(source)
             name = shorten_name(os.path.basename(os.path.abspath(path))) or name  # noqa: PTH100, PTH119
         elif isinstance(source, Encoded):  # it may be read twice, and a stream cannot
-            source = read_bytes(source)
+            with suppress(OSError, ValueError):  # reading it again fails for this image alone
+                source = read_bytes(source)
         if skip:  # only results on disk need distinct names, and remembering them takes memory
             name = _unique_name(name, taken)
         if path and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise)
