@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 from helpers import train_options
 from torch.optim import lr_scheduler
 
-from swinkit.training.schedule import FLOOR, best_epoch, rate_factor
+from swinkit.tasks.intervals import intervals_of
+from swinkit.training.schedule import FLOOR, best_epoch, rate_factor, top_epoch
 
 
 def ours(steps, history=(), **options):
@@ -71,3 +73,24 @@ def test_steps_cut_the_rate_tenfold_after_each_named_epoch():
 @pytest.mark.parametrize("figure", [None, 0.0])
 def test_the_last_epoch_is_best_when_all_scores_are_equal_or_undefined(figure):
     assert best_epoch([{"epoch": epoch, "val_box_ap": figure} for epoch in (1, 2, 3)], "box_ap") == 3
+
+
+def test_with_random_labels_the_best_epoch_flatters_far_less_than_the_top_one():
+    """Ten epochs of guessing two classes on 20 images, each unlike the others, which is the worst case."""
+    rng, groups = np.random.default_rng(0), np.arange(20)
+    intervals = [intervals_of(lambda kept, n=n: {"top1": (groups < n)[kept].mean()}, groups)["top1"] for n in range(21)]
+    runs = [
+        [{"epoch": epoch, "val_top1": n / 20, "interval": intervals[n]} for epoch, n in enumerate(hits, 1)]
+        for hits in rng.binomial(20, 0.5, (500, 10))
+    ]
+    top, best = (np.mean([run[pick(run, "top1") - 1]["val_top1"] for run in runs]) for pick in (top_epoch, best_epoch))
+    assert best - 0.5 < (top - 0.5) / 3
+
+
+@pytest.mark.parametrize(("first", "best"), [(1.6, 2), (1.4, 1)])
+def test_an_earlier_error_must_be_lower_by_both_margins(first, best):
+    history = [
+        {"epoch": 1, "val_mae": first, "interval": [0, first + 0.3]},
+        {"epoch": 2, "val_mae": 2.0, "interval": [1.6, 9]},
+    ]
+    assert best_epoch(history, "mae") == best

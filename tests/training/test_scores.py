@@ -112,7 +112,7 @@ def test_folds_override_the_fraction_in_a_runs_config(fit, tmp_path):
 
 
 @pytest.mark.parametrize(("scores", "best"), [([0.5, 0.7, 0.6], 3), ([0.5, 0.9, 0.6], 2), ([0.9, 0.8, 0.8, 0.6], 1)])
-def test_best_is_the_last_epoch_unless_another_beats_its_interval(fit, monkeypatch, scores, best):
+def test_best_is_the_last_epoch_unless_another_beats_it_by_more_than_the_noise(fit, monkeypatch, scores, best):
     score, scripted, weights = Training.score, iter(scores), []
 
     def with_scripted_top1(self, split, predictions):

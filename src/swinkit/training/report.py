@@ -77,7 +77,7 @@ def _scores_section(scores: Mapping[Split, Scores], epoch: int, is_last: bool, m
         ends = [each.intervals.get(name) for name in names]
         rows.append([split, *(each.metrics[name] for name in names)])
         rows.append(["95% interval", *(" to ".join(map(_cell, pair)) if pair else "" for pair in ends)])
-    why = "the last" if is_last else f"whose validation {metric} beat the last epoch's by more than that one's interval"
+    why = "the last" if is_last else f"whose validation {metric} beat the last epoch's by more than the noise"
     note = f"Of epoch {epoch}, {why}. The sections after the curves are of the validation split."
     return Section("Scores", note, header=["split", *(name.replace("_", " ") for name in names)], rows=rows)
 

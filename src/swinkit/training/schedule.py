@@ -46,18 +46,26 @@ def epochs_without_gain(history: History, metric: str) -> list[int]:
 
 
 def best_epoch(history: History, metric: str) -> int:
-    """Counted from 1: the last, unless the top score lies beyond the last one's interval.
+    """Counted from 1: the last, unless the top score beats it by more than the noise of the two.
 
     The top of many noisy scores is mostly luck, so choosing it would flatter the model and not improve it.
     """
-    top, last = top_epoch(history, metric), history[-1]
+    top, last = history[top_epoch(history, metric) - 1], history[-1]
     if "interval" not in last:  # a run of the first release
-        return top
+        return top["epoch"]
     if last["interval"] is None:
-        return len(history)
-    low, high = last["interval"]
-    bound = -low if deciding_metric(last, metric) in LOWER_IS_BETTER else high
-    return top if _score(history[top - 1], metric) > bound else len(history)
+        return last["epoch"]
+    # Newcombe's interval of a difference: each score's margin towards the other, added in quadrature.
+    upward = _margins(last, metric)[1]
+    downward = _margins(top, metric)[0] if top.get("interval") else upward
+    return (top if _score(top, metric) - _score(last, metric) > math.hypot(upward, downward) else last)["epoch"]
+
+
+def _margins(line: Mapping[str, Any], metric: str) -> list[float]:
+    """How much worse, and how much better, the true score may be."""
+    sign = -1 if deciding_metric(line, metric) in LOWER_IS_BETTER else 1
+    worst, best = sorted(sign * end for end in line["interval"])
+    return [_score(line, metric) - worst, best - _score(line, metric)]
 
 
 def top_epoch(history: History, metric: str) -> int:

@@ -11,20 +11,18 @@ from swinkit._device import pick_device
 from swinkit._errors import UsageError
 from swinkit._files import expand_home
 from swinkit.data.splits.seen import Memory, extend_record, save_held_out
-from swinkit.data.splits.training import default_val_fraction
 from swinkit.models import Network
-from swinkit.tasks import TASKS
 from swinkit.tasks.options import FlatOptions, read_config
 from swinkit.tasks.trainable import TrainingTask
-from swinkit.training import defaults, failures, preflight, splitting
+from swinkit.training import defaults, failures, preflight
 from swinkit.training.batches import Batches, reseed
 from swinkit.training.display import Display, plan
 from swinkit.training.finishing import TrainResult, finish
 from swinkit.training.learner import Learner
 from swinkit.training.loop import Loop
+from swinkit.training.preparing import prepare_data
 from swinkit.training.processes import Processes
-from swinkit.training.reading import read_run_data
-from swinkit.training.run_folder import FORMAT_VERSION, Identity, RunFolder
+from swinkit.training.run_folder import Identity, RunFolder
 
 
 def train(
@@ -63,28 +61,14 @@ def _set_up(source: Any, options: FlatOptions, run: RunFolder, stack: ExitStack)
     stack.callback(display.close)
 
     with failures.explain_memory_errors(failures.WHILE_READING):
-        name, data, location, reading = read_run_data(source, options, started_as)
-        options = defaults.before_data(options.replace(task=name))
-        if started_as:
-            memory, division = Memory(), splitting.recorded_split(data, started_as, run.path, processes)
-        else:
-            memory, division = splitting.draw_split(data, options, processes)
-        task = TASKS[name].training(division.apply(data))
-    version = started_as.format_version if started_as else FORMAT_VERSION
-    fingerprint = task.fingerprint(version)
-    if started_as and started_as.fingerprint != fingerprint:
-        raise splitting.changed_data(data.path, started_as, run.path)
-    if len(set(processes.gather([fingerprint]))) > 1:
-        raise splitting.different_files(data.path)
-
-    options = options.with_defaults(val_fraction=None if options.folds else default_val_fraction(data))
+        options, task, memory, identity, holds_out = prepare_data(source, options, started_as, run.path, processes)
     with failures.explain_memory_errors(failures.WHILE_BUILDING):
         model = processes.run_on_main(lambda: _model(task, options, memory, run))
     options = defaults.resolve(options, task, model, processes)
     _refuse_deleting_sources(options, run)
     groups = options.grouped()
     splits = preflight.readable_splits(dict(task.prepare(groups, model, processes.device)), display)
-    batches = Batches(splits, groups.optimization, groups.machine, processes, division.samples.items)
+    batches = Batches(splits, groups.optimization, groups.machine, processes, task.data.splits["train"].items)
     stack.callback(batches.close)
     if started_as:
         _check_total_batch(started_as.total_batch, batches.total_batch, run.path)
@@ -94,9 +78,8 @@ def _set_up(source: Any, options: FlatOptions, run: RunFolder, stack: ExitStack)
     display.info(plan(task, options, batches))
     if started_as:
         loop.restore()
-    identity = Identity(version, location, fingerprint, batches.total_batch, division.sides.tobytes(), reading)
-    processes.run_on_main(lambda: run.begin(options, identity))
-    if division.holds_out and not started_as:
+    processes.run_on_main(lambda: run.begin(options, identity._replace(total_batch=batches.total_batch)))
+    if holds_out and not started_as:
         processes.run_on_main(lambda: save_held_out(task.data.splits["val"], run.path))
     return loop, options
 

@@ -16,7 +16,7 @@ def choose_split(data: LabelledData, split: str | None, model: Network) -> tuple
     """A split's name and its images. Those that the model was trained on count only if train or all is asked for."""
     division, memory = Division.as_given(data), Memory.of(model.image_record, model.source)
     name = split or next((name for name in ("val", "test") if name in data.splits), None)
-    if "test" in data.splits and name == "val" and not split:
+    if "test" in data.splits and name == "val":
         log.info(f"The test split, of {len(data.splits['test']):,} images, is not scored. For that, add --split test.")
     if name in ("val", "test") and name in data.splits:
         chosen = _unseen_part(data, division, memory, NAMES.index(name))

@@ -35,7 +35,7 @@ _LARGEST = 1e18  # whose square float32 still holds
 class Training(TrainingTask[LabelledData, Backbone]):
     def __init__(self, data: LabelledData) -> None:
         super().__init__(data)
-        self.summary = f"numbers in {quote_some(data.classes)}"
+        self.summary = f"{len(data.classes):,} number{'s' * (len(data.classes) > 1)} for each image"
         # Columns may differ in their units, and only R² has none.
         self.metrics = ("mae", "rmse", "r2", "loss") if len(data.classes) == 1 else ("r2", "mae", "rmse", "loss")
         for samples in data.splits.values():
