@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import tiny_swin, tiny_vit
 from PIL import Image
+from sklearn.linear_model import RidgeCV
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 from training_helpers import same, weights_of
 
@@ -13,10 +14,11 @@ import swinkit
 from swinkit import SwinkitError
 from swinkit.cli import main
 from swinkit.data.preprocess import ImageLoader
+from swinkit.tasks.regress import ridge
 from swinkit.tasks.regress.metrics import regression_metrics
 from swinkit.training import report
 
-OPTIONS = {"epochs": 6, "lr": 3e-3, "head_lr": 1e-2, "freeze": 0, "drop_path": 0, "size": 16, "device": "cpu"}
+OPTIONS = {"epochs": 2, "size": 16, "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,16 @@ def test_metrics_equal_scikit_learns():
     expected = [score(true, predicted) for score in (mean_absolute_error, root_mean_squared_error, r2_score)]
     assert [figures[name] for name in ("mae", "rmse", "r2")] == pytest.approx(expected)
     assert regression_metrics(predicted, true * 0 + 0.1, "abc")["r2"] is None
+
+
+def test_the_first_head_is_scikit_learns_ridge_by_leave_one_out():
+    rng = np.random.default_rng(0)
+    features = rng.normal(3, 1, (30, 50))
+    targets = features[:, :2] * [1, 100] + rng.normal(size=(30, 2)) * [2, 1]
+    penalties = ridge._PENALTIES * np.linalg.norm(features - features.mean(0), 2) ** 2
+    expected = RidgeCV(penalties, alpha_per_target=True).fit(features, targets)
+    weights, biases = ridge.ridge(features, targets)
+    assert weights == pytest.approx(expected.coef_) and biases == pytest.approx(expected.intercept_)
 
 
 def test_it_learns_columns_of_any_scale_and_eval_agrees(run, table, tmp_path):

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
+from swinkit._device import pick_device
 from swinkit._errors import SwinkitError, quote_some
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.samples import LabelledData
@@ -25,6 +26,7 @@ from swinkit.tasks.options import FlatOptions, TrainOptions
 from swinkit.tasks.regress.defaults import regressor_defaults
 from swinkit.tasks.regress.metrics import regression_intervals, regression_metrics
 from swinkit.tasks.regress.report import Predictions, sections
+from swinkit.tasks.regress.ridge import fit_head
 from swinkit.tasks.starting import build_model, starting_backbone
 from swinkit.tasks.trainable import Evaluation, Examples, Split, TrainingTask
 from swinkit.weights.transfer_classes import match_names, rows_per_class, transfer_rows
@@ -51,21 +53,24 @@ class Training(TrainingTask[LabelledData, Backbone]):
         self._mean, self._std = values.mean(0), np.where(varies, values.std(0), 1)
 
     def new_model(self, options: FlatOptions) -> Backbone:
-        """The head starts at the mean, but for the columns that the old one already predicts."""
         old, preprocessing = starting_backbone(options, self.data.splits["train"])
         model = build_model(dataclasses.replace(old.config, num_classes=len(self.data.classes)))
-        if not options.scratch:
-            fresh, matches = model.state_dict(), match_names(self.data.classes, old.labels)
-            head = {name: torch.zeros_like(fresh[name]) for name in rows_per_class(model.config)}
-            head |= {name: torch.from_numpy(self._mean) for name in head if name.endswith("bias")}
-            if old.task == "regress":
-                head = transfer_rows(old.state_dict(), head, model.config, matches)
-            model.load_state_dict(old.state_dict() | head)
-            _rescale_outputs(model, shift=-self._mean)
-            _rescale_outputs(model, scale=1 / self._std)
         model.task, model.labels = "regress", self.data.classes
         model.preprocessing = dataclasses.replace(preprocessing, resize=None)  # what a crop cuts off may count too
+        if not options.scratch:
+            fresh = {name: model.state_dict()[name] for name in rows_per_class(model.config)}
+            model.load_state_dict(old.state_dict() | fresh)
+            model.load_state_dict(self._head(old, model, pick_device(options.device)), strict=False)
+            _rescale_outputs(model, scale=1 / self._std, shift=-self._mean / self._std)
         return model
+
+    def _head(self, old: Backbone, new: Backbone, device: torch.device) -> dict[str, Tensor]:
+        """In the targets' own units. Columns that the old head predicts keep their weights."""
+        matches, head = match_names(self.data.classes, old.labels if old.task == "regress" else None), new.state_dict()
+        if None in matches:
+            weight, bias = map(torch.from_numpy, fit_head(new, self.data.splits["train"], device))
+            head = {name: bias if name.endswith("bias") else weight for name in rows_per_class(new.config)}
+        return head | transfer_rows(old.state_dict(), head, new.config, matches) if old.task == "regress" else head
 
     def for_saving(self, model: Backbone) -> Backbone:
         saved = copy.deepcopy(model)
@@ -119,7 +124,7 @@ class _TrainingImages(TrainingImages):
 
 
 @torch.no_grad()
-def _rescale_outputs(model: Backbone, scale: Any = 1.0, shift: Any = 0.0) -> None:
+def _rescale_outputs(model: Backbone, scale: np.ndarray, shift: np.ndarray) -> None:
     """Each output becomes `scale` times what it was, plus `shift`."""
     for name in model.config.head_layers:
         layer: Any = model.get_submodule(name)
