@@ -109,3 +109,13 @@ def test_two_folders_stand_in_for_the_data(tmp_path):
     assert (report["layout"], report["classes"], report["problems"]) == ("masks", ["ground", "green", "blue"], [])
     with pytest.raises(swinkit.SwinkitError, match="Did you mean 'masks'"):
         swinkit.check(tmp_path, mask="masks")
+
+
+def test_a_run_resumes_and_is_scored_on_the_data_as_it_read_it(tmp_path):
+    names = [f"{'ab'[index % 2]}/{index}.png" for index in range(12)]
+    data, run = write_images(tmp_path / "data", names), tmp_path / "run"
+    (data / "t.csv").write_text("path,coat\n" + "".join(f"{name},{'xy'[i // 6]}\n" for i, name in enumerate(names)))
+    swinkit.train(data, run, model=tiny_swin(), epochs=1, workers=0, label_column="coat")
+    (data / "a.csv").write_text("path,label\n" + "".join(f"{name},{'pq'[i // 6]}\n" for i, name in enumerate(names)))
+    assert len(swinkit.train(data, run, resume=True, epochs=2).history) == 2
+    assert list(swinkit.evaluate(run, data)["per_class"]) == ["x", "y"]

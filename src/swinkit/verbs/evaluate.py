@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from swinkit._errors import SwinkitError, UsageError, suggest
-from swinkit.data.options import DATA_OPTIONS, DataOptions, data_path
+from swinkit._log import log
+from swinkit.data.options import DATA_OPTIONS, DataOptions, data_path, flag
 from swinkit.data.samples import SPLIT_NAMES
+from swinkit.data.splits.seen import run_folder_of
 from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
 from swinkit.tasks import TASKS
+from swinkit.training.run_folder import RunFolder
 from swinkit.verbs.overrides import check_overrides
 
 
@@ -52,6 +55,26 @@ def evaluate(
     check_overrides(evaluate, overrides)
     options = RunOptions(device, precision, batch_size, workers, runtime)
     runner = Runner(model, options, size=size, range=range, bands=bands, overrides=overrides)
+    data_options = data_options if data_options.given() else _options_of_run(runner.model.source, path)
     task, split = TASKS[runner.model.task], split and known[split.lower()]
     segmenting = {"resize": resize, "tile": tile, "scales": scales, "flip": flip}
     return task.call(task.evaluate, runner, path, data_options, split, out=out, overwrite=overwrite, **segmenting)
+
+
+def _options_of_run(source: Path | None, data: str) -> DataOptions:
+    """A run's own data is read as it was in training. Other data may be laid out in another way."""
+    if not (path := run_folder_of(source)):
+        return DataOptions()
+    run = RunFolder(path, resume=True, overwrite=False)
+    if (
+        not (identity := run.identity())
+        or identity.data != os.path.realpath(data)
+        or not (saved := run.saved_options())
+    ):
+        return DataOptions()
+    recorded = (identity.reading or {}).get("parts", [{"options": {}}])[0]["options"]
+    folders = {name: recorded[name] for name in ("images", "masks") if name in recorded}  # for any working folder
+    options = DataOptions.parse(saved.given() | folders)
+    if names := [flag(name) for name in options.given() if name != "ignore_index"]:
+        log.info(f"The data is read with the run's {' and '.join(names)}.")
+    return options
