@@ -130,6 +130,12 @@ def test_a_non_finite_output_is_an_error(model):
     assert "not finite" in next(swinkit.predict(model, picture())).error
 
 
+def test_running_out_of_memory_while_reading_names_the_options_that_help(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("swinkit.data.preprocess.resize_and_crop", lambda *_: np.empty(2**60, np.uint8))
+    with pytest.raises(swinkit.SwinkitError, match=r"Out of memory.*--size"):
+        list(swinkit.predict(model, write_images(tmp_path, ["a.png"])))
+
+
 def test_the_csv_is_written_without_iterating_and_escapes_spreadsheet_formulas(model, tmp_path, monkeypatch):
     monkeypatch.chdir(write_images(tmp_path, ["@a,.png", os.fsdecode(b"\xff.png")]))
     results = swinkit.predict(model, ["@a,.png", "gone.png", os.fsdecode(b"\xff.png")], csv="t.csv")

@@ -97,18 +97,15 @@ class Runner:
         """Apply `read` to each input on the workers, and give the outcomes in order, a batch at a time."""
         # On a CPU, reading and computing take turns: a reader that displaces one model thread stalls them all.
         ahead = 0 if self.device.type == "cpu" else 2
-        return read_batches(read, inputs, batch_size=batch_size or self.batch_size, workers=self.workers, ahead=ahead)
+        size = batch_size or self.batch_size
+        with _memory_errors("cpu"):
+            yield from read_batches(read, inputs, batch_size=size, workers=self.workers, ahead=ahead)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Call the model inside this, on inputs of this `device` and `dtype`. Do not yield from inside it."""
-        try:
-            with torch.no_grad(), self._autocast():
-                yield
-        except (MemoryError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                raise SwinkitError(f"Out of memory on {self.device}. Lower --batch-size or --size.") from error
-            raise
+        with _memory_errors(self.device), torch.no_grad(), self._autocast():
+            yield
 
     def map(
         self,
@@ -147,6 +144,16 @@ class Runner:
                 yield Output(values, picture) if values.isfinite().all() else None
 
         return self.map(read, compute, inputs)
+
+
+@contextmanager
+def _memory_errors(device: str | torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise SwinkitError(f"Out of memory on {device}. Lower --batch-size or --size.") from error
+        raise
 
 
 def _torch_model(

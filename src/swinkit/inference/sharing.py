@@ -105,8 +105,8 @@ class Team:
         try:
             if not dist.is_initialized():
                 dist.init_process_group("gloo")
-                atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-            self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+                atexit.register(_leave)
+            self._group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         except (RuntimeError, ValueError) as error:
             raise SwinkitError(
                 f"WORLD_SIZE is set, but the other processes could not be joined ({error}). "
@@ -115,6 +115,11 @@ class Team:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         if (devices := torch.accelerator.device_count()) > 1:  # "cuda" then means this process's own
             torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", self.rank)) % devices)
+
+
+def _leave() -> None:
+    if dist.is_initialized():  # the caller may have closed it
+        dist.destroy_process_group()
 
 
 def _attempt(work: Callable[[], T]) -> T | SwinkitError:

@@ -64,7 +64,7 @@ class Prediction(Predictor[Classification]):
     def rows(self, result: Classification) -> list[list[Any]]:
         if self.score_columns:
             # Significant digits, since a score rounded to 0 would make a log loss infinite.
-            scores = [float(f"{score:.6g}") for score in (result.scores or {}).values()]
+            scores: list[Any] = [float(f"{score:.6g}") for score in (result.scores or {}).values()]
             stem = result.path and Path(result.path).stem
             return [[stem, *(scores or [None] * len(self.names)), result.path, result.error]]
         cells = [cell for label in result.labels for cell in (label.label, round(label.score, 6))]

@@ -41,7 +41,7 @@ class Prediction(Predictor[Regression]):
         return ["id", *columns, "path", "error"] if self.has_ids else ["path", *columns, "error"]
 
     def rows(self, result: Regression) -> list[list[Any]]:
-        values = [float(f"{value:.7g}") for value in result.values.values()] or [None] * len(self.columns)
+        values: list[Any] = [float(f"{value:.7g}") for value in result.values.values()] or [None] * len(self.columns)
         if self.has_ids:
             return [[result.path and Path(result.path).stem, *values, result.path, result.error]]
         return [[result.path, *values, result.error]]
