@@ -47,6 +47,7 @@ def check(
     task: str | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    ignore_index: int | str | None = None,
     val_fraction: float | None = None,
     folds: int | None = None,
     fold: int | None = None,
@@ -68,7 +69,7 @@ def check(
     )
     how, picked_bands = HoldOut(asked.val_fraction, asked.seed, asked.folds, asked.fold), parse_bands(bands)
     workers, folder = pick_workers(workers), None if out is None else check_folder(Path(expand_home(out)), overwrite)
-    data_options, problems = DataOptions.parse(options), list[str]()
+    data_options, problems = DataOptions.parse({**options, "ignore_index": ignore_index}), list[str]()
     reading = choose_layout(data_path(data, data_options), task and task_named(task).name, data_options)
     chosen, given = task_named(reading.task), reading.read()
 

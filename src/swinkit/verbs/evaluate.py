@@ -24,6 +24,7 @@ def evaluate(
     data: str | os.PathLike[str] | None = None,
     *,
     split: str | None = None,
+    ignore_index: int | str | None = None,
     resize: int | None = None,
     tile: int | None = None,
     scales: float | Sequence[float] | None = None,
@@ -48,7 +49,7 @@ def evaluate(
     known = {**SPLIT_NAMES, "all": "all"}
     if split is not None and split.lower() not in known:
         raise UsageError(f"split must be train, val, test or all, not {split!r}.{suggest(split, known)}")
-    data_options = DataOptions.parse(overrides)
+    data_options = DataOptions.parse({**overrides, "ignore_index": ignore_index})
     if not Path(path := data_path(data, data_options)).exists():
         raise SwinkitError(f"{path} does not exist.")
     overrides = {name: value for name, value in overrides.items() if name not in DATA_OPTIONS}
