@@ -147,10 +147,25 @@ def test_another_model_or_other_options_are_refused_and_nothing_is_lost(model, p
     with pytest.raises(UsageError, match="unfinished run"):
         swinkit.predict(model, "in", **options)
     with pytest.raises(UsageError, match="Only files"):
-        swinkit.predict(model, picture(), resume=True, **options)
+        swinkit.predict(model, [picture(), "in"], resume=True, **options)
     assert JOURNAL.read_bytes() == before
     swinkit.save(model, "saved")
     assert len(list(swinkit.predict("saved", "in", resume=True, batch_size=1, **options))) == 13
+
+
+def test_a_mistyped_folder_or_a_missing_disk_does_not_cost_the_results(model):
+    paths, counts = [f"in/0{index}.png" for index in range(4)], images_run_by(model)
+    stop_after(4, swinkit.predict, model, "in", csv="t.csv", batch_size=2)
+    stop_after(4, swinkit.predict, model, paths, csv="u.csv", batch_size=2)
+    with pytest.raises(UsageError, match=r"input folders \['in'\]"):
+        swinkit.predict(model, "inn", csv="t.csv", resume=True)
+    Path("in").rename("away")
+    with pytest.raises(SwinkitError, match="None of the inputs"):
+        swinkit.predict(model, paths, csv="u.csv", resume=True)
+    Path("away").rename("in")
+    counts.clear()
+    assert not any(result.error for result in swinkit.predict(model, paths, csv="u.csv", resume=True))
+    assert not counts and len(list(swinkit.predict(model, "in/", csv="t.csv", resume=True))) == 13
 
 
 def test_overwrite_starts_again_and_a_finished_run_is_left_alone(model):

@@ -11,10 +11,18 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from swinkit._errors import SwinkitError, UsageError
-from swinkit._files import check_folder, is_pipe_or_device, refuse_existing, remove_drafts, shorten_name, write_errors
+from swinkit._files import (
+    check_folder,
+    expand_home,
+    is_pipe_or_device,
+    refuse_existing,
+    remove_drafts,
+    shorten_name,
+    write_errors,
+)
 from swinkit._log import log
 from swinkit.data.images import name_of
 from swinkit.data.stream import Images, Input, expand
@@ -57,10 +65,10 @@ class Job:
         """Each image's result, a stopped run's included. Processes other than the first get none."""
         inputs = expand(images, self._folder)
         is_eager = bool(self._outputs) or self.team.count > 1
-        results = self._run(work, inputs) if is_eager else work.compute(inputs)
+        results = self._run(work, images, inputs) if is_eager else work.compute(inputs)
         return Stream(results, images if self.team.is_main else None, description, is_eager, self._folder, lines)
 
-    def _run(self, work: Work[R], inputs: Iterable[Input]) -> Iterator[R]:
+    def _run(self, work: Work[R], images: Images, inputs: Iterable[Input]) -> Iterator[R]:
         settings = work.settings()
         if not self.team.agree(settings):
             raise UsageError("The processes were given different models or options.")
@@ -74,9 +82,12 @@ class Job:
                 yield from compute(inputs)
                 return
             with open_journal(self._journal_path, work.result_type) as journal:
-                self._begin(journal, settings)
+                self._begin(journal, {**settings, "input folders": _folders_among(images)})
                 try:
                     yield from _results(journal, compute, inputs, work.batch_size)
+                    if journal.earlier_results and all(cast(Any, result).error for result in journal):
+                        # As when a disk is not mounted. Finishing would delete the stopped run's results.
+                        raise SwinkitError("None of the inputs could be read, so nothing was written.")
                     work.write(journal)
                 except SwinkitError:
                     if journal.can_resume and self._journal_path:
@@ -123,6 +134,13 @@ class Job:
         for path in self._outputs.values():
             remove_drafts(path)
         log.info(f"Resuming from the {journal.earlier_results:,} results in {self._journal_path}.")
+
+
+def _folders_among(images: Images) -> list[str]:
+    """A run that is resumed on other folders is a mistake, which would cost the stopped run's results."""
+    given = images if isinstance(images, list | tuple) else [images]
+    paths = (expand_home(each) for each in given if isinstance(each, str | os.PathLike))
+    return sorted(path.rstrip(os.sep) for path in paths if os.path.isdir(path))  # noqa: PTH112 (Path.is_dir can raise)
 
 
 def _require_file(item: Input) -> Input:
