@@ -23,13 +23,14 @@ RECIPE |= {"class_weights": "green=1.37,red=2.91"}
 def with_unreadable_files(root, images):
     write_folders(root, train=images, val=(3, 2, 2), test=(1,))
     for name in ("train/green/1.png", "val/blue/0.png"):
-        (root / name).write_bytes(b"not an image")
+        (root / name).write_text(f"{name} is not an image")
     return root
 
 
 def assert_match(two, one, images):
     for ours, theirs in zip(history_of(two), history_of(one), strict=True):
         assert (ours["images"], ours["val_images"]) == (images, 6)
+        assert ours.pop("interval") == pytest.approx(theirs.pop("interval"))
         assert ours == pytest.approx(theirs, rel=1e-5)
     # Compare Adam's moments too: a wrongly scaled gradient shows in them, but not in the weights.
     ours, theirs = load_file(two / "state.safetensors"), load_file(one / "state.safetensors")

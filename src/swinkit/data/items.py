@@ -32,7 +32,8 @@ class Dataset:
     """The user's datasets, end to end. Tensors that were made from 8-bit pixels become those pixels again."""
 
     def __init__(self, parts: list[Any], normalisation: Normalisation | None) -> None:
-        self.pairs, self.normalisation = ConcatDataset(parts), normalisation
+        self.pairs: ConcatDataset[Any] = ConcatDataset(parts)
+        self.normalisation = normalisation
 
     def __len__(self) -> int:
         return len(self.pairs)

@@ -101,7 +101,8 @@ class Samples(Sequence[Source]):
     def paths(self) -> Iterator[str]:
         """Each sample's file. Several times as fast as indexing."""
         folder = os.path.join(self.root, "")
-        for start, end in zip(*map(memoryview, self.spans.T.copy()), strict=True):
+        starts, ends = self.spans.T.copy()
+        for start, end in zip(starts.data, ends.data, strict=True):  # as Python's integers, with no list of them
             name = os.fsdecode(self.text[start:end])
             yield name if os.path.isabs(name) else folder + name
 

@@ -61,7 +61,8 @@ def _plot(axes: Axes, x: Sequence[float], history: History, key: str, **style: s
 
 def _shade_intervals(axes: Axes, history: History) -> None:
     if known := [(line["epoch"], *line["interval"]) for line in history if line.get("interval")]:
-        axes.fill_between(*zip(*known, strict=True), color="C1", alpha=0.15, linewidth=0)
+        epochs, lows, highs = zip(*known, strict=True)
+        axes.fill_between(epochs, lows, highs, color="C1", alpha=0.15, linewidth=0)
 
 
 def _label_epoch_axis(axes: Axes, title: str, epochs: int) -> None:

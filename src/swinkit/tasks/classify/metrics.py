@@ -87,7 +87,7 @@ def _multi_label(scores: np.ndarray, targets: np.ndarray, names: Sequence[str]) 
     said, actual = scores >= THRESHOLD, targets > 0.5
     per_class = {
         names[index]: _one_class(scores[:, index], actual[:, index], said[:, index])
-        for index in np.flatnonzero(actual.any(0) | said.any(0))
+        for index in np.flatnonzero(actual.any(0) | said.any(0)).tolist()
     }
     return {
         "mean_ap": _mean(row["ap"] for row in per_class.values()),
@@ -139,4 +139,4 @@ def _mean(values: Iterable[Any]) -> float | None:
 
 def _mean_ratio(parts: np.ndarray, wholes: np.ndarray) -> float | None:
     """Over the classes for which it is defined."""
-    return ratio((parts[wholes > 0] / wholes[wholes > 0]).sum(), np.count_nonzero(wholes))
+    return ratio((parts[wholes > 0] / wholes[wholes > 0]).sum(), (wholes > 0).sum())
