@@ -8,8 +8,12 @@ import argparse
 import json
 import math
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,16 +21,11 @@ from PIL import Image
 
 import swinkit
 from swinkit.data.layouts.choosing import read_data
-from swinkit.data.scenes import Scene
-from swinkit.data.windows import WindowedImage
-from swinkit.inference.runner import Runner
 from swinkit.models.heads.detection.detector import MIN_SCORE
-from swinkit.tasks.detect.finder import ObjectFinder
 from swinkit.tasks.detect.inference import Detections
-from swinkit.tasks.detect.merging import Pieces, merge, without_parts, without_slivers
+from swinkit.tasks.detect.merging import Pieces, demote_parts, merge, without_slivers
 from swinkit.tasks.detect.metrics import score
 from swinkit.tasks.detect.tiles import rows_of_pieces
-from swinkit.tasks.scale import scaled_size
 
 MARGIN = 101  # grey pixels at the top and left, so that no tile starts where an image does
 SAHI = [("GREEDYNMM", "IOS"), ("GREEDYNMM", "IOU"), ("NMS", "IOS"), ("NMS", "IOU")]  # the first is its default
@@ -58,21 +57,25 @@ def write_mosaic(data: str, folder: Path) -> Path:
     return folder / "val.json"
 
 
-def run_tiles(runner: Runner, path: Path) -> tuple[list[tuple[Pieces, np.ndarray]], float]:
-    """Each tile's detections, and the factor that the mosaic was scaled by."""
-    finder = ObjectFinder(runner)
-    with WindowedImage(str(path), runner.loader) as image, runner.computing():
-        factor = finder.chooser.choose(image.size, image).factor
-        size, find = scaled_size(image.size, factor), finder.find_pieces
-        rows = rows_of_pieces(find, Scene(image, finder.preprocessing), size, finder.preprocessing.size, 4)
-        return [tile for _, row in rows for tile in row], factor
+@contextmanager
+def recorded_tiles() -> Iterator[list[tuple[Pieces, np.ndarray]]]:
+    """The detections of each tile that runs inside the block, before they are merged."""
+    recorded = []
+
+    def record(*arguments: Any) -> Iterator[Any]:
+        for next_top, row in rows_of_pieces(*arguments):
+            recorded.extend(row)
+            yield next_top, row
+
+    with mock.patch("swinkit.tasks.detect.tiles.rows_of_pieces", record):
+        yield recorded
 
 
 def merged_by_swinkit(tiles: list[tuple[Pieces, np.ndarray]]) -> np.ndarray:
     """Rows of a box, a score and a label."""
     objects, _ = merge(Pieces.joined(*(without_slivers(*tile) for tile in tiles)), MIN_SCORE)
-    found = without_parts(as_detections(np.array([[*each.box, each.score, each.label] for each in objects]), (0, 0)))
-    return np.c_[found.boxes, found.scores, found.labels]
+    found = demote_parts(as_detections(np.array([[*each.box, each.score, each.label] for each in objects]), (0, 0)))
+    return np.c_[found.boxes, found.scores, found.labels][found.scores >= MIN_SCORE]
 
 
 def as_detections(rows: np.ndarray, size: tuple[int, int], factor: float = 1) -> Detections:
@@ -108,12 +111,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         file, results = write_mosaic(arguments.data, Path(folder)), Path(folder, "results.json")
         for name, data in ("the images one by one", arguments.data), ("the mosaic, by `eval` with no option", file):
-            figures = swinkit.evaluate(model, data, out=results, overwrite=True)
+            with recorded_tiles() as tiles:
+                figures = swinkit.evaluate(model, data, out=results, overwrite=True)
             show(name, figures, sum(entry["score"] >= 0.5 for entry in json.loads(results.read_text())))
         dataset = read_data(file, "detect")
-        tiles, factor = run_tiles(Runner(model), file.with_name("mosaic.png"))
-    truth = dataset.annotations.objects(0)
-    ways = {"swinkit's merging": partial(merged_by_swinkit, tiles)}
+    truth, factor = dataset.annotations.objects(0), model.preprocessing.scale.factor
+    ways = {"the tiles alone, by swinkit's merging": partial(merged_by_swinkit, tiles)}
     for kind, metric in SAHI:
         ways[f"SAHI's {kind} by {metric}"] = partial(merged_by_sahi, tiles, kind, metric, MIN_SCORE)
     ways["SAHI's GREEDYNMM by IOS, from its default score of 0.3"] = partial(merged_by_sahi, tiles, *SAHI[0], 0.3)

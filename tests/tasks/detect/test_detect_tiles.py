@@ -13,7 +13,7 @@ from tiny_detectors import tiny_detector
 import swinkit
 from swinkit.data.objects import rle
 from swinkit.tasks.detect.inference import Detections
-from swinkit.tasks.detect.merging import Pieces, merge, reconcile, without_parts
+from swinkit.tasks.detect.merging import Pieces, demote_parts, merge, reconcile
 
 FAR = np.inf
 
@@ -84,21 +84,32 @@ def test_a_weak_part_completes_an_object_and_a_weak_object_is_left_out():
 
 
 @pytest.mark.parametrize(("masks", "kept"), [(False, [0, 2]), (True, [0, 2, 3])])
-def test_a_part_of_a_surer_object_is_left_out(masks, kept):
+def test_a_part_of_a_surer_object_loses_half_its_score(masks, kept):
     boxes = np.array([(0, 0, 40, 40), (2, 2, 9, 9), (2, 2, 9, 9), (30, 2, 38, 9)])
     shapes = [np.eye(40, dtype=bool).cumsum(0) > 0, *(ground_with([box], (40, 40))[..., 0] > 99 for box in boxes[1:])]
     shapes[0][:12, :12] = True
     found = Detections(
         (40, 40), boxes, np.arange(4, 0, -1), np.array([0, 0, 1, 0]), [*map(rle.encode, shapes)] if masks else None
     )
-    assert without_parts(found).boxes.tolist() == boxes[kept].tolist()
+    expected = [score if index in kept else score / 2 for index, score in enumerate(found.scores)]
+    assert demote_parts(found).scores.tolist() == sorted(expected, reverse=True)
 
 
-@pytest.mark.parametrize(("coarse_score", "count"), [(0.95, 1), (0.6, 2)])
-def test_the_surer_pass_decides_between_one_large_object_and_small_ones(coarse_score, count):
-    everywhere = (-FAR, -FAR, FAR, FAR)
-    fine = merge(pieces(((0, 0, 9, 9), 0.8, everywhere), ((20, 20, 29, 29), 0.7, everywhere)), 0.5)[0]
-    assert len(reconcile(fine, merge(pieces(((0, 0, 30, 30), coarse_score, everywhere)), 0.5)[0])) == count
+@pytest.mark.parametrize(
+    ("coarse_score", "elsewhere", "expected"),
+    [
+        (0.6, 1, [0.8, 0.7, 0.75]),  # a scene
+        (0.95, 1, [0.95]),  # a photo, in which the tiles' other find is false too
+        (0.95, 9, [0.95] + [0.75] * 9),  # a scene with one large object
+    ],
+)
+def test_the_surer_pass_tells_a_scene_from_a_photo(coarse_score, elsewhere, expected):
+    def objects(*rows):
+        return merge(pieces(*((box, score, (-FAR, -FAR, FAR, FAR)) for box, score in rows)), 0.5)[0]
+
+    others = [((50 * step, 0, 50 * step + 9, 9), 0.75) for step in range(1, elsewhere + 1)]
+    fine = objects(((0, 0, 9, 9), 0.8), ((20, 20, 29, 29), 0.7), *others)
+    assert [each.score for each in reconcile(fine, objects(((0, 0, 30, 30), coarse_score)))] == expected
 
 
 @pytest.mark.parametrize("options", [{"tile": 0, "resize": 0}, {"tile": 128}, {}])

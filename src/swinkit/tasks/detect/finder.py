@@ -30,7 +30,7 @@ from swinkit.tasks.detect.inference import (
     usual_factor,
     usual_size,
 )
-from swinkit.tasks.detect.merging import Merged, Pieces, merge, reconcile, without_parts
+from swinkit.tasks.detect.merging import Merged, Pieces, demote_parts, merge, reconcile
 from swinkit.tasks.detect.tiles import detect_in_tiles
 from swinkit.tasks.scale import InferenceError, ScaleChoice, ScaleChooser, scaled_size
 
@@ -127,21 +127,22 @@ class ObjectFinder:
             scene = Scene(image, self.preprocessing)
             # A part of an object scores less than the whole, and is needed to complete it.
             floor = min(self.min_score, max(self.min_score / 2, MIN_SCORE)) if tile else None
-            find = partial(self.find_pieces, floor=floor)
+            find = partial(self._find_pieces, floor=floor)
             objects = list(detect_in_tiles(find, scene, size, tile or size, self.min_score, self.runner.batch_size))
             if scale.is_unsure:
                 objects = reconcile(objects, self._whole_pass(scene, size))
             found = self._detections(objects, size, scene.size)
-        return without_parts(found) if tile else found
+        found = demote_parts(found) if tile else found
+        return found.select(found.scores >= self.min_score)
 
     def _whole_pass(self, scene: Scene, size: Size) -> list[Merged]:
         """The objects of the scene as a photo, in the pixels of `size`."""
         shrunk = self._usual_size(scene.size)
-        (pieces,) = self.find_pieces([scene.resized(shrunk)])
+        (pieces,) = self._find_pieces([scene.resized(shrunk)])
         boxes = to_image_pixels(torch.from_numpy(pieces.boxes), shrunk, size).numpy()
         return merge(pieces._replace(boxes=boxes), self.min_score)[0]
 
-    def find_pieces(self, tiles: Sequence[Tensor], floor: float | None = None) -> list[Pieces]:
+    def _find_pieces(self, tiles: Sequence[Tensor], floor: float | None = None) -> list[Pieces]:
         """What each tile holds, as if it had no neighbours. `floor` is as in `run_model`."""
         images = [self._normalized(tile).to(self.runner.device, self.runner.dtype) for tile in tiles]
         found = []

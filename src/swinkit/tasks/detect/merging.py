@@ -6,6 +6,7 @@ comparing with the smaller box's area would merge neighbours that merely overlap
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ _EDGE_PIXELS, _EDGE_SHARE = (
 _SAME_IOU = 0.5
 _CONTINUED_IOU = 0.15  # for two boxes that are cut where they face each other. Those of a slanted object barely meet
 _INSIDE = 0.7  # the share of a box that lies in another, for it to be a part of that
+_MANY_PARTS = 1 / 3  # if this share of what tiles found is parts of the whole pass's objects, the rest is false too
 _OUTWARD = np.array([-1, -1, 1, 1])  # the direction in which each edge of a box grows
 
 
@@ -76,45 +78,49 @@ def merge(pieces: Pieces, min_score: float, open_below: float = np.inf) -> tuple
 def reconcile(fine: list[Merged], coarse: list[Merged]) -> list[Merged]:
     """The objects of an image that was run both in tiles and shrunk whole, since its scale is not known.
 
-    In a scene, the whole pass takes a crowd for one object. In a photo, tiles take an object's parts for objects. So a
-    coarse box stands unless the tiles are as sure of an object inside it, and then it replaces what they saw there.
+    In a scene, the whole pass takes a crowd for one object. In a photo, tiles take an object's parts for objects.
+    The pass that is surer where both found something tells which of the two the image is.
     """
-    inside: list[list[int]] = [[] for _ in coarse]
-    small, large = (np.reshape([each.box for each in objects], (-1, 4)) for objects in (fine, coarse))
-    for inner, outer in overlapping_pairs(small, large).T.tolist():
-        part, whole = small[inner], large[outer]
-        is_inside = _area(_clip(part, whole)) > _INSIDE * _area(part) or _iou(part, whole) > _SAME_IOU
-        if is_inside and fine[inner].label == coarse[outer].label:
-            inside[outer].append(inner)
-    replaced, added = set(), []
-    for whole, indices in zip(coarse, inside, strict=True):
-        if not any(_outweighs(fine[index], whole) for index in indices):
-            replaced.update(indices)
-            added.append(whole)
-    return [each for index, each in enumerate(fine) if index not in replaced] + added
+    inner, outer = _pairs_inside(_boxes_of(fine), _boxes_of(coarse))
+    fine_scores, coarse_scores = (np.array([each.score for each in objects]) for objects in (fine, coarse))
+    is_twin = _iou(_boxes_of(fine)[inner], _boxes_of(coarse)[outer]) > _INSIDE
+    is_uncut = np.array([not each.is_cut for each in fine], bool)[inner]  # the part of an object is no rival to it
+    rivals = np.zeros(len(coarse))  # for each coarse box, the best score that the tiles gave inside it
+    np.maximum.at(rivals, outer, fine_scores[inner] * (is_uncut | is_twin))
+    if rivals.any() and np.average(coarse_scores - rivals, weights=coarse_scores**2 * (rivals > 0)) <= 0:
+        return fine + [each for each, rival in zip(coarse, rivals, strict=True) if rival < each.score / 2]
+    is_covered = coarse_scores[outer] > fine_scores[inner] / 2
+    if (fine_scores[np.unique(inner[is_covered & ~is_twin])] ** 2).sum() > _MANY_PARTS * (fine_scores**2).sum():
+        return coarse
+    covered = set(inner[is_covered].tolist())
+    return coarse + [each for index, each in enumerate(fine) if index not in covered]
 
 
-def _outweighs(part: Merged, whole: Merged) -> bool:
-    """What was joined from several tiles may be only some of an object, so it counts for less."""
-    if part.is_cut and _iou(part.box, whole.box) < _INSIDE:
-        return part.score >= 2 * whole.score
-    return part.score >= whole.score
-
-
-def without_parts(found: Detections) -> Detections:
-    """Without those that lie inside a surer one of their class. Tiles show parts of objects, which pass for objects.
+def demote_parts(found: Detections) -> Detections:
+    """Halve the score of each that lies inside a surer one of its class, or repeats it. Tiles give many of both.
 
     Where there are masks, they decide, so that a boat may lie in the box of a ship.
     """
     inner, outer = overlapping_pairs(found.boxes, found.boxes)
-    least = _INSIDE if found.masks is None else 0
-    is_inside = _area(_clip(found.boxes[inner], found.boxes[outer])) > least * _area(found.boxes[inner])
-    pairs = np.c_[inner, outer][is_inside & (outer < inner) & (found.labels[inner] == found.labels[outer])]
-    kept = np.ones(len(found), bool)
-    for part, whole in sorted(pairs.tolist()):
-        if kept[whole] and (not found.masks or rle.share_inside(found.masks[part], found.masks[whole]) > _INSIDE):
-            kept[part] = False
-    return found.select(kept)
+    weaker, surer = found.boxes[inner], found.boxes[outer]
+    in_box = (_area(_clip(weaker, surer)) > _INSIDE * _area(weaker)) | (_iou(weaker, surer) > _SAME_IOU)
+    may_be_part = (outer < inner) & (found.labels[inner] == found.labels[outer]) & (in_box | bool(found.masks))
+    is_part = np.zeros(len(found), bool)
+    for part, whole in sorted(np.c_[inner, outer][may_be_part].tolist()):
+        if not is_part[whole]:
+            is_part[part] |= not found.masks or rle.share_inside(found.masks[part], found.masks[whole]) > _INSIDE
+    scores = np.where(is_part, found.scores / 2, found.scores)
+    return replace(found, scores=scores).select(np.argsort(-scores, kind="stable"))
+
+
+def _pairs_inside(small: np.ndarray, large: np.ndarray) -> np.ndarray:
+    """(2, pairs): the indices of each box of `small` that lies mostly in one of `large`, and of that one."""
+    inner, outer = pairs = overlapping_pairs(small, large)
+    return pairs[:, _area(_clip(small[inner], large[outer])) > _area(small[inner]) / 2]
+
+
+def _boxes_of(objects: list[Merged]) -> np.ndarray:
+    return np.reshape([each.box for each in objects], (-1, 4))
 
 
 def overlapping_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
