@@ -13,9 +13,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from annotation_files import FORMATS
 from PIL import Image
 
 from swinkit.data.layouts.choosing import choose_layout
@@ -48,6 +50,11 @@ def pairs(root: Path, count: int, image: str, mask: str) -> None:
         pictures(root, (pattern.format(case=index // 50, i=index % 50) for index in range(count)), pixels)
 
 
+def annotated(write: Callable[[Path, int], None], root: Path, count: int) -> None:
+    pictures(root, (f"train_images/a{index}.png" for index in range(count)))
+    write(root, count)
+
+
 WRITERS: dict[str, Callable[[Path, int], None]] = {
     "class folders": lambda root, n: pictures(root, (f"class{index % 100}/{index}.png" for index in range(n))),
     "table of paths": lambda root, n: table(root, n, "path,label", lambda i: f"train_images/a{i}.png,c{i % 100}"),
@@ -62,6 +69,7 @@ WRITERS: dict[str, Callable[[Path, int], None]] = {
     "Cityscapes": lambda root, n: pairs(
         root, n, "leftImg8bit/train/a/{case}_{i}_leftImg8bit.png", "gtFine/train/a/{case}_{i}_gtFine_labelIds.png"
     ),
+    **{name: partial(annotated, write) for name, write in FORMATS.items()},
 }
 opened: set[str] = set()
 
