@@ -17,7 +17,6 @@ struct AttentionJob {
     float* out;  // (batch, height, width, heads, size)
 };
 
-constexpr float MASK = -100 * LOG2_E;
 constexpr Index QUERIES = 64;  // worked on at a time
 
 // The relative position bias of one head at a time.
@@ -176,7 +175,8 @@ struct AttentionWorker : WindowFinder {
         if (job.scale) EACH_SUM x[r][v] *= k_inverse[key + r];
         EACH_SUM x[r][v] += load(bias.of_key(key + r) + first + lane + v * LANES);
         const float* own_region = region + first + lane;
-        if (masked) EACH_SUM x[r][v] += load(own_region + v * LANES) != region[key + r] ? splat(MASK) : Vec{};
+        const Vec mask = splat(float(window.mask) * LOG2_E);
+        if (masked) EACH_SUM x[r][v] += load(own_region + v * LANES) != region[key + r] ? mask : Vec{};
         UNROLL for (int v = 0; v < V; v++) top[v] = load(largest + lane + v * LANES);
         float* to = weights + key * QUERIES + lane;
         EACH_SUM store(to + r * QUERIES + v * LANES, x[r][v]), top[v] = most(top[v], x[r][v]);

@@ -6,6 +6,7 @@
 // As in swinkit/ops/contract.py.
 struct Window {
     Index height, width, down, right, keep_shift, shift_first;
+    double mask;
 
     Index area() const { return height * width; }
     Index table_height() const { return 2 * height - 1; }

@@ -40,7 +40,8 @@ def _windows(draw, largest):
     height = draw(st.integers(1, largest))
     width = draw(st.just(height) | st.integers(1, largest))
     down, right = draw(st.integers(0, height - 1)), draw(st.integers(0, width - 1))
-    return Window(height, width, down, right, keep_shift=draw(st.booleans()), shift_first=draw(st.booleans()))
+    keep_shift, shift_first = draw(st.booleans()), draw(st.booleans())
+    return Window(height, width, down, right, keep_shift, shift_first, mask=draw(st.sampled_from([-100.0, -2.0])))
 
 
 def _strided(draw, randn, *shape):

@@ -59,21 +59,19 @@ __attribute__((noinline)) void multiply_block(char* tokens, const char* panel, I
         add_group<F>(sums, a, w);
     }
     const PanelHeader& header = *reinterpret_cast<const PanelHeader*>(panel);
-    UNROLL for (int r = 0; r < R; r++) {
-        Vec y[V];
-        UNROLL for (int v = 0; v < V; v++) {
-            y[v] = load(header.bias + v * LANES);
-            if constexpr (std::is_same_v<F, Int8>) {
-                const Int8::Scale scale = Int8::scale(tokens + r * F::ROW);
-                const Vec exact = __builtin_convertvector(sums[r][v], Vec) - scale.zero * load(header.sum + v * LANES);
-                y[v] += exact * (scale.step * load(header.step + v * LANES));
-            } else {
-                y[v] += sums[r][v];
-            }
+    Vec y[R][V];
+    EACH_SUM {
+        y[r][v] = load(header.bias + v * LANES);
+        if constexpr (std::is_same_v<F, Int8>) {
+            const Int8::Scale scale = Int8::scale(tokens + r * F::ROW);
+            const Vec exact = __builtin_convertvector(sums[r][v], Vec) - scale.zero * load(header.sum + v * LANES);
+            y[r][v] += exact * (scale.step * load(header.step + v * LANES));
+        } else {
+            y[r][v] += sums[r][v];
         }
-        if (add) UNROLL for (int v = 0; v < V; v++) y[v] += load(out[r] + v * LANES);
-        UNROLL for (int v = 0; v < V; v++) store(out[r] + v * LANES, y[v]);
     }
+    if (add) EACH_SUM y[r][v] += load(out[r] + v * LANES);
+    EACH_SUM store(out[r] + v * LANES, y[r][v]);
 }
 
 struct Range {

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from swinkit.verbs.info import info
     from swinkit.verbs.load import load
     from swinkit.verbs.optimize import optimize
+    from swinkit.verbs.patch import patch, unpatch
     from swinkit.verbs.predict import predict
     from swinkit.verbs.train import train
     from swinkit.verbs.transform import transform
@@ -34,10 +35,12 @@ __all__ = [
     "info",
     "load",
     "optimize",
+    "patch",
     "predict",
     "save",
     "train",
     "transform",
+    "unpatch",
 ]
 
 
@@ -45,7 +48,7 @@ def __getattr__(name: str) -> Any:
     """Import a verb on first use, so that `swinkit --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'swinkit' has no attribute {name!r}")
-    home = "weights" if name in ("create", "save") else f"verbs.{name}"
+    home = {"create": "weights", "save": "weights", "unpatch": "verbs.patch"}.get(name, f"verbs.{name}")
     return getattr(import_module(f"swinkit.{home}"), name)
 
 

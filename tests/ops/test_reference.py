@@ -35,7 +35,7 @@ def brute_force(qkv, pad, table, scale, heads, window):
                 is_open = (qy < rows - down, qx < columns - right) == (ky < rows - down, kx < columns - right)
             else:
                 is_open = (places[i][0] - places[j][0], places[i][1] - places[j][1]) == (qy - ky, qx - kx)
-            allowed[i, j] = 0 if is_open else -100
+            allowed[i, j] = 0 if is_open else window.mask
             offset[i, j] = (qy - ky + tall - 1) * (2 * wide - 1) + qx - kx + wide - 1
 
     q, k, v = padded.view(batch, len(places), 3, heads, -1).unbind(2)

@@ -5,7 +5,7 @@ import torch
 from helpers import tiny_swin
 
 import swinkit
-from swinkit.optimizing import packing
+from swinkit.optimizing import outliers
 
 
 def enlarge(producer, consumer, row, column):
@@ -61,7 +61,7 @@ def test_only_the_layer_that_reads_an_outlier_channel_stays_fp32(int8, layer, mo
     assert (fast.model.stages[1].downsample.packed.precision == "fp32") == (layer == "merging")
     assert error(fast, model) < 0.04
 
-    monkeypatch.setattr(packing, "MAX_IMBALANCE", float("inf"))
+    monkeypatch.setattr(outliers, "MAX_IMBALANCE", float("inf"))
     assert error(swinkit.optimize(model, "int8"), model) > 0.08
 
 

@@ -68,7 +68,7 @@ def test_int8_without_the_kernel_says_how_to_get_it(pretend):
     [
         (lambda: swinkit.optimize(tiny_swin(), "int4"), "one of fp32, bf16, int8, not 'int4'"),
         (lambda: swinkit.optimize(tiny_swin(), "int8", device="cuda:1"), "only on a CPU, not on cuda:1"),
-        (lambda: swinkit.optimize(torch.nn.Linear(2, 2)), "not a Linear"),
+        (lambda: swinkit.optimize(torch.nn.Linear(2, 2)), "Linear holds no Swin block"),
         (lambda: swinkit.predict("swin_t", picture(), precision="int8", device="mps"), "only on a CPU"),
         (lambda: swinkit.explain(tiny_swin(), picture(), precision="int8"), "needs gradients"),
     ],

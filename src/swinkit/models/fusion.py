@@ -23,6 +23,11 @@ class Part(NamedTuple):
 Parts = tuple[Part, ...]
 
 
+def parts_of(module: nn.Module) -> Parts:
+    """All its submodules, with the classes that they have now."""
+    return tuple(Part(name, type(child), parts_of(child)) for name, child in module.named_children())
+
+
 def fused_steps(owner: nn.Module, x: Tensor, parts: Parts) -> ops.Steps | None:
     """The steps that may replace `owner`'s calls to `parts`, if this device has any."""
     steps = None if needs_standard_ops() else ops.steps_for(x)

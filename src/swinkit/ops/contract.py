@@ -16,6 +16,7 @@ class Window(NamedTuple):
     right: int = 0
     keep_shift: bool = False  # shift even along an axis that one window covers, as detection backbones do
     shift_first: bool = False  # roll the map and then pad it, as timm does; the authors pad first
+    mask: float = MASK  # finite
 
     @staticmethod
     def square(size: int, shift: int = 0, keep_shift: bool = False) -> "Window":

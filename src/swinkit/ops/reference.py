@@ -1,10 +1,12 @@
 """The steps as the papers state them. Every other implementation is tested against this file."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swinkit.ops.contract import MASK, Block, Linear, Norm, Window
+from swinkit.ops.contract import Block, Linear, Norm, Window
 
 
 def window_attention(
@@ -59,12 +61,12 @@ def relative_bias(table: Tensor, window: Window) -> Tensor:
 
 
 def shift_mask(height: int, width: int, window: Window, device: torch.device) -> Tensor:
-    """MASK between tokens that the roll brought together from opposite edges of the padded map: (windows, M², M²)."""
+    """The mask between tokens that the roll brought together from opposite edges: (windows, M², M²)."""
     (down, right), (rows, columns) = window.shifts(height, width), window.padded(height, width)
     wrapped_row = torch.arange(rows, device=device) >= rows - down
     wrapped_column = torch.arange(columns, device=device) >= columns - right
     region = _partition((2 * wrapped_row[:, None] + wrapped_column)[None, ..., None], window)[0]
-    return (region != region.mT) * MASK
+    return (region != region.mT) * window.mask
 
 
 def _partition(x: Tensor, window: Window) -> Tensor:
@@ -92,12 +94,12 @@ def norm_linear(x: Tensor, norm: Norm, linear: Linear, post_norm: bool) -> Tenso
     return layer_norm(F.linear(x, *linear), norm) if post_norm else F.linear(layer_norm(x, norm), *linear)
 
 
-def attention_branch(x: Tensor, block: Block) -> Tensor:
+def attention_branch(x: Tensor, block: Block, attend: Callable[..., Tensor] = window_attention) -> Tensor:
     qkv = F.linear(x if block.post_norm else layer_norm(x, block.norm1), *block.qkv)
     if block.window is None:
         y = global_attention(qkv, block.heads)
     else:
-        y = window_attention(qkv, block.qkv.bias, block.table, block.scale, block.heads, block.window)
+        y = attend(qkv, block.qkv.bias, block.table, block.scale, block.heads, block.window)
     y = F.linear(y, *block.proj)
     return add_branch(x, layer_norm(y, block.norm1) if block.post_norm else y, block.keep1)
 
@@ -108,5 +110,5 @@ def mlp_branch(x: Tensor, block: Block) -> Tensor:
     return add_branch(x, layer_norm(y, block.norm2) if block.post_norm else y, block.keep2)
 
 
-def block(x: Tensor, block: Block) -> Tensor:
-    return mlp_branch(attention_branch(x, block), block)
+def block(x: Tensor, block: Block, attend: Callable[..., Tensor] = window_attention) -> Tensor:
+    return mlp_branch(attention_branch(x, block, attend), block)

@@ -22,12 +22,58 @@ _ATTRIBUTES = ("task", "config", "labels", "label_ids", "multi_label", "preproce
 _BACKBONE_ATTRIBUTES = ("feature_channels", "feature_strides")
 
 
-class Frozen(nn.Module):
+class Unchangeable(nn.Module):
+    """Refuses all that packed weights cannot do."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan, self.training = plan, False
+
+    def check_inference(self, *args: Any) -> None:
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args):
+            refuse("take gradients")
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            refuse("export")
+
+    def _empty(self) -> Tensor:
+        return torch.empty(0, dtype=torch.float32, device=self.plan.device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The layers are called inside this."""
+        on_torch = self.plan.kernel is None and self.plan.precision == "bf16"
+        return torch.autocast(self.plan.device.type, torch.bfloat16, enabled=on_torch)
+
+    def extra_repr(self) -> str:
+        return f"{self.precision} on {self.plan.device} ({self.plan.instructions})"
+
+    def train(self, mode: bool = True) -> Self:
+        return refuse("train") if mode else self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        return self.train(requires_grad)
+
+    def state_dict(self, *_: Any, **__: Any) -> NoReturn:
+        refuse("save")
+
+    def _load_from_state_dict(self, *_: Any) -> NoReturn:
+        refuse("load weights")
+
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        refuse("save")  # the packed weights suit only this processor
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `cuda` and `half` call."""
+        before = self._empty()
+        after = fn(before)
+        return self if (after.device, after.dtype) == (before.device, before.dtype) else refuse("change device or type")
+
+
+class Frozen(Unchangeable):
     """A model for inference only. It is called like the model that it was made from, and has its labels and config."""
 
     def __init__(self, model: Network, plan: Plan, checksum: int) -> None:
-        super().__init__()
-        self.model, self.plan, self.training = model, plan, False
+        super().__init__(plan)
+        self.model = model
         self.checksum = checksum  # of the weights before they were packed
 
     @property
@@ -38,26 +84,15 @@ class Frozen(nn.Module):
     def check_request(self, precision: str | None, device: str | torch.device | None) -> None:
         """Refuse a precision or a device that this copy was not made for."""
         if precision not in (None, self.plan.asked, self.plan.precision):
-            _refuse(f"run in {precision}")
+            refuse(f"run in {precision}")
         if device not in (None, "auto") and torch.empty(0, device=pick_device(device)).device != self._empty().device:
-            _refuse(f"run on {device}")
-
-    def _empty(self) -> Tensor:
-        return torch.empty(0, dtype=torch.float32, device=self.plan.device)
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        """`self.model` is called inside this."""
-        on_torch = self.plan.kernel is None and self.plan.precision == "bf16"
-        return torch.autocast(self.plan.device.type, torch.bfloat16, enabled=on_torch)
+            refuse(f"run on {device}")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._infer(self.model, *args, **kwargs)
 
     def _infer(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args):
-            _refuse("take gradients")
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
-            _refuse("export")
+        self.check_inference(*args)
         with torch.no_grad(), self.autocast():
             outputs = method(*args, **kwargs)
         return tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, outputs)
@@ -75,37 +110,11 @@ class Frozen(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def extra_repr(self) -> str:
-        return f"{self.precision} on {self.plan.device} ({self.plan.instructions})"
-
-    def train(self, mode: bool = True) -> Self:
-        return _refuse("train") if mode else self
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        return self.train(requires_grad)
-
-    def losses(self, *_: Any) -> NoReturn:
-        _refuse("train")
-
-    def state_dict(self, *_: Any, **__: Any) -> NoReturn:
-        _refuse("save")
-
-    def _load_from_state_dict(self, *_: Any) -> NoReturn:
-        _refuse("load weights")
-
-    def __reduce_ex__(self, _: Any) -> NoReturn:
-        _refuse("save")  # the packed weights suit only this processor
-
     def __deepcopy__(self, _: Any) -> Self:
         return self
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to`, `cuda` and `half` call."""
-        before = self._empty()
-        after = fn(before)
-        return (
-            self if (after.device, after.dtype) == (before.device, before.dtype) else _refuse("change device or type")
-        )
+    def losses(self, *_: Any) -> NoReturn:
+        refuse("train")
 
 
 def freeze(model: Network, plan: Plan) -> Frozen:
@@ -120,9 +129,9 @@ def freeze(model: Network, plan: Plan) -> Frozen:
 
 
 def refuse_frozen(model: object, action: str) -> None:
-    if isinstance(model, Frozen):
-        _refuse(action)
+    if isinstance(model, nn.Module) and any(isinstance(module, Unchangeable) for module in model.modules()):
+        refuse(action)
 
 
-def _refuse(action: str) -> NoReturn:
+def refuse(action: str) -> NoReturn:
     raise UsageError(f"This model is a frozen copy from swinkit.optimize. To {action}, use the original model.")

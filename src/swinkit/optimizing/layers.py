@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from swinkit import ops
 from swinkit.models import fusion
 from swinkit.models.backbones.layers import PatchEmbed, check_images
-from swinkit.models.backbones.swin import PatchMerging
 from swinkit.models.heads.upernet import ConvBlock
 from swinkit.ops.cpu.library import Library
 from swinkit.ops.cpu.packed import PackedBlocks, PackedPatches, Patch, add_upsampled_taps
@@ -40,15 +39,14 @@ class Stem(nn.Module):
 
 
 class Merging(nn.Module):
-    def __init__(self, module: PatchMerging, kernel: Library, precision: str) -> None:
+    def __init__(self, norm: ops.Norm, layer: ops.Linear, post_norm: bool, kernel: Library, precision: str) -> None:
         super().__init__()
 
         def rows_first(tensor: Tensor) -> Tensor:  # the model lists a patch's tokens column by column
             return tensor.unflatten(-1, (2, 2, -1)).transpose(-3, -2).flatten(-3)
 
-        norm, patch = fusion.norm(module.norm), Patch(2, 2, partial=True)
-        layer = ops.Linear(rows_first(module.reduction.weight), module.reduction.bias)
-        if module.post_norm:
+        patch, layer = Patch(2, 2, partial=True), ops.Linear(rows_first(layer.weight), layer.bias)
+        if post_norm:
             self.packed = PackedPatches(kernel, layer, precision, patch, norm_after=norm)
         else:
             norm = ops.Norm(rows_first(norm.weight), rows_first(norm.bias), norm.eps)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from swinkit import ops
+from swinkit.ops.cpu.packed import BlockPrecisions
 
 MAX_IMBALANCE = 12  # the layers of the published Swin-T, Swin-B and ViT-B stay under 7
 
@@ -53,3 +54,31 @@ def block_inputs(block: ops.Block, stream: Channels) -> tuple[list[Channels], Ch
     values = ops.Linear(block.qkv.weight[-width:], None if block.qkv.bias is None else block.qkv.bias[-width:])
     inputs = [into_qkv, into_qkv.through(values), into_fc1, into_fc1.through(block.fc1).through_gelu()]
     return inputs, into_fc1.plus(second)
+
+
+class PrecisionChooser:
+    """Asked about a model's layers in the order that they run, it keeps an estimate of the residual stream."""
+
+    def __init__(self, precision: str) -> None:
+        self.precision = precision
+        self.stream: Channels | None = None
+
+    def of_block(self, block: ops.Block) -> BlockPrecisions:
+        if self.precision != "int8":
+            return BlockPrecisions(*[self.precision] * 4)
+        inputs, self.stream = block_inputs(block, self._stream(len(block.proj.weight)))
+        return BlockPrecisions(*map(self._of_layer, (block.qkv, block.proj, block.fc1, block.fc2), inputs))
+
+    def of_merging(self, norm: ops.Norm, reduction: ops.Linear, post_norm: bool) -> str:
+        normed = Channels.after(norm)
+        inputs = self._stream(reduction.weight.shape[1] // 4).repeat(4) if post_norm else normed
+        self.stream = normed if post_norm else None
+        return self._of_layer(reduction, inputs)
+
+    def _of_layer(self, layer: ops.Linear, inputs: Channels) -> str:
+        return "fp32" if self.precision == "int8" and imbalance(inputs, layer) > MAX_IMBALANCE else self.precision
+
+    def _stream(self, width: int) -> Channels:
+        """Where no norm tells its channels' sizes, they are taken to be alike."""
+        known = self.stream is not None and len(self.stream.mean) == width
+        return self.stream if self.stream and known else Channels(torch.zeros(width), torch.ones(width))

@@ -14,9 +14,9 @@ from swinkit.models.backbones.swin import PatchMerging
 from swinkit.models.fusion import Part, Parts
 from swinkit.models.heads.upernet import BatchNorm, ConvBlock
 from swinkit.ops.cpu.library import Library
-from swinkit.ops.cpu.packed import BlockPrecisions, PackedBlocks, Patch, kind_of
+from swinkit.ops.cpu.packed import PackedBlocks, Patch, kind_of
 from swinkit.optimizing import layers
-from swinkit.optimizing.outliers import MAX_IMBALANCE, Channels, block_inputs, imbalance
+from swinkit.optimizing.outliers import Channels, PrecisionChooser
 
 _FEWEST_CHANNELS = 32  # a head's layer with fewer inputs or outputs is not worth rounding
 
@@ -32,11 +32,10 @@ def pack_layers(model: Network, kernel: Library, precision: str) -> None:
 
 
 class _BackbonePacker:
-    """Goes through the layers in the order that they run, and keeps an estimate of the residual stream's channels."""
+    """Goes through the layers in the order that they run."""
 
     def __init__(self, kernel: Library, precision: str) -> None:
-        self.kernel, self.precision = kernel, precision
-        self.stream: Channels | None = None
+        self.kernel, self.chooser = kernel, PrecisionChooser(precision)
 
     def pack(self, owner: nn.Module) -> None:
         for name, child in list(owner.named_children()):
@@ -49,13 +48,12 @@ class _BackbonePacker:
         if type(layer) is nn.ModuleList and any(isinstance(item, Block) for item in layer):
             return self._blocks(layer)
         if _is_stem(owner, name):
-            self.stream = layer.norm and Channels.after(fusion.norm(layer.norm))
+            self.chooser.stream = layer.norm and Channels.after(fusion.norm(layer.norm))
             return layers.Stem(layer, self.kernel)
         if _is_plain(owner, name, PatchMerging, (Part("norm", nn.LayerNorm), Part("reduction", nn.Linear))):
-            normed, reduction = Channels.after(fusion.norm(layer.norm)), fusion.linear(layer.reduction)
-            inputs = self._stream(layer.reduction.in_features // 4).repeat(4) if layer.post_norm else normed
-            self.stream = normed if layer.post_norm else None
-            return layers.Merging(layer, self.kernel, self._precision_of(reduction, inputs))
+            norm, reduction = fusion.norm(layer.norm), fusion.linear(layer.reduction)
+            precision = self.chooser.of_merging(norm, reduction, layer.post_norm)
+            return layers.Merging(norm, reduction, layer.post_norm, self.kernel, precision)
         if isinstance(owner, Network) and _is_plain(owner, name, nn.Linear):  # a classifier's head
             return layers.Linear(fusion.linear(layer), self.kernel, "fp32")
         return None
@@ -73,23 +71,9 @@ class _BackbonePacker:
                 packed.extend(run)
             else:
                 alike = [operands[block] for block in run]
-                precisions = [self._precisions_of(block) for block in alike]
+                precisions = [self.chooser.of_block(block) for block in alike]
                 packed.append(layers.Blocks(PackedBlocks(self.kernel, alike, precisions)))
         return packed
-
-    def _precisions_of(self, block: ops.Block) -> BlockPrecisions:
-        if self.precision != "int8":
-            return BlockPrecisions(*[self.precision] * 4)
-        inputs, self.stream = block_inputs(block, self._stream(len(block.proj.weight)))
-        return BlockPrecisions(*map(self._precision_of, (block.qkv, block.proj, block.fc1, block.fc2), inputs))
-
-    def _precision_of(self, layer: ops.Linear, inputs: Channels) -> str:
-        return "fp32" if self.precision == "int8" and imbalance(inputs, layer) > MAX_IMBALANCE else self.precision
-
-    def _stream(self, width: int) -> Channels:
-        """Where no norm tells its channels' sizes, they are taken to be alike."""
-        known = self.stream is not None and len(self.stream.mean) == width
-        return self.stream if self.stream and known else Channels(torch.zeros(width), torch.ones(width))
 
 
 def _pack_head(owner: nn.Module, backbone: nn.Module, kernel: Library, precision: str) -> None:

@@ -250,11 +250,16 @@ class PatchMerging(nn.Module):
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = pad_to_multiple(x, 2).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
-        x = x.permute(0, 1, 3, 4, 2, 5).flatten(3)  # (B, H/2, W/2, 4C): top left, bottom left, top right, bottom right
+        x = gather_patches(x)
         if steps := fusion.fused_steps(self, x, (Part("norm", nn.LayerNorm), Part("reduction", nn.Linear))):
             return steps.norm_linear(x, fusion.norm(self.norm), fusion.linear(self.reduction), self.post_norm)
         return self.norm(self.reduction(x)) if self.post_norm else self.reduction(self.norm(x))
+
+
+def gather_patches(x: Tensor) -> Tensor:
+    """(B, H, W, C) to (B, H/2, W/2, 4C): top left, bottom left, top right, bottom right."""
+    x = pad_to_multiple(x, 2).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
+    return x.permute(0, 1, 3, 4, 2, 5).flatten(3)
 
 
 class Stage(nn.Module):

@@ -59,7 +59,7 @@ _KERNEL = _open()
 # Where torch's own matrix products are the faster ones, only attention is replaced.
 _STEPS = CpuSteps(_KERNEL, _attention_in_step) if _KERNEL and "fp32" in BUILDS[_KERNEL.name].instructions else None
 
-_WINDOW = "int height, int width, int down, int right, bool keep_shift, bool shift_first"
+_WINDOW = "int height, int width, int down, int right, bool keep_shift, bool shift_first, float mask"
 _OPERANDS = f"Tensor qkv, Tensor? pad, Tensor? table, Tensor? scale, int heads, {_WINDOW}"
 _LIBRARY = torch.library.Library("swinkit", "FRAGMENT")
 _LIBRARY.define(f"window_attention({_OPERANDS}) -> Tensor")

@@ -1,12 +1,12 @@
 """Inference on weights that were rounded and packed once. Each class copies all that it needs, and never changes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from swinkit.ops.contract import Block, Linear, Norm
+from swinkit.ops.contract import Block, Linear, Norm, Window
 from swinkit.ops.cpu import structs
 from swinkit.ops.cpu.builds import BUILDS
 from swinkit.ops.cpu.kernel import check_attention
@@ -131,8 +131,8 @@ class PackedBlocks(_Packed):
             window=block.window and structs.Window(**block.window._asdict()),
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """On (B, H, W, C) or, without a window, on (B, N, C)."""
+    def __call__(self, x: Tensor, window: Window | None = None) -> Tensor:
+        """On (B, H, W, C) or, without a window, on (B, N, C). `window` gives all the blocks another shift or mask."""
         batch, height, width, _ = x.shape if self._kind.window else x[:, None].shape
         out = self.library.empty(*x.shape)
         job = structs.BlocksJob(
@@ -141,7 +141,7 @@ class PackedBlocks(_Packed):
             batch=batch,
             height=height,
             width=width,
-            blocks=self._blocks,
+            blocks=self._with_window(window) if window else self._blocks,
             count=len(self._blocks),
             channels=self._kind.channels,
             heads=self._kind.heads,
@@ -152,6 +152,15 @@ class PackedBlocks(_Packed):
             job.fill(workspace=self.library.empty(self.library.ask("blocks_workspace", job, threads)))
             self.library.run(job, threads)
         return out
+
+    def _with_window(self, window: Window) -> Any:
+        check_attention(3 * self._kind.channels, self._kind.heads, window)
+        if window[:2] != self._kind.window:
+            raise RuntimeError(f"The blocks were packed for windows of {self._kind.window}, not {window[:2]}.")
+        blocks = type(self._blocks).from_buffer_copy(self._blocks)  # other threads may be running the originals
+        for block in blocks:
+            block.window = structs.Window(**window._asdict())
+        return blocks
 
 
 def add_upsampled_taps(library: Library, out: Tensor, taps: Tensor) -> None:

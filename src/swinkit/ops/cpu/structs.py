@@ -67,7 +67,7 @@ WeightGradJob = _struct(
     **_all(Index, "tokens outputs inputs gelu parts"),
     **_all(Pointer, "grad_weight grad_bias"),
 )
-Window = _struct("Window", **_all(Index, "height width down right keep_shift shift_first"))
+Window = _struct("Window", **_all(Index, "height width down right keep_shift shift_first"), mask=Double)
 AttentionJob = _struct(
     "AttentionJob",
     **_all(Pointer, "qkv pad table scale"),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swinkit.ops import reference
 from swinkit.ops.autograd import gradients_by_reference
-from swinkit.ops.contract import MASK, Window
+from swinkit.ops.contract import Window
 from swinkit.ops.gpu.common import needs_gradient
 
 _MAX_GRID = 65535  # SDPA's kernels put images and heads on axes of the launch grid that end here
@@ -52,7 +52,7 @@ def window_attention(
         q, k = (q * scale.repeat(windows)[:, None, None]).to(x.dtype), k.to(x.dtype)
     bias = None if table is None else table.to(x.dtype).T[:, layout.offsets]
     if any(window.shifts(height, width)):
-        mask = (layout.regions != layout.regions.mT).to(x.dtype) * MASK
+        mask = (layout.regions != layout.regions.mT).to(x.dtype) * window.mask
         bias = mask if bias is None else mask + bias
     if bias is not None:
         bias = bias.expand(windows, heads, -1, -1).contiguous().flatten(0, 1)[None]

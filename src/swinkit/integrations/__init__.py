@@ -1,0 +1,1 @@
+"""swinkit's kernels inside other libraries' Swin models: `patch`, and `optimize` for such models."""

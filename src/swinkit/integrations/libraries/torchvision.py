@@ -1,0 +1,35 @@
+"""torchvision's V1 and V2 blocks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swinkit import ops
+from swinkit.integrations.libraries.base import Adapter, Call, Layers, Size, pair
+
+
+class Torchvision(Adapter):
+    library = "torchvision"
+    layers = Layers(fc1="mlp.0", fc2="mlp.3")
+    attributes = ("stochastic_depth", "attn.shift_size")
+
+    def call(self, x: Tensor) -> Call:  # type: ignore[override]
+        return Call(x, (x.shape[1], x.shape[2]), ops.Window(*self.window_size, *pair(self.attention.shift_size)))
+
+    def example(self, size: Size, tokens: Callable[[Size], Tensor]) -> tuple[Any, ...]:
+        return (tokens(size),)
+
+    def drop_paths(self) -> tuple[nn.Module, nn.Module]:
+        return self.block.stochastic_depth, self.block.stochastic_depth
+
+    def dropout_rates(self) -> list[float]:
+        return [self.attention.dropout, self.attention.attention_dropout]
+
+    def qkv(self, *layers: ops.Linear) -> ops.Linear:
+        (layer,) = layers
+        if layer.bias is None or not self.is_v2:
+            return layer
+        query, key, value = layer.bias.chunk(3)  # V2 stores a key bias and ignores it
+        return ops.Linear(layer.weight, torch.cat((query, torch.zeros_like(key), value)))
