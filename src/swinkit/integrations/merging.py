@@ -48,18 +48,18 @@ class MergingAdapter:
         """A map's size is in its shape, in one argument, in two, or in the module."""
         if x.ndim == 4:
             return merge(x)
-        given = list(signature_of(type(self.module)).bind(self.module, x, *args, **kwargs).arguments.values())[2:]
+        given = list(signature_of(self.module).bind(self.module, x, *args, **kwargs).arguments.values())[2:]
         size = given if len(given) == 2 else given[0] if given else self.module.input_resolution
         y = merge(x.unflatten(1, pair(tuple(size))))
         return (y.flatten(1, 2), tuple(y.shape[1:3])) if self.unfolds else y.flatten(1, 2)
 
     def _check(self) -> None:
-        module, count = self.module, len(signature_of(type(self.module)).parameters) - 2
-        size = pair(module.input_resolution) if count == 0 and hasattr(module, "input_resolution") else (3, 5)
+        module, count = self.module, len(signature_of(self.module).parameters) - 2  # arguments after the tokens
+        has_fixed_size = count == 0 and hasattr(module, "input_resolution")
+        size = pair(module.input_resolution) if has_fixed_size else (3, 5)
         x = torch.randn(1, *size, module.reduction.in_features // 4, dtype=torch.float64, device="cpu")
-        arguments = [(x.flatten(1, 2),) if size != (3, 5) else (x,), (x.flatten(1, 2), size), (x.flatten(1, 2), *size)][
-            count
-        ]
+        sizes: list[tuple[Any, ...]] = [(), (size,), size]
+        arguments = (x.flatten(1, 2) if count or has_fixed_size else x, *sizes[count])
 
         def merge(x: Tensor) -> Tensor:
             return reference.norm_linear(gather_patches(x), *self.operands(), self.post_norm)

@@ -6,7 +6,7 @@ The probe runs in float64, on a copy with random weights: real ones may hide a d
 import copy
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -29,7 +29,7 @@ class Mismatch(Exception):
     """Why a module is left alone."""
 
 
-def kind_of(module: nn.Module) -> Hashable:
+def kind_of(module: nn.Module) -> tuple[Any, ...]:
     """Equal for modules that differ only in their weights and their rates of drop path. One probe serves them all."""
 
     def settings(layer: nn.Module) -> dict[str, Any]:
@@ -121,7 +121,8 @@ def _check_call(adapter: Adapter, size: Size, gradients: bool = False) -> None:
             raise Mismatch(f"it has a parameter that a Swin block lacks, {name}")
     compare(theirs, found)
     if gradients:
-        flat = [
-            torch.cat([grad.flatten() for grad in each.values() if grad is not None]) for each in (their_grads, grads)
-        ]
-        compare(*flat, "gradient")
+        compare(_joined(their_grads), _joined(grads), "gradient")
+
+
+def _joined(grads: dict[str, Tensor | None]) -> Tensor:
+    return torch.cat([grad.flatten() for grad in grads.values() if grad is not None])

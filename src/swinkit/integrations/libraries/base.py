@@ -62,7 +62,7 @@ class Adapter(ABC):
             attrgetter(cls.attention_path, *cls.attributes, *cls.layers.norms, *cls.layers.linears)(block)
         except AttributeError:
             return False
-        return tuple(signature_of(type(block)).parameters)[2:3] == cls.parameters
+        return tuple(signature_of(block).parameters)[2:3] == cls.parameters
 
     @abstractmethod
     def call(self, x: Tensor, *args: Any, **kwargs: Any) -> Call | None:
@@ -122,9 +122,12 @@ class Adapter(ABC):
         return 16 * attention.cpb_mlp(attention.relative_coords_table).flatten(0, -2).sigmoid()
 
 
-@cache
-def signature_of(kind: type[nn.Module]) -> inspect.Signature:
-    return inspect.signature(kind.forward)
+def signature_of(module: nn.Module) -> inspect.Signature:
+    """That of its class's `forward`, with `self`."""
+    return _cached_signature(type(module).forward)
+
+
+_cached_signature = cache(inspect.signature)
 
 
 def pair(value: Any) -> Size:

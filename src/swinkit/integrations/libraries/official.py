@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ _LOWEST_MASK = -1e30  # stands in for minus infinity
 
 class _Official(Adapter):
     library = "the authors' class"
-    attributes: tuple[str, ...] = ("window_size", "shift_size")  # type: ignore[misc]
+    attributes: ClassVar[tuple[str, ...]] = ("window_size", "shift_size")
 
     def drop_paths(self) -> tuple[nn.Module, nn.Module]:
         block = self.block
@@ -37,7 +37,7 @@ class Classification(_Official):
 
     attributes = (*_Official.attributes, "input_resolution")
 
-    def call(self, x: Tensor) -> Call | None:  # type: ignore[override]
+    def call(self, x: Tensor) -> Call | None:
         return self._unpadded(x, pair(self.block.input_resolution))
 
     def example(self, size: Size, tokens: Callable[[Size], Tensor]) -> tuple[Any, ...]:
@@ -49,7 +49,7 @@ class Restoration(_Official):
 
     parameters = ("x_size",)
 
-    def call(self, x: Tensor, x_size: Size) -> Call | None:  # type: ignore[override]
+    def call(self, x: Tensor, x_size: Size) -> Call | None:
         return self._unpadded(x, pair(tuple(x_size)))
 
     def example(self, size: Size, tokens: Callable[[Size], Tensor]) -> tuple[Any, ...]:
@@ -63,7 +63,7 @@ class Detection(_Official):
     attributes = (*_Official.attributes, "H", "W")
     parameters = ("mask_matrix",)
 
-    def call(self, x: Tensor, mask_matrix: Tensor | None) -> Call | None:  # type: ignore[override]
+    def call(self, x: Tensor, mask_matrix: Tensor | None) -> Call | None:
         size, window = (int(self.block.H), int(self.block.W)), self._window()
         if not (window.down or window.right):
             return Call(x, size, window)

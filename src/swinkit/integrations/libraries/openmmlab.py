@@ -16,7 +16,7 @@ class OpenMMLab(Adapter):
     attributes = ("attn.shift_size", "attn.drop", "ffn.dropout_layer")
     parameters = ("hw_shape",)
 
-    def call(self, x: Tensor, hw_shape: Size) -> Call:  # type: ignore[override]
+    def call(self, x: Tensor, hw_shape: Size) -> Call:
         attention = self.block.attn
         return Call(x, pair(hw_shape), ops.Window.square(attention.window_size, attention.shift_size, keep_shift=True))
 

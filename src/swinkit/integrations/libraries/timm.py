@@ -13,7 +13,7 @@ class Timm(Adapter):
     library = "timm"
     attributes = ("drop_path1", "drop_path2", "shift_size", "input_resolution")
 
-    def call(self, x: Tensor) -> Call | None:  # type: ignore[override]
+    def call(self, x: Tensor) -> Call | None:
         block, size = self.block, (x.shape[1], x.shape[2])
         window = ops.Window(*pair(block.window_size), *pair(block.shift_size), keep_shift=True, shift_first=True)
         mask_fits = self._takes_any_size or window.padded(*size) == window.padded(*pair(block.input_resolution))

@@ -15,7 +15,7 @@ class Torchvision(Adapter):
     layers = Layers(fc1="mlp.0", fc2="mlp.3")
     attributes = ("stochastic_depth", "attn.shift_size")
 
-    def call(self, x: Tensor) -> Call:  # type: ignore[override]
+    def call(self, x: Tensor) -> Call:
         return Call(x, (x.shape[1], x.shape[2]), ops.Window(*self.window_size, *pair(self.attention.shift_size)))
 
     def example(self, size: Size, tokens: Callable[[Size], Tensor]) -> tuple[Any, ...]:

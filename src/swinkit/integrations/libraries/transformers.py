@@ -17,7 +17,7 @@ class _Transformers(Adapter):
     parameters = ("input_dimensions",)
 
     def call(self, x: Tensor, *args: Any, **kwargs: Any) -> Call | None:
-        block, given = self.block, signature_of(type(self.block)).bind(self.block, x, *args, **kwargs).arguments
+        block, given = self.block, signature_of(self.block).bind(self.block, x, *args, **kwargs).arguments
         if self._wants_attentions(given | kwargs) or given.get("head_mask") is not None:
             return None
         size = pair(tuple(given["input_dimensions"]))
