@@ -1,4 +1,4 @@
-"""Checks values from callers and config files against type hints, with pydantic, and words its errors for users."""
+"""Checks values from callers and config files against type hints, with pydantic, and rewords its errors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
@@ -41,7 +41,7 @@ _MESSAGES = {  # by pydantic's error type
 class Validated:
     """A dataclass that checks each field against its type hint. Subclasses add the rules that span several fields."""
 
-    error_prefix: ClassVar[str] = ""
+    error_prefix: ClassVar[str] = ""  # goes before a field's name in messages, as in "The head's "
 
     def __post_init__(self) -> None:
         hints = _hints(type(self))
@@ -51,7 +51,7 @@ class Validated:
 
 
 def validate(name: str, value: Any, hint: Any) -> Any:
-    """`value` as the type `hint`. Lists and arrays become tuples, but text never becomes a number."""
+    """`value` as the type `hint`, or a UsageError. Lists and arrays become tuples, but text never becomes a number."""
     try:
         return _adapter(hint).validate_python(_to_builtin(value))
     except ValidationError as errors:
@@ -76,7 +76,7 @@ def from_fields(kind: type[T], values: Mapping[str, Any]) -> T:
 
 
 def to_tuple(name: str, value: Any, count: int, hint: Any = Positive) -> tuple:
-    """`count` numbers, from either that many or one that stands for all."""
+    """A tuple of `count` numbers. A single number is repeated."""
     numbers = validate(name, (value,) if isinstance(value, Real | str) else value, tuple[hint, ...])
     if len(numbers) not in (1, count):
         raise UsageError(f"{name} takes one number{f' or {count}' * (count > 1)}, not {numbers}.")
@@ -102,7 +102,7 @@ def _adapter(hint: Any) -> TypeAdapter:
 
 
 def _to_builtin(value: Any, depth: int = 3) -> Any:
-    """NumPy's and torch's values as Python's, and lists as tuples. No hint nests deeper than `depth`."""
+    """Convert NumPy and torch values to Python's, and lists to tuples, down to `depth` levels: no hint nests deeper."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if depth and isinstance(value, dict):
         return {key: _to_builtin(item, depth - 1) for key, item in value.items()}

@@ -40,7 +40,7 @@ def info(
     print()
     header = ["stage", "output", "stride", "blocks", "heads", "window", "multiply-adds"]
     output.print_table(header, [[number, *_stage_cells(stage)] for number, stage in enumerate(report["stages"], 1)])
-    row = "{:<26}{:>8}{:>12}{:>15}  {:<12}{}".format  # a source stays on one line, to be copied
+    row = "{:<26}{:>8}{:>12}{:>15}  {:<12}{}".format  # unlike a table, it never wraps a source, so that can be copied
     print("\n" + row("preset", "size", "parameters", "multiply-adds", "licence", "source"))
     for preset in report["presets"]:
         counts = output.large(preset["parameters"]), output.large(preset["multiply_adds"])
@@ -54,6 +54,7 @@ def _stage_cells(stage: dict[str, Any]) -> list[Any]:
 
 
 def _precision(name: str, how: dict[str, str] | None) -> str:
+    """What asking for this precision gives on this machine: the CPU instructions used, or a fallback."""
     if how is None:
         return "not available: it needs the CPU kernel"
     return how["instructions"] if how["runs"] == name else f"no faster here, so {how['runs']} runs"

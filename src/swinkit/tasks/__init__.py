@@ -1,7 +1,7 @@
 """What differs between tasks: the data, the result, its drawing, the loss, the metrics and the export.
 
-To add a task, write a package with the five modules that `Task` imports, and list it in TASKS. This file imports no
-torch, and a module of a task is imported only when it is used.
+To add a task, write a package with the modules data, training, prediction, evaluation and export, and list it in
+`_TASKS`. This file does not import torch, and a task's modules are imported only when they are used.
 """
 
 import inspect
@@ -34,12 +34,12 @@ class DataModule(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    name: str  # of its package, and in `--task` and config.json
-    noun: str
+    name: str  # its package's name, and its value in `--task` and config.json
+    noun: str  # its name in messages
     is_dense: bool  # its model is a head on feature maps, and so has no single vector for `embed` or `explain`
-    train_options: tuple[str, ...]  # those that it takes and some other task does not
-    sizing: str  # how an image becomes the model's input, in `info`'s words
-    sizing_with_resize: str
+    train_options: tuple[str, ...]  # the training options that it takes, other than those that all tasks take
+    sizing: str  # how `info` describes the way that an image is fitted to the model's input
+    sizing_with_resize: str  # the same when `preprocessing.resize` is set, which fills the {}
     default_augment: str = "photo"
 
     @property
@@ -48,12 +48,12 @@ class Task:
 
     @property
     def training(self) -> Callable[..., "TrainingTask[Any, Any]"]:
-        """Takes what `training_splits` gives."""
+        """The task's TrainingTask class. It takes data that is already split."""
         return self._module("training").Training
 
     @property
     def prediction(self) -> Callable[..., "Predictor[Any]"]:
-        """Takes a Runner, and the task's own options as keywords."""
+        """The task's Predictor class. It takes a Runner, and the task's own options as keywords."""
         return self._module("prediction").Prediction
 
     @property
@@ -66,7 +66,7 @@ class Task:
         return self._module("export").Export()
 
     def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """Call one of the task's functions with the options that were given. It must take them all."""
+        """Call `function` with the options that are not None or False. One that it does not take is a UsageError."""
         given = {name: value for name, value in options.items() if value is not None and value is not False}
         for name in given.keys() - inspect.signature(function).parameters.keys():
             raise UsageError(f"{name} does nothing in {self.noun}.")
@@ -127,7 +127,7 @@ TASKS = {task.name: task for task in _TASKS}
 
 
 def tasks_that_take(train_option: str) -> list[str]:
-    """The only tasks that take this option. Empty if all do."""
+    """The tasks that this option is limited to. Empty for an option that every task takes."""
     return [task.name for task in _TASKS if train_option in task.train_options]
 
 

@@ -25,7 +25,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Examples(ABC):
-    """One split, ready for the model. Loader workers get a copy, so it holds no model.
+    """One split as a dataset. It is copied to each data-loading worker, so it must not hold the model.
 
     Each method runs with torch's global generator freshly seeded, and takes all its randomness from there.
     """
@@ -42,9 +42,9 @@ class Examples(ABC):
         """A batch: tensors in any nesting of tuples, lists and dicts."""
 
     def steps(self, count: int) -> Sequence[Tensor]:
-        """The indices for each step of one training epoch.
+        """The example indices for each of the `count` optimiser steps of one epoch.
 
-        The steps share the images out evenly, since a last step of one or two would be mostly noise.
+        The steps are of nearly equal size, since a last step of one or two images would be mostly noise.
         """
         return torch.randperm(len(self)).tensor_split(count)
 
@@ -56,31 +56,31 @@ class Picture(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """A part of the report. All its text is escaped, and so may come from users."""
+    """A part of the report. Its text is HTML-escaped, so it may safely come from users."""
 
     title: str
     note: str = ""
     figure: "Figure | None" = None
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str | int | float | None]] = ()
-    shaded: bool = False  # each row is a name and counts, shaded by their share of the row
+    shaded: bool = False  # as in a confusion matrix: each count is shaded by its share of its row
     pictures: Sequence[Picture] = ()
 
 
 class Evaluation(NamedTuple):
     metrics: dict[str, float | None]  # None where the data does not define one
-    intervals: Callable[[Collection[str]], Intervals]  # of at least these metrics
-    sections: Callable[[], list[Section]]  # drawn for the best epoch only
+    intervals: Callable[[Collection[str]], Intervals]  # computes confidence intervals for at least these metrics
+    sections: Callable[[], list[Section]]  # draws the report's sections; called for the best epoch only
 
 
 class TrainingTask(ABC, Generic[D, M]):
-    """A task's data, model, loss and evaluation. The loop calls `defaults`, `prepare` and then the rest.
+    """A task's data, model, loss and evaluation. A run calls `new_model`, `defaults` and `prepare`, in that order.
 
-    It is made from what `training_splits` gives, and refuses data that the task cannot learn from.
+    The constructor takes data that is already split, and raises if the task cannot learn from it.
     """
 
-    metrics: Sequence[str]  # the keys of an Evaluation, the default first
-    summary: str  # a few words on the data
+    metrics: Sequence[str]  # the choices for --metric, the default first
+    summary: str  # describes the data in the run's plan and report, as in "10 classes"
 
     def __init__(self, data: D) -> None:
         self.data = data
@@ -90,7 +90,7 @@ class TrainingTask(ABC, Generic[D, M]):
         self._groups: dict[Split, np.ndarray] = {}
 
     def fingerprint(self, run_format: int) -> str:
-        """Changes when the files, their labels or their splits do. Each format of run folder has its own."""
+        """A hash of the file names, labels and splits. What it covers depends on the run folder's format version."""
         splits = self.data.splits
         digest = hashlib.sha256(ascii(self.data.classes).encode() + splits["train"].text + self.annotations(run_format))
         for samples in splits.values():
@@ -101,33 +101,33 @@ class TrainingTask(ABC, Generic[D, M]):
         return digest.hexdigest()
 
     def annotations(self, run_format: int) -> bytes:
-        """A digest of any labels that `Samples` does not hold, for the fingerprint."""
+        """Bytes for the fingerprint that identify the labels kept outside `Samples`, such as masks or boxes."""
         return b""
 
     def groups(self, split: Split) -> np.ndarray:
-        """Equal for images that are not independent, which intervals must allow for."""
+        """Each image's group id. Confidence intervals count a group, such as one patient's scans, as one sample."""
         if split not in self._groups:
             self._groups[split] = independent_groups(self.data.splits[split], self.data.multi_label)
         return self._groups[split]
 
     def for_saving(self, model: M) -> M:
-        """The model as users get it, if that differs from the one that learns."""
+        """The model to save. A task overrides this if that differs from the one being trained, as a regressor does."""
         return model
 
     @abstractmethod
     def new_model(self, options: FlatOptions) -> M:
-        """The model to start from: `options.model`, fitted to this data. It is a backbone, or holds one."""
+        """The model to start from: `options.model`, adapted to this data. It is a backbone, or holds one."""
 
     @abstractmethod
     def defaults(self, options: FlatOptions, model: M, device: torch.device) -> FlatOptions:
-        """`options` with the batch size, the epochs and this task's own options decided.
+        """`options` with defaults filled in for the batch size, the epochs and this task's own options.
 
         What stays unset gets the default that all tasks share.
         """
 
     @abstractmethod
     def prepare(self, options: TrainOptions, model: M, device: torch.device) -> Mapping[Split, Examples]:
-        """Set the loss up for the resolved options, and give the splits."""
+        """Set up the loss from the final options, and return each split's examples."""
 
     @abstractmethod
     def loss(self, model: M, batch: Any) -> Tensor:
@@ -135,7 +135,7 @@ class TrainingTask(ABC, Generic[D, M]):
 
     @abstractmethod
     def predict(self, model: M, batch: Any) -> Any:
-        """What `score` needs of one batch, on the CPU."""
+        """Run the model on one evaluation batch. The result is on the CPU, and is later passed to `score`."""
 
     @abstractmethod
     def score(self, split: Split, predictions: list[Any]) -> Evaluation:

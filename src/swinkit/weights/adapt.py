@@ -24,7 +24,8 @@ def apply(checkpoint: Checkpoint, overrides: Overrides) -> Checkpoint:
         adapted = _apply_to_dense(checkpoint, checkpoint.config, overrides)
     else:
         adapted = _apply_to_backbone(checkpoint, checkpoint.config, overrides)
-    return replace(adapted, image_record=checkpoint.image_record)  # under a new head, the backbone has still seen them
+    # The record of training images is kept even with a new head, since the backbone was trained on them.
+    return replace(adapted, image_record=checkpoint.image_record)
 
 
 def _apply_to_backbone(checkpoint: Checkpoint, old: BackboneConfig, overrides: Overrides) -> Checkpoint:
@@ -45,14 +46,14 @@ def _apply_to_backbone(checkpoint: Checkpoint, old: BackboneConfig, overrides: O
 
 
 def with_channels(model: Network, channels: int) -> Network:
-    """The model if it takes so many channels, or else a copy that does."""
+    """The model itself if it takes this many input channels, or else an adapted copy."""
     if model.config.in_channels == channels:
         return model
     return apply(replace(Checkpoint.from_model(model), source=model.source), Overrides(in_channels=channels)).to_model()
 
 
 def with_normalisation(preprocessing: Preprocessing, mean: Any, std: Any) -> Preprocessing:
-    """Each is one number, one for each channel, or None to keep the present ones."""
+    """`mean` and `std` are each one number, one per channel, or None to keep the current values."""
     changes: dict[str, Any] = {}
     for name, value in (("mean", mean), ("std", std)):
         if value is not None:
@@ -73,14 +74,14 @@ def _apply_to_dense(checkpoint: Checkpoint, old: DenseConfig, overrides: Overrid
         return checkpoint
     config = replace(old, backbone=backbone.config.backbone, num_classes=classes)
     require_memory(config)
-    fresh = config.build(meta_model(config.backbone)).state_dict()  # only the head needs values
+    fresh = config.build(meta_model(config.backbone)).state_dict()  # a meta backbone, since only the head is used
     log.warning(f"Replaced the layers that score {old.num_classes} classes with untrained ones for {classes}.")
     state = checkpoint.state | {key: fresh[key] for key in rows_per_class(config)}
     return Checkpoint(config, state, checkpoint.preprocessing)
 
 
 def _with_channels(checkpoint: Checkpoint, channels: int) -> Checkpoint:
-    """As timm does: one channel takes the sum of the filters, and any other count repeats them at the same gain."""
+    """As in timm: the first layer's filters are summed for one channel, and otherwise repeated and rescaled."""
     config, before = replace(checkpoint.config.backbone, in_channels=channels), checkpoint.config.in_channels
     key, old = f"{config.input_layer}.weight", checkpoint.preprocessing
     weight = checkpoint.state[key].float()
@@ -111,7 +112,7 @@ def _with_new_head(checkpoint: Checkpoint, classes: int) -> Checkpoint:
 
 
 def _cut_22k_head(checkpoint: Checkpoint) -> Checkpoint | None:
-    """The model with the ImageNet-1K rows of its head, if that is a 22K head in a known order."""
+    """Keep only the ImageNet-1K rows of an ImageNet-22K head. None if it is not a 22K head in a known class order."""
     if (matches := match_22k_to_1k(checkpoint)) is None:
         return None
     log.warning("Cut the 22K head to ImageNet-1K. 22K lacks the class `teddy`, which will not be predicted.")

@@ -1,7 +1,7 @@
 """Reads what `torch.save` wrote, without running any code in it.
 
-`weights_only=True` refuses a whole training checkpoint for the config object beside its weights. This unpickler
-imports nothing: the few names that make tensors map to functions here, and every other name to an inert placeholder.
+`weights_only=True` rejects a training checkpoint that has a config object beside its weights. This unpickler imports
+nothing: the few names that rebuild tensors map to functions here, and every other name to an inert placeholder.
 """
 
 import pickle
@@ -19,7 +19,7 @@ from swinkit.weights.checkpoint import State, Unusable, listing
 
 
 class _Placeholder(dict):
-    """Any class, function or object. It keeps items and attributes as data, since weights may be among them."""
+    """Stands in for any class, function or object. Items and attributes are kept, since weights may be among them."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -76,7 +76,7 @@ _PICKLE: Any = SimpleNamespace(
 
 
 def read(path: Path) -> State:
-    """The set of named tensors with the most layers, wherever a training script has put it."""
+    """The state dict with the most layers, however deeply it is nested. On a tie, an EMA copy loses."""
     with path.open("rb") as file:
         try:
             names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
@@ -98,7 +98,7 @@ def read(path: Path) -> State:
 
 
 def _states(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, State]]:
-    """Each dict of tensors inside `value`, with the path of keys that leads to it."""
+    """Each state dict inside `value`, with the path of keys that leads to it. `place` is the path to `value`."""
     if not isinstance(value, dict | list | tuple) or id(value) in seen:
         return
     if isinstance(value, dict) and "_modules" in value:
@@ -115,7 +115,7 @@ def _states(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, State
 def _parameters(module: dict, prefix: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
     """The tensors of a module that was pickled whole."""
     seen.add(id(module))
-    # Of the buffers, only this one is needed: it gives a Swin V2's windows.
+    # The only buffer that is needed: a Swin V2's window sizes are inferred from it.
     buffers = {"relative_coords_table": module["_buffers"].get("relative_coords_table")}
     for name, tensor in (*module["_parameters"].items(), *buffers.items()):
         if isinstance(tensor, Tensor):

@@ -1,4 +1,4 @@
-"""Files that look like labels by their names, so that none is passed over in silence."""
+"""Finds files that are named like label files but that no layout reads, so that the user can be warned."""
 
 import os
 import re
@@ -13,13 +13,16 @@ _TABLES = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet")
 _ANNOTATIONS = (".json", ".geojson", ".xml", ".txt", ".mat", ".npy")
 _LABEL_WORD = re.compile(r"annot|label|truth|bbox|boxes|instances", re.I)
 _DATA_WORD = re.compile("train|data|meta|class|target|clinical", re.I)
-# These name the classes, and label no image.
+# Lists of class names, which label no image.
 _CLASS_LIST = re.compile(r"_?(class(es|_?names|_dict)|label(s\.txt|_?map|_?names|_colors)|darknet)", re.I)
-_SHOWN = 5
+_SHOWN = 5  # with more tables than this, only the first is named
 
 
 def unused_files(survey: Survey, used: set[Path]) -> list[str]:
-    """A phrase for each table that is not in `used`, and for each kind of annotation file outside its folders."""
+    """Text for a warning: one entry for each unread table, and one for each suffix of unread annotation files.
+
+    `used` has the files and folders that are read. Inside such a folder, only tables are reported.
+    """
     if not survey.is_folder:
         return []
     tables: list[Path] = []
@@ -38,7 +41,7 @@ def unused_files(survey: Survey, used: set[Path]) -> list[str]:
 
 
 def may_be_the_labels(phrase: str) -> bool:
-    """False for a lone table with a name such as notes.csv or sample_submission.csv."""
+    """Whether an entry of `unused_files` could hold the labels. False only for a single table such as notes.csv."""
     return not phrase.lower().endswith(_TABLES) or bool(_LABEL_WORD.search(phrase) or _DATA_WORD.search(phrase))
 
 

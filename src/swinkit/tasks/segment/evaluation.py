@@ -33,7 +33,7 @@ from swinkit.tasks.segment.masks import NO_DATA
 from swinkit.tasks.segment.metrics import Confusion, segmentation_intervals, segmentation_metrics
 from swinkit.tasks.segment.results import Classes
 
-_ADE20K = ["wall", "building", "sky"]  # its first classes
+_ADE20K = ["wall", "building", "sky"]  # its first classes, by which a model trained on it is recognised
 
 
 def evaluate(
@@ -118,12 +118,12 @@ def _class_list(model: Network, names: tuple[str, ...]) -> ClassList:
 
 
 def _match_mask_classes(data: MaskDataset, samples: Samples, model: Network, names: tuple[str, ...]) -> np.ndarray:
-    """The model's index for each of the data's classes that occurs."""
+    """The model's class index for each of the data's classes. Classes that `samples` lacks need not match."""
     present, to_model = np.flatnonzero(samples.counts(len(data.classes))), np.zeros(len(data.classes), np.int64)
     ours, ids = [data.classes[index] for index in present], model.label_ids or tuple(map(str, range(len(names))))
     if set(ours) <= set(names):
         to_model[present] = [names.index(name) for name in ours]
-    elif names in (ids, BINARY) and len(data.classes) == len(names) == 2:
+    elif names in (ids, BINARY) and len(data.classes) == len(names) == 2:  # unnamed binary: lower value first
         to_model[np.argsort([parse_code(each) for each in data.coding.ids])] = 0, 1
     elif names == ids and {data.coding.ids[index] for index in present} <= set(ids):
         log.info("The model has no names for its classes, so they are matched by their values.")
@@ -136,7 +136,7 @@ def _match_mask_classes(data: MaskDataset, samples: Samples, model: Network, nam
 
 
 def _same_up_to_spelling(classes: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether two long lists are the same classes in the same order, a few of them under another name."""
+    """Whether two class lists agree in order, with at most 5% of the names different. Warns of each difference."""
     ours, theirs = ([class_key(name.split(",")[0]) for name in each] for each in (classes, names))
     others = [index for index in range(len(ours)) if ours[index] != theirs[index]]
     if len(others) > len(ours) // 20 or any(ours[index] in theirs and ours.count(ours[index]) == 1 for index in others):

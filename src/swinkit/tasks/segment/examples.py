@@ -20,8 +20,8 @@ from swinkit.tasks.scale import ScaleChooser, scaled_size
 from swinkit.tasks.trainable import Examples
 
 CACHE_BYTES = 2**29  # of decoded images, in each process that reads them
-_MAX_OVERSAMPLING = 5  # times the share of the spare crops that an image's area would give it
-_MIN_CACHED = 4  # images, so that a batch has several
+_MAX_OVERSAMPLING = 5  # caps an image's priority for extra crops, as a multiple of its share of the area
+_MIN_CACHED = 4  # images, so that a batch draws its crops from several
 
 
 def scale_factors(sizes: np.ndarray, resize: int | None) -> np.ndarray:
@@ -35,7 +35,7 @@ def crops_per_image(sizes: np.ndarray, size: tuple[int, int], resize: int | None
 
 
 def _allocate_crops(crops: np.ndarray, data: MaskDataset, samples: Samples) -> np.ndarray:
-    """Each image keeps about half of its crops. The rest go to the images that hold most of some class's pixels."""
+    """Oversample rare classes: half the crops move to the images that hold a large share of some class's pixels."""
     labels, areas = data.masks.labels[samples.rows], data.areas[samples.rows]
     priorities = (areas / np.maximum(data.pixels(samples), 1)[labels]).sum(1) + 1e-9
     priorities = np.minimum(priorities, _MAX_OVERSAMPLING * priorities.sum() * crops / crops.sum())
@@ -45,7 +45,7 @@ def _allocate_crops(crops: np.ndarray, data: MaskDataset, samples: Samples) -> n
 
 
 def load_pair(data: MaskDataset, loader: ImageLoader, path: str, row: int, side: int | None) -> tuple[Tensor, Tensor]:
-    """An image, shrunk to this short side if it is larger, and its mask at full size, ignoring no-data."""
+    """An image, shrunk to this short side if it is larger, and its full-size mask, with no-data pixels IGNORED."""
     (image, size, missing), mask = loader.read(path, side), data.mask(row)
     if size != mask.shape:
         raise UnreadableImage(path, "it no longer has the size of its mask")
@@ -55,7 +55,7 @@ def load_pair(data: MaskDataset, loader: ImageLoader, path: str, row: int, side:
 
 
 class Crops(Examples):
-    """Batches of normalised crops and their masks, (B, H, W)."""
+    """Batches of normalised training crops and their masks, (B, H, W). An index counts crops, not images."""
 
     def __init__(self, data: MaskDataset, loader: ImageLoader, options: Regularization) -> None:
         self.data, self.samples, self.loader, preprocessing = data, data.splits["train"], loader, loader.preprocessing
@@ -72,10 +72,10 @@ class Crops(Examples):
             crops_per_image(sizes, preprocessing.size, preprocessing.resize), data, self.samples
         )
         self.ends = self.crops.cumsum()
-        self.short_side = preprocessing.resize and math.ceil(
-            preprocessing.resize * options.scales[1]
-        )  # no crop needs more pixels
+        # Images are shrunk on loading to the most that the random zoom can use.
+        self.short_side = preprocessing.resize and math.ceil(preprocessing.resize * options.scales[1])
         largest = (sizes.prod(1) * np.minimum(scale_factors(sizes, self.short_side), 1) ** 2).max()
+        # How many images the cache holds. A pixel takes 2 bytes of mask, and 1 or 4 for each channel.
         self.pool = max(
             int(CACHE_BYTES / largest / (2 + loader.channels * (4 if preprocessing.ranges else 1))), _MIN_CACHED
         )
@@ -94,7 +94,7 @@ class Crops(Examples):
         return tuple(map(torch.stack, zip(*items, strict=True)))
 
     def steps(self, count: int) -> tuple[Tensor, ...]:
-        """A pool of images at a time, as many as stay decoded, with all their crops shuffled."""
+        """Images are dealt into pools that fit the cache, and crops are shuffled only within a pool."""
         ranks = torch.randperm(len(self.samples)) * math.ceil(len(self.samples) / self.pool) // len(self.samples)
         pools = ranks.repeat_interleave(torch.from_numpy(self.crops))
         return (pools + torch.rand(len(self), dtype=torch.float64)).argsort().tensor_split(count)
