@@ -8,6 +8,15 @@ from contextlib import contextmanager
 log = logging.getLogger("swinkit")
 
 
+def _escape_surrogates(record: logging.LogRecord) -> bool:
+    """A file's name or a label may hold some, and no handler could write them."""
+    record.msg = str(record.msg).encode(errors="backslashreplace").decode()
+    return True
+
+
+log.addFilter(_escape_surrogates)
+
+
 @contextmanager
 def muted() -> Iterator[None]:
     """Drop what this thread logs."""
