@@ -1,1 +1,1 @@
-"""Image files to tensors, and the lists of labelled images that data sets are."""
+"""Reading image files into tensors, and listing data sets with their labels and splits."""

@@ -24,9 +24,9 @@ MAP_SUFFIXES = (".tif", ".tiff", ".jp2", ".j2k", ".vrt")  # of files that can be
 FEW_IMAGES = 5  # with fewer, no whole image can be spared for validation
 
 _LARGE_PIXELS = 4096**2  # a map with more is always cut
-_LEAST_SIDE = 512  # of one of a few images, for it to be cut
-_BLOCKS, _BLOCK_SIDES = 25, (128, 1024)  # the blocks that a scene should give, within these sides
-_LEAST_SHOWN = 0.25
+_LEAST_SIDE = 512  # with fewer than FEW_IMAGES, an image is cut from this size up
+_BLOCKS, _BLOCK_SIDES = 25, (128, 1024)  # blocks to aim for in a scene, and the limits on their side
+_LEAST_SHOWN = 0.25  # the share of an object that must lie in a block for it to count there
 _SHARED_GROUND = 0.01  # blocks that have this share of their ground in common stay in one split
 
 
@@ -45,7 +45,7 @@ class Block(NamedTuple):
 def cut_scenes(images: Sequence[Candidate], only_if_huge: bool = False) -> list[Block] | None:
     """None if no image is a scene. Otherwise every image is covered, a small one by a single block.
 
-    Blocks that hold no data are left out. `only_if_huge` keeps whole every image that memory can hold.
+    Blocks that hold no data are left out. With `only_if_huge`, only images over MAX_PIXELS are cut.
     """
     lacks_val = len(images) < FEW_IMAGES and all(image.split in ("train", "all") for image in images)
     is_scene = [_is_scene(image, len(images) if lacks_val else None) for image in images]
@@ -136,7 +136,7 @@ def _on_shared_ground(images: Sequence[Candidate], parts: Sequence[tuple[int, Wi
 
 
 def _components(count: int, links: np.ndarray) -> np.ndarray:
-    """For each node, the least one that it is linked to, however indirectly."""
+    """Connected components: for each node, the lowest node in its component."""
     least = np.arange(count)
     while (least[links[:, 0]] != least[links[:, 1]]).any():
         np.minimum.at(least, least[links], least[links].min(1, keepdims=True))

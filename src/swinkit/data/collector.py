@@ -19,7 +19,7 @@ MAX_LABELS = 1_000  # on one image
 
 
 def are_few(odd: int, total: int) -> bool:
-    """Whether so many odd rows are slips among good ones, and say nothing about the rest."""
+    """Whether `odd` rows out of `total` are few enough to be mistakes, and not a sign of another format."""
     return odd <= min(max(3, total / 20), total / 5)
 
 
@@ -80,7 +80,7 @@ class Collector(_Images):
 
     def __init__(self, root: str) -> None:
         super().__init__(root)
-        self.several_are_meant = False  # otherwise a few images with several labels are slips
+        self.several_are_meant = False  # otherwise a few images with several labels are mistakes, and are left out
         self.multi_label = False  # even if no image has several labels
         self._label_rows, self._label_classes = array("i"), array("i")
         self._class_of: dict[str, int] = {}  # by spelling

@@ -122,7 +122,7 @@ class Decoder:
     def _finish(
         self, pixels: Pixels, nodata: np.ndarray | None, size: Size, whole_file: Callable[[], np.ndarray]
     ) -> Decoded:
-        """`whole_file` gives the pixels by which a band marked as transparency is judged."""
+        """Pick the bands, and apply alpha and no-data. `whole_file` gives pixels to tell if alpha is really data."""
         metadata = self._reader.metadata
         if isinstance(pixels, Image.Image) and not self._bands and not (metadata.alpha and self._is_map):
             if metadata.alpha:
@@ -166,7 +166,7 @@ def decode(
     with open_image(image, None if bands else channels, name_of(source)) as reader:
         decoder = Decoder(reader, channels, bands)
         if window is None:
-            return decoder.whole(None if isinstance(image, Image.Image) else short_side)  # the caller's stays as it is
+            return decoder.whole(None if isinstance(image, Image.Image) else short_side)  # a caller's is not reduced
         return replace(decoder.window(window), sample_file=lambda: sample(image, channels=channels, bands=bands))
 
 

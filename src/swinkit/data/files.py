@@ -60,7 +60,7 @@ def scan_folder(folder: str) -> Listing:
 
 
 def _unnamed_dicoms(folder: str, names: list[str]) -> set[str]:
-    """Scanners number their files and give them no suffix. A few of a folder's numbered files speak for them all."""
+    """The DICOM files that have no suffix. Of numbered files, as scanners write them, only three are opened."""
     numbered = [name for name in names if name[-1].isdecimal() and _NUMBERED.fullmatch(name)]
     tried = dict.fromkeys(numbered[:1] + numbered[len(numbered) // 2 :][:1] + numbered[-1:])
     found = set(numbered) if any(is_unnamed_dicom(os.path.join(folder, name)) for name in tried) else set()

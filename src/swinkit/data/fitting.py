@@ -94,7 +94,7 @@ def _measure(seen: list[_Seen], bands: tuple[int, ...] | None, channels: int | N
 
 
 def _limits(image: Decoded) -> np.ndarray | None:
-    """A CT's window, or else all but the 0.1% at each end, so that hot pixels do not count. None if none are needed."""
+    """A CT's window, or else the 0.1th and 99.9th percentiles, to ignore hot pixels. None if it needs no range."""
     display = image.metadata.display
     if display and display.window:
         return np.array(display.window)[:, None] if display.hounsfield else None
@@ -112,7 +112,7 @@ def _limits(image: Decoded) -> np.ndarray | None:
 
 
 def _full_scale(kind: ValueType, ranges: Ranges) -> Ranges:
-    """In a set of several types each spans its whole bit depth, so that a picture looks the same in all of them."""
+    """The range of the whole bit depth. Data that mixes value types uses it, so that a picture looks alike in all."""
     low, high = np.min(ranges), np.max(ranges)
     if kind == "hounsfield" or low < -0.1 or high > 65535:
         return ranges

@@ -1,4 +1,4 @@
-"""Where an image lies on the Earth, and rasters that lie there too. rasterio reads and writes both."""
+"""Georeferencing through rasterio: converting between pixels and map coordinates, and writing GeoTIFFs."""
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class Georeference:
 
     @property
     def crs(self) -> Any:
-        """Of the coordinates that its pixels map to, or None if the file does not say."""
+        """The coordinate system that its pixels map to, or None if the file does not say."""
         return self.profile.get("crs") if self._mapping != "rpcs" else LONGITUDE_LATITUDE
 
     @property
@@ -59,7 +59,7 @@ class Georeference:
         return self._convert(shapes, convert)
 
     def _convert(self, shapes: Any, convert: Callable[[Any, np.ndarray, np.ndarray], Any]) -> Any:
-        """With no coordinates, the map is the pixels."""
+        """Shapes are returned unchanged if the image has no map coordinates."""
         if self._mapping is None or not shapely.count_coordinates(shapes):
             return shapes
         with gdal.environment():
@@ -69,7 +69,7 @@ class Georeference:
                 return shapely.transform(shapes, lambda points: np.column_stack(convert(transformer, *points.T)))
 
     def _heights(self, points: np.ndarray) -> np.ndarray:
-        """RPCs need the ground's height, and give its mean."""
+        """RPCs need the ground's height at each point, so the mean height that they state is used."""
         return np.full(len(points), self.profile["rpcs"].height_off if self._mapping == "rpcs" else 0.0)
 
 

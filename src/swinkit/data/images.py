@@ -125,7 +125,7 @@ def open_image(image: WholeImage, channels: int | None = None, name: str | None 
 
 
 def locate(source: Source) -> tuple[WholeImage, Window | None]:
-    """The image that a source is or lies in. Call it outside `reading`, so that a dataset's bug keeps its traceback."""
+    """A source's whole image and its window. Call it outside `reading`, so a dataset's bug keeps its traceback."""
     if isinstance(source, SceneWindow):
         return source.path, source.window
     return source.dataset[source.index][0] if isinstance(source, DatasetItem) else source, None

@@ -29,7 +29,7 @@ Normalisation = tuple[Sequence[float], Sequence[float]]
 
 
 class Dataset:
-    """The user's datasets, end to end. Tensors that were made from 8-bit pixels become those pixels again."""
+    """The user's datasets, end to end. ToTensor and Normalize are undone, to give 8-bit pixels."""
 
     def __init__(self, parts: list[Any], normalisation: Normalisation | None) -> None:
         self.pairs: ConcatDataset[Any] = ConcatDataset(parts)
@@ -98,7 +98,7 @@ def _probe(dataset: Any) -> list[Any]:
 
 
 def _scan(items: Dataset) -> Iterator[tuple[list[str], int]]:
-    """Each item's class names and content key. torchvision's ImageFolder tells both with no image decoded."""
+    """Each item's class names and content key. For torchvision's ImageFolder, no image is decoded."""
     for index in range(len(items)):
         dataset, position = _innermost(items.pairs, index)
         is_plain_folder = type(dataset).__getitem__.__qualname__ == "DatasetFolder.__getitem__"
@@ -139,7 +139,7 @@ def _names_in(label: Any, classes: Sequence[Any] | None, index: int) -> list[str
 
 
 def _in_order(found: set[str], listed: Sequence[Any]) -> tuple[str, ...]:
-    """The model's outputs are numbered as the dataset's labels are."""
+    """The class names, ordered so that the model's output indices equal the dataset's labels."""
     if not listed and all(name.isdecimal() and int(name) < _MAX_CLASSES for name in found):
         listed = range(max(map(int, found), default=-1) + 1)
     return tuple(dict.fromkeys([*map(str, listed), *sorted(found, key=natural_order)]))
@@ -165,7 +165,7 @@ def _grey_levels(image: torch.Tensor, normalisation: Normalisation) -> torch.Ten
 
 
 def _find_normalisation(images: list[Any]) -> Normalisation | None:
-    """A model that learnt from normalised tensors would not know how to scale the files that it is given later."""
+    """The normalisation that the dataset applied. It must be undone, or the saved model would misread image files."""
     pictures = list(filter(_is_float_picture, images))
     if not pictures:
         return None

@@ -19,7 +19,7 @@ _CLASS_WORDS = {"c", "n", "class", "cls", "cat", "category", "label", "grade", "
 
 
 def words_of(name: str) -> list[str]:
-    """In lower case. Digits and punctuation part them."""
+    """In lower case, split at digits and punctuation."""
     return re.findall(r"[^\W\d_]+", name.lower())
 
 

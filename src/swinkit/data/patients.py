@@ -18,7 +18,7 @@ _OTHER_SUFFIXES = tuple(set(IMAGE_SUFFIXES) - set(DicomReader.suffixes))
 
 
 def with_patient_groups(data: D) -> D:
-    """Files that a table has put in a group keep that. One id for all files, as anonymising leaves, is no group."""
+    """A table's groups take precedence. If all files have one id, as after anonymising, it is not used."""
     patients = {split: _patients(samples) for split, samples in data.splits.items()}
     if (count := len({patient for each in patients.values() for patient in each.values()})) < 2:
         return data

@@ -91,7 +91,7 @@ def white_of_depth(highest: float) -> float:
 
 
 def _blanked(image: Decoded, bands: np.ndarray, preprocessing: Preprocessing) -> np.ndarray | None:
-    """The values that are shown as black. 8-bit no-data is black or white already, and often real colour too."""
+    """The no-data values to set to black. 8-bit images are left alone, since real colours also reach 0 and 255."""
     if image.nodata is None or bands.dtype == np.uint8:
         return None
     if preprocessing.raw_integers and (bands.dtype.kind == "u" or not image.metadata.nodata):
@@ -105,7 +105,7 @@ def _suits_8_bits(ranges: Ranges, image: Decoded) -> bool:
 
 
 def _given_ranges(image: Decoded, ranges: Ranges) -> Ranges:
-    """Ranges that a user gave, or that an old model has, are in the file's own terms."""
+    """Ranges from a user or a format 1 model refer to stored values, so they are inverted where the image was."""
     display = image.metadata.display
     if display and (total := display.inverted_from) is not None:
         return tuple((total - high, total - low) for low, high in ranges)

@@ -111,11 +111,11 @@ class Scene:
             yield None if missing is not None and missing[:, inside].all() else pixels[..., inside]
 
     def missing(self, rows: slice, columns: slice) -> np.ndarray | None:
-        """The gaps in a part of the unscaled image that has been read already, at any scale."""
+        """The no-data mask of a part of the unscaled image. That part must have been read already, at any scale."""
         return self.read(self.size, rows, columns)[1] if self._has_gaps else None
 
     def read(self, size: Size, rows: slice, columns: slice) -> tuple[Tensor, np.ndarray | None]:
-        """The pixels and their gaps, as if the whole image were resized and then cut. A gap covers no data at all."""
+        """The pixels and their no-data mask, as if the whole image were resized and then cropped."""
         (top, bottom), (left, right) = (
             _source_span(span, old, new) for span, old, new in zip((rows, columns), self.size, size, strict=True)
         )

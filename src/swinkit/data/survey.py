@@ -90,7 +90,7 @@ class Survey:
         return {folder: listing for folder, listing in self.below(self.path) if listing} if self.is_folder else {}
 
     def once(self, look: Callable[["Survey"], T]) -> T:
-        """The result of a search that several layouts need."""
+        """`look(self)`, cached, for a search that several layouts need."""
         if look not in self._results:
             self._results[look] = look(self)
         return self._results[look]

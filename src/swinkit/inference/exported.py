@@ -89,7 +89,7 @@ class Exported(Network):
         return self(x)
 
     def _best(self, found: dict[str, Tensor], min_score: float | None, most: int | None) -> dict[str, Tensor]:
-        """Apply the settings that the graph does not take: an earlier release's has no `max_detections`."""
+        """Apply the settings that the graph does not take: a file from version 0.1 has no `max_detections` input."""
         kept = ~(found["scores"] < (min_score or 0))  # a NaN stays, since it marks an overflow
         limit = self.config.max_detections
         if "max_detections" not in self._defaults and kept.sum() == limit < (most or 0) and not self._warned_of_limit:

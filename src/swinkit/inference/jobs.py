@@ -57,7 +57,7 @@ class Job:
         self._outputs = self._files | ({"out": folder} if folder else {})
         self.team = Team(distributed)
         self._journal_path, self._resumes = self.team.on_main(lambda: self._check(overwrite, resume))
-        self.overwrite = overwrite or self._resumes  # what is there is the stopped run's own, or was to be replaced
+        self.overwrite = overwrite or self._resumes  # a resumed run may replace the stopped run's files
 
     def stream(
         self, work: Work[R], images: Images, description: str, lines: Callable[[R], list[str]] = lambda result: []
@@ -137,7 +137,7 @@ class Job:
 
 
 def _folders_among(images: Images) -> list[str]:
-    """A run that is resumed on other folders is a mistake, which would cost the stopped run's results."""
+    """Saved with the settings, so that resuming on other folders is refused and does not discard the results."""
     given = images if isinstance(images, list | tuple) else [images]
     paths = (expand_home(each) for each in given if isinstance(each, str | os.PathLike))
     return sorted(path.rstrip(os.sep) for path in paths if os.path.isdir(path))  # noqa: PTH112 (Path.is_dir can raise)

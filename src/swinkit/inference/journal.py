@@ -1,7 +1,7 @@
 """The results of an unfinished run, kept on disk so that it can be resumed.
 
 A journal is JSON lines: the run's settings, then one result a line. Lines are only ever appended, so a kill or a full
-disk can spoil only the last. Each has a key that stands for an input file as it was when it was read.
+disk can spoil only the last. Each result's key is a hash of its input's path, size and modification time.
 """
 
 import base64

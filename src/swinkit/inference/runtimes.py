@@ -78,7 +78,7 @@ def openvino(graph: Graph, device: str | None = None) -> Session:
     if device not in (*available, *(name.partition(".")[0] for name in available)):
         raise UsageError(f"OpenVINO has no device {device!r} here. Choose from: {', '.join(available)}.")
     settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
-    if not device.startswith("NPU"):  # which has no fp32. The others would choose bf16 or fp16 where they have it
+    if not device.startswith("NPU"):  # an NPU has no fp32; other devices would default to bf16 or fp16
         settings["INFERENCE_PRECISION_HINT"] = "f32"
     if device == "CPU":
         settings |= {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}

@@ -43,7 +43,7 @@ class Stream(Generic[T]):
 
 
 def streaming(function: Callable[P, Stream[T]]) -> Callable[P, Iterator[T]]:
-    """Make a verb of a function that returns a Stream. One that writes files does all its work before it returns."""
+    """Turn a function that returns a Stream into one that returns an iterator. An eager Stream is computed at once."""
 
     @wraps(function)
     def verb(*args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
@@ -82,8 +82,7 @@ def _compute_now(stream: Stream[T]) -> Iterator[T]:
                 pickle.dump(result, spool)
                 spool.flush()
     finally:
-        if isinstance(
-            stream.results, Generator
-        ):  # a notebook keeps the traceback, and so would keep the journal locked
+        # A notebook keeps the traceback, and so would keep the journal locked.
+        if isinstance(stream.results, Generator):
             stream.results.close()
     return replayed

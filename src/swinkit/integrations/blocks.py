@@ -1,4 +1,4 @@
-"""Runs another library's block on swinkit's kernels, or on its own code whenever they could differ."""
+"""Runs another library's block on swinkit's kernels, or on its own code if the results could differ."""
 
 from collections.abc import Callable
 from typing import Any
@@ -64,7 +64,7 @@ def has_dropout(adapter: Adapter, layers: list[nn.Dropout]) -> bool:
 
 
 def understand(adapter: Adapter, x: Tensor, *args: Any, **kwargs: Any) -> Call | None:
-    """None also if the tokens or the window do not fit the block, so that its own code raises its own error."""
+    """The arguments as a Call, or None to run the block's own code, which then raises its own error on bad shapes."""
     call = adapter.call(x, *args, **kwargs) if x.ndim in (3, 4) and x.numel() else None
     if call is None or call.window[:2] != adapter.window_size:
         return None

@@ -19,8 +19,8 @@ from swinkit.models.backbones.layers import Block
 class Report:
     """What `patch` did. Blocks go by their names in `named_modules`."""
 
-    taken: dict[str, str] = field(default_factory=dict)  # each block's library
-    left: dict[str, str] = field(default_factory=dict)  # each block's reason
+    taken: dict[str, str] = field(default_factory=dict)  # the library of each block that swinkit runs
+    left: dict[str, str] = field(default_factory=dict)  # why each other block was left alone
     kernel: str = ""
 
     def __repr__(self) -> str:
@@ -91,7 +91,7 @@ def _adapter_for(block: nn.Module, verdicts: dict[Hashable, Adapter | Mismatch])
 
 
 def _check_layers(adapter: Adapter) -> None:
-    """A subclass, such as mmcv's Linear, is left to the probe."""
+    """Subclasses such as mmcv's Linear are allowed here, and the probe checks what they compute."""
     block = adapter.block
     for kind, paths in (nn.LayerNorm, adapter.layers.norms), (nn.Linear, adapter.layers.linears):
         for path in paths:
@@ -115,4 +115,4 @@ def _first_that_passes(options: list[Adapter]) -> Adapter | Mismatch:
             return adapter
         except Mismatch as reason:
             reasons.append(Mismatch(str(reason)))
-    return min(reasons, key=lambda reason: str(reason).startswith("the probe raised"))  # a difference says more
+    return min(reasons, key=lambda reason: str(reason).startswith("the probe raised"))  # prefer a plain mismatch

@@ -1,6 +1,6 @@
 """Compares a block's own `forward` with what swinkit would compute, before swinkit takes the block over.
 
-The probe runs in float64, on a copy with random weights: real ones may hide a difference, as V2's zero norms do.
+The probe runs in float64, on a copy with random weights: real ones, such as V2's zeroed norms, may hide errors.
 """
 
 import copy

@@ -11,14 +11,14 @@ Measure = Callable[[np.ndarray], Mapping[str, float | None]]  # the scores of th
 
 LOWER_IS_BETTER = ("loss", "mae", "rmse")  # these and r2 are the only scores that are not fractions
 
-_BLOCKS = (10, 200)
-_BUDGET = 20_000_000  # values to pass over
+_BLOCKS = (10, 200)  # the fewest and the most jackknife blocks
+_BUDGET = 20_000_000  # values to process, over all blocks
 
 
 def intervals_of(measure: Measure, groups: np.ndarray, cost: int = 0) -> Intervals:
     """The standard error is the jackknife's: the spread of the score as each block of whole groups is left out.
 
-    `cost` is about how many values one call of `measure` passes over. A costly measure gets fewer blocks.
+    `cost` is about how many values one call of `measure` processes. A costly measure gets fewer blocks.
     """
     distinct, group_of = np.unique(groups, return_inverse=True)
     blocks = min(len(distinct), int(np.clip(_BUDGET // max(cost, len(groups)), *_BLOCKS)))

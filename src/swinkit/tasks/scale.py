@@ -26,8 +26,8 @@ _SAME_RESOLUTION = 1.15  # ground resolutions that differ by less than this fact
 _MAX_ENLARGEMENT = 8  # of a map that is coarser than the training images
 _LARGEST_PHOTO = 210_000_000  # pixels
 # For a model with no record of its training images:
-_UNSHRUNK = 3  # times its input's side. A segmenter's training kept photos up to this size, and shrank others to half
-_LARGEST_CHIP = 8  # times the side that it scales images to
+_UNSHRUNK = 3  # times its input's side. Segmenter training shrinks any larger photo to half of this
+_LARGEST_CHIP = 8  # times the side that it scales images to. A larger map is a scene
 _CAMERA_SHAPES = (4 / 3, 3 / 2, 16 / 9)
 
 _MAP = "has map coordinates"
@@ -154,7 +154,7 @@ class ScaleChooser:
         return ScaleChoice(trained.factor, _SCENE)
 
     def _without_record(self, image: OpenImage) -> ScaleChoice | None:
-        """Scenes keep their resolution. The training images may have been any size, so the input's stands in."""
+        """For a model with no record of its training images: its input size stands in, and scenes are not scaled."""
         (short, long), (input_short, input_long) = sorted(image.size), sorted(self.preprocessing.size)
         is_huge = short * long > _LARGEST_PHOTO
         if not self.can_try_both:
@@ -202,7 +202,7 @@ class ScaleChooser:
 
 
 def scores_whole_scenes(model: Network) -> bool:
-    """One that was trained on blocks is scored on blocks, since it may have seen some of a scene and not the rest."""
+    """False for a model that was trained on blocks, since it may have seen part of a scene and not the rest."""
     return model.preprocessing.scale is None or model.preprocessing.scale.kind != "blocks"
 
 

@@ -18,7 +18,7 @@ from swinkit.models import Preprocessing
 from swinkit.models.scale import ImageKind, TrainingScale
 
 _SAMPLE = 50  # training files whose headers are read
-_ONE_SIZE = 0.6  # the share of the images that makes a set one of chips or frames. Those at a scene's edge are smaller
+_ONE_SIZE = 0.6  # if this share of the images has one size, they are chips or frames. Edge chips may be smaller
 
 
 class _Tags(NamedTuple):

@@ -26,7 +26,7 @@ _USUAL_WINDOWS = 32  # the largest side in published models
 
 
 def with_config(asked: FlatOptions, config: FlatOptions) -> FlatOptions:
-    """Every run's config.toml has a `val_fraction` or `folds`, so asking for one sets the other aside."""
+    """Every run's config.toml has a `val_fraction` or `folds`, so asking for either drops the file's."""
     if asked.folds or asked.val_fraction:
         config = config.replace(val_fraction=None, folds=None, fold=None)
     return asked.with_defaults(**config.given())

@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 class _Objective(nn.Module):
-    """A batch's summed loss as a module, so that DistributedDataParallel sees one call whatever the task makes."""
+    """A batch's summed loss as a module, so DistributedDataParallel sees one forward call for any task."""
 
     def __init__(self, model: nn.Module, task: TrainingTask) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Learner:
         self.optimizer = Optimizer(model, options.tuning, options.optimization, self.total_batch)
         self.scaler = torch.GradScaler(processes.device.type, enabled=options.machine.precision == "fp16")
         self.average = copy.deepcopy(model).requires_grad_(False) if self.ema_decay else None
-        self.top: dict[str, Tensor] | None = None  # an earlier `result`, of the epoch with the top score
+        self.top: dict[str, Tensor] | None = None  # the top-scoring epoch's weights, unless they are the current ones
 
     @property
     def result(self) -> nn.Module:

@@ -18,14 +18,14 @@ class PreparedData(NamedTuple):
     options: FlatOptions  # with the task, and the defaults that building the model needs
     task: TrainingTask
     memory: Memory  # of the starting model
-    identity: Identity  # but for its total batch
+    identity: Identity  # its total_batch is not set yet
     holds_out: bool
 
 
 def prepare_data(
     source: Any, options: FlatOptions, started_as: Identity | None, run: Path, processes: Processes
 ) -> PreparedData:
-    """`started_as` is that of a run which resumes, whose data must not have changed."""
+    """`started_as` is the saved identity of a run that resumes, whose data must not have changed."""
     name, data, location, reading = read_run_data(source, options, started_as)
     options = defaults.before_data(options.replace(task=name))
     if started_as:

@@ -142,7 +142,7 @@ class RunFolder:
         for name in _CONFIG, "last/config.json":
             if not (self.path / name).exists():
                 raise SwinkitError(f"{self.path} has lost its {name}, so it cannot be resumed.")
-        if read_config(self.path / _CONFIG).tensorboard is None:  # the last line of every run's
+        if read_config(self.path / _CONFIG).tensorboard is None:  # every run writes this option last
             raise SwinkitError(f"{self.path / _CONFIG} is cut off, so the run cannot be resumed.")
 
     def saved_options(self) -> FlatOptions | None:

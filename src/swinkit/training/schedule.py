@@ -51,7 +51,7 @@ def best_epoch(history: History, metric: str) -> int:
     The top of many noisy scores is mostly luck, so choosing it would flatter the model and not improve it.
     """
     top, last = history[top_epoch(history, metric) - 1], history[-1]
-    if "interval" not in last:  # a run of the first release
+    if "interval" not in last:  # a format 1 run, which has no intervals
         return top["epoch"]
     if last["interval"] is None:
         return last["epoch"]

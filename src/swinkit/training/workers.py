@@ -48,7 +48,7 @@ def script_hidden() -> Iterator[None]:
 
 
 def _start_method() -> str:
-    """Without fixing it, as asking for it plainly would. The default is listed first."""
+    """A plain `get_start_method()` would lock the choice in. The platform's default is listed first."""
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 

@@ -1,4 +1,4 @@
-"""Whether readings that fit equally well are one: the same labels kept twice, as class folders and in a table."""
+"""Whether equally strong readings give the same labels, as when class folders come with a table of them."""
 
 import os
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class _Contents(NamedTuple):
 
 
 def best_of_agreeing(survey: Survey, rivals: Sequence[Evidence]) -> int | None:
-    """The index of the one to read, or None if they differ. It is the first, unless another knows more."""
+    """The index of the reading to use, or None if they differ: the first, unless another adds groups or splits."""
     if len({each.task for each in rivals}) > 1 or rivals[0].task == "segment":  # masks are too costly to compare
         return None
     contents = {index: read for index, each in enumerate(rivals) if (read := _contents(survey, each))}

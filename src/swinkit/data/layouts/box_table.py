@@ -57,7 +57,7 @@ def find(survey: Survey) -> Iterator[Evidence]:
 
 
 def _strength(survey: Survey, tables: Sequence[ImageTable]) -> Strength:
-    """A model's detections are no labels, and a set of class folders may list where each image's subject is."""
+    """Weaker for a table with scores, which may be a model's output, and for one beside class folders."""
     table, score = tables[0], tables[0].column("score", "confidence", "probability")
     if score is not None and len(set(table.values(score))) > 2:
         return Strength.FAIR if survey.is_folder else Strength.GOOD
@@ -113,7 +113,7 @@ class _BoxReader:
 
     def _labelled(self, cells: list[str]) -> list[WrittenBox]:
         cell = _UNNAMED if self._label is None else cells[self._label]
-        if header_key(cell) == "nofinding":  # such rows of chest X-ray sets may hold a token box
+        if header_key(cell) == "nofinding":  # such rows of chest X-ray sets may hold a dummy box
             return []
         boxes = self._boxes.boxes(cells)
         names = split_labels(cell, re.compile(";")) if is_list(cell) or len(boxes) > 1 else [strip_decimal_zero(cell)]
@@ -190,7 +190,7 @@ def _choose_format(file: Path, allowed: Sequence[str], numbers: np.ndarray, side
     tolerated = 5 * fewest + max(min(1, len(numbers) / 10), len(numbers) / 100)  # odd rows among many do not decide
     fitting = [format for format in allowed if misfits[format] <= tolerated]
     if misfits.get("xywh", np.inf) <= max(tolerated, 1) and "xyxy" not in fitting and sides.max(initial=2) > 1:
-        return "xywh"  # centres are all but unknown in pixels, unless the headers say so
+        return "xywh"  # centres in pixels are rare, unless the headers name them
     if len(fitting) > 1:
         flags = " or ".join(f"--box-format {format} ({_MEANINGS[format]})" for format in fitting)
         raise UsageError(f"The boxes in {file} fit their images in several ways. Choose with {flags}.")

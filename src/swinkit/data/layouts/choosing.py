@@ -20,7 +20,7 @@ from swinkit.data.patients import with_patient_groups
 from swinkit.data.samples import LabelledData
 from swinkit.data.survey import Survey
 
-RELEASED = {"released": True}  # the record of a run that began before runs kept one
+RELEASED = {"released": True}  # stands in for `Reading.record` in a run from version 0.1, which saved none
 _RELEASED_LAYOUTS = {"classify": ("folders", "table"), "segment": ("masks",), "detect": ("coco", "voc", "yolo")}
 _FOLDER_OPTIONS = ("images", "masks")
 _HOW_TO_LAY_OUT = (
@@ -76,7 +76,7 @@ class Reading:
         return {"task": self.task, "parts": parts}
 
     def _options_of(self, evidence: Evidence) -> dict[str, Any]:
-        """Folders are recorded only if the user named them, and so that they are found from any working folder."""
+        """A folder is recorded only if the user named it: relative to the data if inside it, and else absolute."""
         options, data = {**evidence.options}, Path(self.survey.path).absolute()
         for name in _FOLDER_OPTIONS:
             options.pop(name, None)
@@ -89,7 +89,7 @@ class Reading:
 def read_data(
     path: str | os.PathLike[str], task: str | None = None, options: DataOptions | None = None, **more: Any
 ) -> Any:
-    """The task's kind of LabelledData."""
+    """Choose a layout and read it. The result is the task's subclass of LabelledData."""
     return choose_layout(path, task, options, **more).read()
 
 
@@ -229,7 +229,7 @@ def _refuse_for_lack_of_labels(survey: Survey, found: Sequence[_Found]) -> NoRet
 
 
 def _file_of(evidence: Evidence, survey: Survey) -> str:
-    """What tells apart two readings in one layout, wherever the data is moved."""
+    """The reading's first file, relative to the data. It tells apart two readings of one layout."""
     return Path(os.path.relpath(evidence.files[0], survey.path)).as_posix() if evidence.files else ""
 
 

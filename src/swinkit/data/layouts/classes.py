@@ -1,4 +1,4 @@
-"""What the layouts that give each image classes or numbers share."""
+"""The `read` functions that the classification and regression layouts share."""
 
 from collections.abc import Sequence
 

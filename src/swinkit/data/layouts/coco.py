@@ -49,7 +49,7 @@ def read(path: Path, builder: Builder) -> None:
 
 
 class CocoFile:
-    """Reads one file. LVIS changes what it takes from the entry of an image."""
+    """Reads one file. LVIS subclasses it, since its image entries differ."""
 
     def __init__(self, file: Path, split: str, builder: Builder) -> None:
         self.file, self.split, self.builder = file, split, builder
@@ -123,7 +123,7 @@ class CocoFile:
                 image["id"] = parse_id(parse_object(image).get("id"), "id")
                 id, written = str(image["id"]), self.file_name(image)
                 if id in self.rows and (id not in found or found[id][1] != written):
-                    found.pop(id, None)  # nothing tells which of the two has the id's objects
+                    found.pop(id, None)  # both are dropped, since the id's objects could belong to either
                     raise ValueError("another image has the same id")
                 self.rows[id] = None
                 if not isinstance(written, str) or not written:
@@ -150,7 +150,7 @@ class CocoFile:
     def _add_classes(self) -> None:
         """Classes are matched by name, since each file may number them in its own way."""
         by_id, used = self._named_categories(), Counter(str(e.category) for e in self.entries if isinstance(e, Entry))
-        # Dropping the objects of id 0 would leave all the others under their neighbours' names.
+        # If the ids are off by one, every class would get the wrong name.
         if used["0"] > 1 and by_id and "0" not in by_id and not used[list(by_id)[-1]]:
             raise SwinkitError(f"{self.file}: its annotations count the categories from 0, and their list does not.")
         children = Counter(str(category.get("supercategory")) for _, category in by_id.values())
@@ -166,7 +166,7 @@ class CocoFile:
         self.builder.numberings.append(ids)
 
     def _check_units(self) -> None:
-        """Converters write other conventions into bbox, and those would pass for odd boxes."""
+        """Refuse a bbox in fractions or as corners, which some converters write and which would be silently misread."""
         placed = [
             (*entry.box, *self.builder.size(row)[::-1])
             for entry in self.entries[:10_000]
@@ -204,7 +204,7 @@ class CocoFile:
 
 
 def json_files(root: Path) -> list[Path]:
-    """Those in the usual places, if any of them is in COCO's form, and else all of them."""
+    """The JSON files in the usual places if any of those looks like COCO's, or else every one below `root`."""
     usual = [
         folder / name for folder, names in candidate_files(root) for name in names if name.lower().endswith(SUFFIX)
     ]

@@ -31,7 +31,7 @@ def read(path: Path, builder: Builder) -> None:
     files = files_below(builder.root, SUFFIX) if path.is_dir() else [path]
     listed_in: dict[str, Path] = {}
     for file in files:
-        if file == path or file.name.lower() == "annotations.xml" or _is_cvat(file):  # a damaged one goes by its name
+        if file == path or file.name.lower() == "annotations.xml" or _is_cvat(file):  # by name too, if damaged
             with locate_errors(file):
                 _read_file(file, builder, listed_in, in_folder=file != path)
 

@@ -11,7 +11,7 @@ from swinkit.data.survey import Survey
 
 
 class Strength(IntEnum):
-    WEAK = 1  # it merely fits, as folders named like ids fit for classes
+    WEAK = 1  # possible but unlikely, such as taking folders named like ids for classes
     FAIR = 2  # it rests on a guess, such as which column holds the labels
     GOOD = 3  # the usual reading of such files
     STRONG = 4  # the files are made for this, and lie where tools put them
@@ -27,7 +27,7 @@ class Evidence:
     root: Path  # images are named from this folder
     files: Sequence[Path]  # the files of labels that it would use, or the folders that hold them
     splits: Collection[str] = ("all",)  # "all" is also for splits that are not known until it is read
-    add: Callable[[Any], None]  # adds its images and labels to what `read` gathers them in
+    add: Callable[[Any], None]  # adds its images and labels to the collector that `read` passes in
     # Reads one or more parts, each with splits of its own. Parts can be joined if they have the same `read`.
     read: Callable[[Survey, Sequence["Evidence"]], LabelledData]
     takes: Collection[str] = ()  # the data options that it follows, besides layout and ignore_index

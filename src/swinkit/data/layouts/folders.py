@@ -135,7 +135,7 @@ def _splits_named_in_part(children: dict[str, list[str]]) -> dict[str, str]:
 
 
 def _split_folders(survey: Survey, root: str) -> tuple[dict[str, str], list[str]]:
-    """The split of each folder that holds class folders, and the folders beside those.
+    """The split of each folder that holds class folders, and the other folders, which are left out.
 
     A class may be called "train", as a vehicle is.
     """

@@ -69,7 +69,7 @@ def read(path: Path, builder: Builder) -> None:
 
 
 def _is_export(file: Path) -> bool:
-    """A damaged one is known by its name."""
+    """By its name too, so that a damaged export is reported and not passed over."""
     is_named = _FILE_NAME.fullmatch(file.stem) and not re.match(rb"[^\[{]*{", read_head(file))
     return bool(is_named) or recognises(file)
 
@@ -168,7 +168,7 @@ def _add_results(results: list[Any], place: str, row: int, builder: Builder) -> 
 
 
 def _label(region: dict[str, Any]) -> str:
-    """A control with no labels, such as Rectangle, marks one kind of thing, and is named for it."""
+    """For a control with no labels, such as Rectangle, the control's name is the class."""
     labels = next((region[key] for key in _LABEL_KEYS if key in region), [region["control"] or "object"])
     if not isinstance(labels, list) or len(labels) != 1:
         raise ValueError(f"its labels are {short_repr(labels)}, not one class")

@@ -1,4 +1,4 @@
-"""Images with a mask each: in folders with the usual names, in those that the user names, or found by their looks."""
+"""Images with a mask each: in folders with the usual names, in those that the user names, or found by content."""
 
 import os
 from collections import Counter
@@ -78,7 +78,7 @@ def _in_folders(root: Path, parts: list[folders.Folders], strength: Strength) ->
 
 
 def _as_asked(survey: Survey, root: Path, links: list[Link], masks: Path | None) -> Iterator[Evidence]:
-    """An option names a folder, or what each split calls it."""
+    """For --images and --masks, each of which is a path or the name of a folder inside every split."""
     options = survey.options
     if options.images:
         links = [link for link in links if _is_called(survey, link.images, options.images)]
@@ -154,7 +154,7 @@ def _images(survey: Survey) -> list[Series]:
 
 
 def _splits(links: list[Link]) -> dict[Series, str]:
-    """Each series of images with its split. It is empty for one that lies beside the splits."""
+    """Each series of images with its split, which is "" for a series outside the split folders."""
     splits = {link.images: split_of("/".join(link.images.kind.place)) for link in links}
     named = sum(len(series.paths) for series, split in splits.items() if split != "all")
     if 2 * named < sum(len(series.paths) for series in splits):

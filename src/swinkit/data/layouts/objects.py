@@ -86,7 +86,7 @@ def _paint(format: str, survey: Survey, parts: Sequence[Evidence]) -> MaskDatase
 
 
 def _as_file(format: AnnotationFormat, path: Path) -> tuple[Strength, list[Path]]:
-    """A file that no format recognises goes to the first that takes its suffix, which says what is wrong with it."""
+    """An unrecognised file goes to the first format with its suffix, whose reader then reports what is wrong."""
     takers = [each for each in ANNOTATION_FORMATS.values() if path.suffix.lower() in each.ENTRY_SUFFIXES]
     if format in takers and format.recognises(path):
         return Strength.STRONG, [path]
@@ -141,7 +141,7 @@ def _usual_places(survey: Survey) -> list[tuple[Path, list[str]]]:
 
 
 def _image_stems(survey: Survey) -> set[str]:
-    """Empty for data with no annotation files, which then pays nothing for it."""
+    """Empty if there are no annotation files, to save time on other data."""
     suffixes = tuple(format.SUFFIX for format in ANNOTATION_FORMATS.values())
     listings = survey.folders.values()
     if not any(name.lower().endswith(suffixes) for listing in listings for name in listing.others):

@@ -110,7 +110,7 @@ def _choose_order(table: ImageTable, column: RunColumn) -> str:
 
 
 def _examples(table: ImageTable, column: RunColumn) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Images at equal contrast, each with its mask's runs."""
+    """Images scaled to a standard deviation of 1, each with its mask's runs."""
     masked = [cells for cells in table.sample if not is_empty(cells[column.index])]
     for cells in masked[:: len(masked) // (2 * _MASKS_TRIED) + 1]:
         with suppress(ValueError, UnreadableImage):

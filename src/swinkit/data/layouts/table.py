@@ -37,7 +37,7 @@ def find(survey: Survey) -> Iterator[Evidence]:
 
 
 def _withholds_labels(survey: Survey, table: ImageTable, tables: Sequence[ImageTable]) -> bool:
-    """A competition's test table has the training table's columns, less the labels or with a placeholder in them."""
+    """Whether this is a competition's test table, whose label column is missing, empty or a placeholder."""
     if table.splits != {"test"}:
         return False
     for other in (other for other in tables if "train" in other.splits):

@@ -51,7 +51,7 @@ def infer_coding(masks: Sequence[MaskHistogram], listed: ClassList | None, ignor
 
 
 def _numbers_are_in_names(masks: Sequence[MaskHistogram], listed: ClassList, ignore: int | str | None) -> bool:
-    """As in "Boeing 737" or "2 euro": the masks fit the lines' positions, and do not fit their numbers."""
+    """Whether the list's numbers are parts of names, as in "Boeing 737": the masks fit only the lines' positions."""
     assert listed.plain_names and listed.values
     unlabelled = {255, MISSING, None if ignore is None else parse_code(ignore)}
     codes = {code for mask in masks for code in mask.codes.tolist()} - unlabelled
@@ -153,7 +153,7 @@ class _CodingInference:
         return Coding(names, tuple(_ids(codes)), table)
 
     def _is_blurred_binary(self) -> bool:
-        """Whether the masks are black and white, with greys so rare beside the white that they must be edges."""
+        """Whether the masks are black and white, with so few grey pixels that those must be blurred edges."""
         codes = np.array(self.codes)
         if self.ignore in (0, 255) or not (0 <= codes[0] < 8 and 248 <= codes[-1] <= 255):
             return False

@@ -42,7 +42,7 @@ class MaskDataset(LabelledData):
     masks: Samples  # the masks' paths
     sizes: np.ndarray  # (N, 2): the upright height and width
     orientations: np.ndarray  # (N,): the EXIF orientation that brings a mask upright
-    areas: np.ndarray  # the pixels of each class in `masks.labels`
+    areas: np.ndarray  # shaped like `masks.labels`: the pixel count of each class listed there
     checksums: np.ndarray  # (N,): of each mask's values
     skipped: tuple[tuple[str, UnreadableImage], ...]  # each with its split
 

@@ -1,4 +1,4 @@
-"""Finding masks by what they are: pictures that pair with others by name, and hold a few flat values."""
+"""Finding masks by content: pictures that pair with others by name, and hold only a few distinct values."""
 
 import os
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from swinkit.data.objects.search import split_of
 from swinkit.data.samples import SPLIT_NAMES
 from swinkit.data.survey import Survey
 
-MAX_SERIES = 48  # that are looked at. Each costs from one to eight files
+MAX_SERIES = 48  # that are inspected, by opening one to eight files of each
 _PREDICTIONS = ("pred", "preds", "predict", "predicted", "prediction", "predictions")
 _LOSSY = ("jpg", "jpeg")
 
@@ -60,7 +60,7 @@ def _discover(survey: Survey) -> Discovery:
                 each for each in series if not (each.is_named_as_masks and looks.get(each.kind, NOT_FLAT).is_flat)
             ]
             found = _links(masks, [each for each in others if not has_shapes(each)], looks[masks.kind])
-            # A drawing is flat too, so between two flat series only their names can tell.
+            # The images may be flat too, as drawings are. Then only the names tell which series is the masks.
             if not found and masks.is_named_as_masks:
                 found = _links(masks, list(filter(has_shapes, others)), looks[masks.kind])
             links += found
@@ -75,7 +75,7 @@ def _looks(series: list[Series]) -> dict[Kind, Look]:
 
 
 def _links(masks: Series, candidates: list[Series], look: Look) -> list[Link]:
-    """The nearest images get the masks first, since every split or case may number its files alike."""
+    """Images in the nearest folders are paired first, since every split or case may reuse the same file names."""
     split = _split(masks)
     candidates = [each for each in candidates if "all" in (split, _split(each)) or split == _split(each)]
     candidates.sort(key=lambda each: _nearness(each, masks), reverse=True)

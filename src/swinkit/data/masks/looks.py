@@ -15,9 +15,9 @@ _THUMBNAIL = 32
 
 
 class Look(NamedTuple):
-    is_flat: bool
-    is_blank: bool  # every one has a single value, as an empty mask has, but so has a plain colour
-    is_field_of_view: bool  # the same large shape in every one: where the camera sees, and not what it sees
+    is_flat: bool  # every file has only a few distinct values
+    is_blank: bool  # every file has a single value: empty masks, or just plain pictures
+    is_field_of_view: bool  # the same large shape in every file: the camera's field of view, and not a label
 
 
 NOT_FLAT = Look(False, False, False)

@@ -17,7 +17,7 @@ from swinkit.data.objects.figures import Figure, filled
 from swinkit.data.readers.orientation import make_upright
 from swinkit.data.samples import Samples
 
-_HIDDEN = 0.1  # an object of which less than this share shows was not meant to be covered
+_HIDDEN = 0.1  # an object with less than this share left visible is painted again, on top
 
 
 class _Painter:
@@ -32,7 +32,7 @@ class _Painter:
     def paint(self, row: int) -> np.ndarray:
         """(H, W) int16, upright. Later objects cover earlier ones, as they do in the tools."""
         objects = self.objects.annotations.objects(row)
-        # Where the rest of a class is outlined, a box does not tell which of its pixels are the object's.
+        # In a class that has masks, an object with only a box is left unlabelled, since its outline is unknown.
         is_unsure = objects.difficult | (self.has_masks[objects.labels] & ~objects.has_mask)
         values = np.where(is_unsure, IGNORED, self._values[objects.labels]).tolist()
         layers = [

@@ -13,7 +13,7 @@ from swinkit.data.names import IMAGE_WORDS, MASK_WORDS
 Key: TypeAlias = tuple[str, ...]
 
 _TOKEN = re.compile(r"[^\W\d_]+|\d+")
-# How far the images' names and the masks' are reduced, in the order in which that is tried.
+# The levels of `Names.keys` to try, in order: (for the images, for the masks).
 _ATTEMPTS = ((0, 0), (0, 1), (1, 1), (0, 2), (1, 2), (2, 2), (0, 3), (3, 0), (3, 3))
 
 
@@ -32,7 +32,7 @@ class Names:
         self.index: Callable[[int], dict[Hashable, int]] = cache(self._index)
 
     def _keys(self, level: int) -> list[Key]:
-        """Whole; then without words such as "mask"; without the ending that all share; without the shared start too."""
+        """Level 0 is the whole name. 1 drops words such as "mask", 2 also the common suffix, 3 the common prefix."""
         if level == 0:
             return list(map(tokens_of, self.paths))
         keys = self.keys(level - 1)
@@ -45,7 +45,7 @@ class Names:
         return [tuple(token.lstrip("0") or "0" for token in key[start:]) for key in keys]
 
     def _index(self, level: int) -> dict[Hashable, int]:
-        """Each file by its place and key, and by its key alone. What two files share leads to neither."""
+        """Each file's position, by (place, key) and by (key,). An entry that two files share is left out."""
         keys = self.keys(level)
         entries = [*zip(self.places, keys, strict=True), *((key,) for key in keys)]
         counts = Counter(entries)
@@ -56,7 +56,7 @@ _ROLE_WORDS = IMAGE_WORDS | MASK_WORDS
 
 
 def _shared_start(keys: Sequence[Key]) -> int:
-    """Of a lone name, the first number is taken for its own part."""
+    """The length of the keys' common prefix. For a single key, that is everything before its first number."""
     first, last = min(keys), max(keys)
     shared = next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
     if first == last and len(keys) == 1:

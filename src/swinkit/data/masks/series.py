@@ -1,4 +1,4 @@
-"""Sorting a data set's pictures into series that are named alike and lie alike, such as every case*/scan_mask.png."""
+"""Groups a data set's pictures into series with the same pattern of path, such as case*/scan_mask.png."""
 # Paths stay strings here, since a million Path objects would be slow.
 # ruff: noqa: PTH118
 
@@ -86,7 +86,7 @@ def _has_a_role(name: str) -> bool:
 
 
 def _sample(folders: list[_Folder]) -> list[_Folder]:
-    """Runs of neighbouring names, since every second one would be all masks or all images."""
+    """Consecutive names are taken, since masks and images may alternate, and a stride could miss one kind."""
     chosen = [folders[index] for index in evenly_spaced(len(folders), _SAMPLE // 10)]
     runs = _SAMPLE // 10 // len(chosen)
     sample = []

@@ -72,7 +72,7 @@ class Annotations(_Columns):
     starts: np.ndarray  # (images + 1,): where each image's objects start
     sizes: np.ndarray  # (images, 2): the height and width at which each was annotated
     image_ids: np.ndarray  # (images,): each id as JSON text, since it may be a number or a string
-    numberings: np.ndarray  # (images,): which row of `category_ids` holds for each
+    numberings: np.ndarray  # (images,): which row of `category_ids` applies to each
     category_ids: tuple[tuple[int | str, ...], ...]  # the id of each class, in each file that numbers them
     complete: dict[int, tuple[int, ...]]  # `Objects.complete`, by row
     ignored_rotations: dict[int, int]  # by row, the EXIF orientation of a photo that was annotated without it

@@ -22,7 +22,7 @@ from swinkit.models.heads.detection.boxes import Target, have_area
 Example = tuple[Tensor, Objects]  # a whole image, (C, H, W), as it is stored
 
 MIN_VISIBLE = 0.25  # of its box, for an object that a crop cuts to stay a target
-_AIMED_CROPS = 0.75  # the rest fall anywhere, and so teach the background
+_AIMED_CROPS = 0.75  # the share of crops that are placed on an object. The rest fall anywhere, to show background
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Augmentation:
     masks: bool
 
     def __call__(self, examples: Sequence[Example]) -> list[tuple[Tensor, Target]]:
-        """Images from 0 to 1, with their targets. One scale, crop area and orientation for all limits padding."""
+        """Images from 0 to 1, with their targets. They share a scale and an orientation, to limit padding."""
         scale = math.exp(uniform(*map(math.log, self.scales)))
         share = 1.0 if self.crop_scale is None else uniform(self.crop_scale, min(2 * self.crop_scale, 1))
         transposed = self.kind == "aerial" and uniform() < 0.5

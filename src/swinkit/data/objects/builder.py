@@ -44,7 +44,7 @@ class Builder:
     """Gathers classes, images and objects, in any order."""
 
     def __init__(self, root: Path, images: Path | None = None, *, as_released: bool = False) -> None:
-        """`images` is a folder that holds the images. `as_released` keeps what version 0.1 kept, for its runs."""
+        """`images` is a folder that holds the images. `as_released` reads as version 0.1 did, for its runs."""
         self.root, self.as_released = root, as_released
         self.finder, self.faults = ImageFinder(root, images), Faults()
         self.warn = self.faults.warn
@@ -169,7 +169,7 @@ class Builder:
             self.add_object(row, self.label(name), box, where, mask=mask, crowd=crowd, difficult=difficult)
 
     def warn_of_other_images(self, described: Collection[str], which: str) -> None:
-        """Those that lie beside the described ones. Nothing says that they have no objects."""
+        """Warn of unannotated images beside annotated ones. They are left out, since they may well hold objects."""
         folders = set(map(posixpath.dirname, described))
         for image in self.finder.images:
             if image not in described and posixpath.dirname(image) in folders:

@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     cvat_painted: bool  # marked as a crowd only because CVAT marks every painted mask so
     mask: bytes
     mask_size: Size | None
-    fault: str  # what is wrong with its box or its mask, where the other can stand in
+    fault: str  # what is wrong with its box or its mask, if the other one is usable
 
 
 def compact(entry: dict[str, Any]) -> Any:

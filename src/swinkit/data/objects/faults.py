@@ -1,4 +1,4 @@
-"""Counting what is wrong in a data set's annotations. An odd entry is passed over, and a fault in many is refused."""
+"""Counting what is wrong in a data set's annotations. A few faulty entries are skipped, and many are an error."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from swinkit._errors import SwinkitError
 from swinkit._log import log
 
-# More faulty entries than both of these mean that a split is not in the form that it is read as.
+# A split whose faulty entries exceed both this count and this share is probably in another format.
 _FEW, _SMALL_SHARE = 5, 0.1
 
 

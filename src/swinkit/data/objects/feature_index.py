@@ -20,7 +20,7 @@ class Feature(NamedTuple):
 
 
 class FeatureIndex:
-    """Finds an image's features: those that name it, or else a file of its name, or else all that lie on its ground."""
+    """A feature belongs to the image that it names, else to the one named like its file, else to all that it covers."""
 
     def __init__(self, layers: Sequence[Layer], names: Sequence[Sequence[Any]], paths: Sequence[str]) -> None:
         self._own: dict[str, dict[str | None, list[Feature]]] = {}  # by image, and then by coordinate system
@@ -43,7 +43,7 @@ class FeatureIndex:
         self._trees = {crs: shapely.STRtree([each.shape for each in found]) for crs, found in self._loose.items()}
 
     def on(self, path: str, size: Size) -> list[Feature] | None:
-        """In the image's pixels. None if nothing shows that it was labelled."""
+        """The image's features, in its pixels. None if nothing shows that it was labelled."""
         georeference, frame = read_georeference(path) or Georeference({}), shapely.box(0, 0, *size[::-1])
         by_crs = {crs: list(found) for crs, found in self._own.get(path, {}).items()}
         if georeference.is_located or len(self.paths) == 1:

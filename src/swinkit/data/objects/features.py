@@ -25,7 +25,7 @@ _CLASS_PROPERTIES = (
 )
 _NOT_CLASSES = re.compile(r"image|file|path|source|date|time|^objecttype$|^layer$|id$")
 _GENERIC_NAME = re.compile(r"label|annotation|truth|polygon|feature|object|shape|vector|output|\d|^gt$|^data$")
-_MOST_CLASSES = 100  # that a property may have, to be taken for the class by its values alone
+_MOST_CLASSES = 100  # a property with more distinct values is not guessed to be the class
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _polygons_of(geometry: Any) -> Any:
 
 
 def polygons_in(shape: Any) -> Any:
-    """What has an area, with outlines that cross themselves mended."""
+    """The parts of a shape that have an area, with self-intersections repaired."""
     if isinstance(shape, shapely.Polygon) and shape.is_valid:
         return shape
     parts = shapely.get_parts(shapely.get_parts(shapely.make_valid(shape)))

@@ -92,7 +92,7 @@ class ImageFinder:
             if not shared and folders and folders[-1] in self._folder_names:
                 continue  # the folder that is meant exists, so a file of the same name in another is a different image
             if not shared and split in self._splits and candidate_split not in (split, "all"):
-                continue  # and so is one in another split
+                continue  # likewise, a file of the same name in another split is a different image
             rank = (
                 shared,
                 candidate_file == file,

@@ -38,7 +38,7 @@ def ignored_rotation(path: str, upright: Size, annotated: Size) -> int:
 
 
 def also_ignored(others: Iterable[tuple[int, str, Size]]) -> dict[int, int]:
-    """Given that a tool ignored some photos' rotation, the orientations of the others whose sizes cannot show it.
+    """For a tool that ignored EXIF rotation: the orientation, by row, of each photo whose size cannot reveal that.
 
     Those are square, upside down or mirrored. Each of `others` is a row, a path and the annotated size.
     """

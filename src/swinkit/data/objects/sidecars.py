@@ -16,10 +16,10 @@ class Sidecars:
         self._builder = builder
 
     def claim_image(self, name: str, written: str, stem: str = "") -> str | None:
-        """The image of the file `name`, which calls it `written`. None, with a notice, if the file is to be left out.
+        """The image that the annotation file `name` describes. None, with a notice, if the file is to be left out.
 
-        The file's own name comes first, since renaming or copying a pair of files leaves what is written as it was.
-        `stem` is that name, where folders are a part of it.
+        The file's own name is tried before `written`, the image name inside it, which renaming leaves out of date.
+        `stem` replaces the file's own name where that includes folders.
         """
         file, find = self.files[name], self._builder.finder.find
         near, stem = posixpath.dirname(name), stem or stem_of(file.stem)

@@ -35,7 +35,7 @@ def parse_name(value: Any) -> str:
     """A class's name, with single spaces."""
     if not isinstance(value, str | int | float) or not (name := " ".join(str(value).split())):
         raise ValueError("it has no class name")
-    return name.encode(errors="replace").decode()  # JSON can spell half of a character
+    return name.encode(errors="replace").decode()  # JSON allows lone surrogates
 
 
 def parse_object(value: Any) -> dict[str, Any]:

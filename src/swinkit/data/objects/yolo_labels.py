@@ -30,7 +30,7 @@ def has_rows(file: Path) -> bool:
 
 
 def is_label_file(file: Path) -> bool:
-    """For a name such as test.txt or classes.txt, which is a list unless an image is named so too."""
+    """Whether a file such as test.txt or classes.txt holds the labels of an image of that name, and is not a list."""
     return has_rows(file) or not read_head(file).strip()
 
 
@@ -66,7 +66,7 @@ class Classes:
         return self._labels[id]
 
     def check_numbering(self) -> None:
-        """Dropping the objects past the last name would leave all the others under their neighbours' names."""
+        """Refuse labels that count from 1 where the names count from 0: every class would get the wrong name."""
         past = max(self._labels, default=0) + 1
         if 0 in self._labels and not self._uses[0] and self._uses[past] > 1:
             raise SwinkitError(f"The labels use classes 1 to {past}, and {self._source} names 0 to {past - 1}.")

@@ -146,7 +146,7 @@ def size_of(pixels: Pixels) -> Size:
 
 
 def is_ground_camera(name: str) -> bool:
-    """Whether a make and model are given, and are not a drone's, whose photo may be a scene."""
+    """Whether the tags name a camera that is not a drone's. A drone's photo may be a scene."""
     return bool(name) and not any(maker in name.lower() for maker in _DRONE_MAKERS)
 
 
@@ -157,7 +157,7 @@ def is_large(size: Size, bytes_per_pixel: int = 1) -> bool:
 
 
 def check_size(size: Size, bytes_per_pixel: int = 1) -> None:
-    """Raise unless so much may be decoded at once."""
+    """Raise if an image of this size is empty, or too large to decode at once."""
     height, width = size
     if not 0 < height * width <= MAX_PIXELS:
         raise ImageError(f"it is {width:,} x {height:,} pixels, and from 1 to {MAX_PIXELS:,} can be decoded at once")

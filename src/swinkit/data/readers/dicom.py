@@ -139,7 +139,7 @@ class DicomReader(FileReader):
         return centre - width / 2, centre + width / 2 - (function == "LINEAR")
 
     def _with_curve(self, values: np.ndarray) -> np.ndarray:
-        """A table or a sigmoid moves the values within the window, which can then be applied as a straight line."""
+        """Apply a VOI table or sigmoid inside the window's range, so that linear windowing then gives the result."""
         if (window := self._window()) is None:
             return values
         low, high = window

@@ -82,7 +82,7 @@ class PillowReader(FileReader):
     def _load(self) -> Image.Image:
         check_size(self.size)
         image = self._image
-        if isinstance(image, TiffImageFile) and image.tile:  # with no memory yet, it would apply Pillow's pixel limit
+        if isinstance(image, TiffImageFile) and image.tile:  # allocating here avoids Pillow's pixel limit
             image.im = Image.new(image.mode, (image.tag_v2[IMAGEWIDTH], image.tag_v2[IMAGELENGTH]), None).im
         image.load()
         return image

@@ -17,7 +17,7 @@ TRAIN, VAL, TEST, LEFT_OUT = range(4)
 class Division:
     samples: Samples  # of all the splits, joined
     given: np.ndarray  # (N,): the split that the data puts each in. Unsplit data is all TRAIN
-    sides: np.ndarray  # (N,): the split that it goes to, or LEFT_OUT
+    sides: np.ndarray  # (N,): the split that the run puts it in, or LEFT_OUT
 
     @staticmethod
     def as_given(data: LabelledData) -> "Division":

@@ -8,7 +8,7 @@ import numpy as np
 from swinkit.data.samples import Samples, stable_hash
 from swinkit.data.splits.contents import UNKNOWN, window_keys, with_keys_of_copies
 
-# How tools name the variants that they make of an image: a text that every such name has, and where the source is.
+# How tools name augmented copies: a marker in every such name, and a pattern that captures the source's name.
 _VARIANT_NAMES = {
     b".rf.": re.compile(r"(.+?)\.rf\.[0-9A-Za-z]+\.\w+"),  # Roboflow
     b"_original_": re.compile(r".*?_original_(.+)_[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\.\w+"),  # Augmentor
@@ -27,7 +27,7 @@ def linked_groups(samples: Samples, multi_label: bool) -> np.ndarray:
 
 
 def independent_groups(samples: Samples, multi_label: bool) -> np.ndarray:
-    """The units of which a score is a sample. Copies count once."""
+    """A group id for each sample, for confidence intervals. Identical files share one."""
     return linked_groups(with_keys_of_copies(samples), multi_label)
 
 

@@ -46,7 +46,7 @@ def _unseen_part(data: LabelledData, division: Division, memory: Memory, side: i
 
 
 def _drawn_from_both(data: LabelledData, division: Division, memory: Memory) -> np.ndarray:
-    """What a run held out that did not use the val split as it is: one fold, or a part of train if val is its copy."""
+    """The validation images of a run that drew its own: one fold, or a part of train if val is a copy of train."""
     seen = _recall(data, division, memory, division.given != TEST)
     in_train, in_val = (seen.validated & ~seen.trained & (division.given == side) for side in (TRAIN, VAL))
     keys = content_keys(division.samples.select(in_train))
@@ -78,7 +78,7 @@ def _is_the_runs_data(seen: Seen, members: np.ndarray, memory: Memory) -> bool:
 
 
 def _recall(data: LabelledData, division: Division, memory: Memory, wanted: np.ndarray) -> Seen:
-    """Known for the wanted samples. One counts as trained on if any image of its group was."""
+    """What the model has seen of the `wanted` samples. One counts as trained on if any image of its group was."""
     seen = np.zeros((2, len(wanted)), bool)
     if not memory.record:
         seen[:, wanted] = memory.recall(division.samples.select(wanted))

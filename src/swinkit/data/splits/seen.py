@@ -1,4 +1,4 @@
-"""Which of some images a model has seen, and the record that tells."""
+"""The record of the images that a model was trained and validated on, and looking images up in it."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from swinkit.models.image_record import KEY_BYTES, ImageRecord
 HELD_OUT = "held_out.json"  # in a run folder
 
 _SPARE_BITS = np.uint64(64 - 8 * KEY_BYTES)
-_SOME_WINDOW = np.uint64(0x9E3779B97F4A7C15)  # turns a file's key into one that says that a part of it was seen
+_SOME_WINDOW = np.uint64(0x9E3779B97F4A7C15)  # XORed with a file's key to record that some window of it was seen
 
 
 class Seen(NamedTuple):
@@ -26,7 +26,7 @@ class Seen(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """What is known of a model's images. Models of the first release have only their run's list of held-out files."""
+    """Which images a model has seen. A format 1 model has no record, only its run's list of held-out files."""
 
     record: ImageRecord | None = None
     held_out: Path | None = None

@@ -80,7 +80,7 @@ def _check_trainable(data: LabelledData, division: Division) -> None:
 
 
 def _recall(division: Division, memory: Memory) -> Seen:
-    """A list of held-out files speaks only of the split that they were drawn from."""
+    """Without a record, only the train split is looked up, since the held-out files were drawn from it."""
     covered = np.full(len(division.given), True) if memory.record else division.given == TRAIN
     seen = np.zeros((2, len(covered)), bool)
     seen[:, covered] = memory.recall(division.samples.select(covered))
@@ -88,7 +88,7 @@ def _recall(division: Division, memory: Memory) -> Seen:
 
 
 def _separate(division: Division, groups: np.ndarray, earlier: int, later: int) -> None:
-    """The overlap leaves the earlier split, unless little would remain of that."""
+    """Drop shared groups from the earlier split, or from the later if the earlier would lose nearly everything."""
     first, second = division.sides == earlier, division.sides == later
     shared = whole_groups(groups, first) & whole_groups(groups, second)
     if (shared & first).sum() > _NEARLY_ALL * first.sum():
@@ -137,7 +137,7 @@ def _hold_out_fold(data: LabelledData, labels: np.ndarray, groups: np.ndarray, h
 
 
 def _hold_out_new(labels: np.ndarray, groups: np.ndarray, seen: Seen, fraction: float, seed: int) -> np.ndarray:
-    """Images that the starting model has seen keep their side, unless nearly all of them were its validation images."""
+    """Images that the starting model has seen keep their split, unless nearly all were its validation images."""
     keeps_val = seen.validated.sum() <= _NEARLY_ALL * (seen.validated | seen.trained).sum()
     held = seen.validated & keeps_val
     if (new := ~seen.trained & ~held).any():

@@ -22,7 +22,7 @@ def is_missing(cell: str) -> bool:
 
 
 def parse_number(cell: str, decimal_comma: bool) -> float | None:
-    """With `decimal_comma`, 1,5 is one and a half, and 1.000,5 is a thousand more."""
+    """With `decimal_comma`, "1,5" is 1.5 and "1.000,5" is 1000.5."""
     if not cell.isascii():
         cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
     if "," in cell and decimal_comma:
@@ -39,7 +39,7 @@ def parse_flag(cell: str) -> bool | None:
 
 
 def has_decimal_commas(cells: Iterable[str], separator: str, key: str) -> bool:
-    """Spreadsheets that write 1,5 part their cells by semicolons. Under a header such as "label", 1,5 is two labels."""
+    """Always so in a table separated by semicolons. Elsewhere, under a header such as "label", 1,5 is two labels."""
     with_comma = [cell for cell in cells if "," in cell]
     is_clear = key not in LABELS and not all(map(_THOUSANDS.fullmatch, with_comma))
     return separator == ";" or is_clear
@@ -61,9 +61,9 @@ def split_labels(cell: str, separator: re.Pattern[str]) -> list[str]:
 
 
 def parts_labels(separator: str, cells: Iterable[str], key: str) -> bool:
-    """Whether a space or a comma parts several labels, as in "haze road", or lies inside one, as in "hot dog".
+    """Whether a space or a comma separates labels, as in "haze road", or lies inside one, as in "hot dog".
 
-    Labels recur: alone, and in several combinations. `key` is the column's header.
+    Real labels recur, both alone and in several combinations. `key` is the column's header.
     """
     distinct = {tuple(part.strip() for part in cell.split(separator) if part.strip()) for cell in cells}
     alone, combined = {each[0] for each in distinct if len(each) == 1}, [each for each in distinct if len(each) > 1]

@@ -32,7 +32,7 @@ def is_id(header: str) -> bool:
 
 
 def index_of(header: Sequence[str], *keys: str) -> int | None:
-    """The column with the first of these keys that there is."""
+    """The column for the first of these keys that the header has."""
     own = [header_key(cell) for cell in header]
     return next((own.index(key) for key in keys if key in own), None)
 

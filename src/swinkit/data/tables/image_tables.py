@@ -102,7 +102,7 @@ class ImageTable:
         self.group_column = self._find_group_column()
 
     def column(self, *keys: str) -> int | None:
-        """The column with the first of these headers that there is. Keys have no case, spaces or punctuation."""
+        """The column for the first of these keys that the header has. Keys have no case, spaces or punctuation."""
         return columns.index_of(self.header, *keys)
 
     def values(self, column: int) -> list[str]:
@@ -187,11 +187,11 @@ class ImageTable:
                     raise SwinkitError(f"{self.path}, line {line}: {problem}")
 
     def _image(self, cell: str, split: str) -> str | None:
-        """A path that leads nowhere is kept where the other rows have true paths, to be reported as unreadable."""
+        """In a column of paths, a missing file's path is kept, so that it is reported as unreadable."""
         written = self._locator.as_written(cell, self._near)
         if self._has_paths and (self._survey.as_released or self._locator.exists(written)):
             return written
-        # Competitions number their training and test images alike, and publish the labels of the first.
+        # Competitions reuse ids between train and test, and label only train, so that is preferred.
         found = self._locator.look_up(cell, self._near, split.replace("all", "train"))
         if not self._has_paths:
             return found

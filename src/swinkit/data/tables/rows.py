@@ -24,7 +24,7 @@ _ADVICE = "Give a folder, or a table saved as 'CSV UTF-8'."
 
 
 def heads(path: Path) -> Iterator[tuple[str, list[Line]]]:
-    """Each separator that the file may have, with its first lines as that would part them."""
+    """Each separator that the file may have, with the first lines split by it."""
     if path.suffix.lower() == ".jsonl":
         yield JSON_LINES, list(islice(read_lines(path, JSON_LINES), _HEAD_LINES))
         return

@@ -30,8 +30,8 @@ _FEW_CLASSES = 10
 
 class Targets(NamedTuple):
     columns: tuple[int, ...]
-    tasks: tuple[str, ...]  # two where the numbers could be either
-    is_named: bool  # by an option or by a usual header, and not only as all that is left
+    tasks: tuple[str, ...]  # both, where the numbers could be classes or quantities
+    is_named: bool  # by an option or by a usual header, and not found by elimination
 
 
 def find_targets(survey: Survey, tables: Sequence[ImageTable]) -> Targets | None:

@@ -48,7 +48,7 @@ def _url(image: str) -> str:
 
 
 def _prediction(results: list[dict[str, Any]]) -> dict[str, Any]:
-    """Label Studio sorts tasks by their score. The least sure object's brings doubtful images up first."""
+    """Label Studio sorts tasks by their score. Using the lowest object score puts doubtful images first."""
     scores = [result["score"] for result in results if "score" in result]
     return {"model_version": "swinkit", "result": results} | ({"score": min(scores)} if scores else {})
 

@@ -51,7 +51,7 @@ class Adapter(ABC):
     layers: ClassVar[Layers] = Layers()
     attention_path: ClassVar[str] = "attn"  # of the module that holds the position bias
     attributes: ClassVar[tuple[str, ...]]  # the other paths by which a block is recognised
-    parameters: ClassVar[tuple[str, ...]] = ()  # of `forward`, the first one after the tokens; or none
+    parameters: ClassVar[tuple[str, ...]] = ()  # the name of `forward`'s first parameter after the tokens, if any
 
     def __init__(self, block: Any) -> None:
         self.block = block
@@ -66,7 +66,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def call(self, x: Tensor, *args: Any, **kwargs: Any) -> Call | None:
-        """Takes what `forward` takes. None if only the block's own code can answer."""
+        """Takes what `forward` takes. None if the block's own code must run this call."""
 
     @abstractmethod
     def example(self, size: Size, tokens: Callable[[Size], Tensor]) -> tuple[Any, ...]:
@@ -74,11 +74,11 @@ class Adapter(ABC):
 
     @abstractmethod
     def drop_paths(self) -> tuple[nn.Module | None, nn.Module | None]:
-        """Those of the attention and of the MLP."""
+        """The drop path modules of the attention and of the MLP."""
 
     @property
     def window_size(self) -> Size:
-        """The one that the position bias was made for."""
+        """The window that the position bias was made for."""
         return pair(self.attention.window_size)
 
     def result(self, tokens: Tensor) -> Any:
@@ -86,7 +86,7 @@ class Adapter(ABC):
         return tokens
 
     def dropout_rates(self) -> list[float]:
-        """Those that are not in an `nn.Dropout`."""
+        """The block's dropout rates that are plain numbers, and not `nn.Dropout` modules."""
         return []
 
     def uses_checkpointing(self) -> bool:

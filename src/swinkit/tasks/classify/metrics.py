@@ -29,7 +29,7 @@ def classification_metrics(scores: Any, targets: Any, classes: Sequence[str]) ->
 def classification_intervals(
     scores: Any, targets: Any, groups: np.ndarray, wanted: Collection[str] = _RANKING
 ) -> Intervals:
-    """Of those figures. AUROC and AP take far longer than the rest, and are left out unless `wanted`."""
+    """Intervals for `classification_metrics`. AUROC and AP are slow, and are left out unless `wanted`."""
     scores, targets = np.asarray(scores), np.asarray(targets)
     cost = (len(targets) + 1000) * scores.shape[1]
     if targets.ndim == 2:

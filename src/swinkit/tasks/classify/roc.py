@@ -26,7 +26,7 @@ _NEGATIVE_WORDS = {
 
 
 def roc_sections(scores: np.ndarray, targets: np.ndarray, classes: Sequence[str]) -> list[Section]:
-    """None unless both classes occur. `scores` is (N, 2)."""
+    """Empty unless both classes occur. `scores` is (N, 2)."""
     positive = _positive_class(classes)
     own, actual = scores[:, positive], targets == positive
     if actual.all() or not actual.any():
@@ -56,6 +56,6 @@ def roc_sections(scores: np.ndarray, targets: np.ndarray, classes: Sequence[str]
 
 
 def _positive_class(classes: Sequence[str]) -> int:
-    """The second, as 1 is beside 0, unless only that one is named as the absence of something."""
+    """The second class, unless it alone has a negative name such as "normal" or "no_tumour"."""
     first, second = (not _NEGATIVE_WORDS.isdisjoint(re.split(r"[\W_]+", name.lower())) for name in classes)
     return 0 if second and not first else 1

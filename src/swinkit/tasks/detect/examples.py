@@ -63,7 +63,7 @@ class AnnotatedImages(Examples):
 
 
 class ScoredImages(AnnotatedImages):
-    """A scene runs in tiles, as it does in `eval`, so its split's name stands in for its pixels."""
+    """For a scene, an item holds the split's name in place of pixels. `Training.predict` then runs it in tiles."""
 
     def __init__(self, split: str, data: ObjectDataset, loader: ImageLoader, chooser: ScaleChooser) -> None:
         super().__init__(data.splits[split], data.annotations, loader)

@@ -51,7 +51,7 @@ class _Postponed(NamedTuple):
 
 
 class ObjectFinder:
-    """`resize` and `tile` are as in `ScaleChooser`. `keeps_limit` holds each image or tile to the model's limit."""
+    """`resize` and `tile` are as in `ScaleChooser`. With `keeps_limit`, the detection limit is never raised."""
 
     def __init__(
         self,

@@ -17,9 +17,9 @@ from swinkit.models import Preprocessing
 from swinkit.models.heads.detection.detector import MIN_SCORE
 from swinkit.models.heads.detection.masks import paste_in_box
 
-# A head weighs only a few candidates for each detection that it may give, so it misses objects before it is full.
+# A head misses objects well before its detection limit, so the limit is kept this many times the number found.
 _ROOM = 4
-_MOST_BELOW_MIN_SCORE = 1600  # nearly every anchor has such a score, so these alone raise the limit no further
+_MOST_BELOW_MIN_SCORE = 1600  # scores under MIN_SCORE raise the limit only this far: nearly every anchor has one
 
 Output = Mapping[str, Tensor]  # the model's, for one image
 
@@ -79,7 +79,7 @@ def detect(
 def run_model(
     model: Any, images: Sequence[Tensor], min_score: float, wanted: float, floor: float | None = None
 ) -> list[Output | None]:
-    """On the CPU, or None if it is not finite. The model's limit is raised until it gives `wanted` objects, or all.
+    """Each image's output on the CPU, or None if not finite. The detection limit grows to find `wanted` objects.
 
     Detections from `floor` up to `min_score` are given too, as far as there is room for them.
     Only images of one size run together. Attention would see padding, so results would depend on the batch.

@@ -15,14 +15,12 @@ import shapely
 from swinkit.data.objects import rle
 from swinkit.tasks.detect.inference import Detections
 
-_EDGE_PIXELS, _EDGE_SHARE = (
-    2,
-    0.04,
-)  # a box is cut if it ends this near its tile's edge: pixels plus a share of its side
+# A box counts as cut off if it ends this near its tile's edge: pixels, plus a share of its side.
+_EDGE_PIXELS, _EDGE_SHARE = 2, 0.04
 _SAME_IOU = 0.5
-_CONTINUED_IOU = 0.15  # for two boxes that are cut where they face each other. Those of a slanted object barely meet
+_CONTINUED_IOU = 0.15  # for boxes cut off at facing edges: the two halves of a slanted object barely overlap
 _INSIDE = 0.7  # the share of a box that lies in another, for it to be a part of that
-_MANY_PARTS = 1 / 3  # if this share of what tiles found is parts of the whole pass's objects, the rest is false too
+_MANY_PARTS = 1 / 3  # if this share of the tiles' detections are parts of whole-image ones, all are dropped
 _OUTWARD = np.array([-1, -1, 1, 1])  # the direction in which each edge of a box grows
 
 
@@ -57,7 +55,7 @@ class Merged(NamedTuple):
 
 
 def without_slivers(pieces: Pieces, own: np.ndarray) -> Pieces:
-    """One tile's pieces, less those that it cuts and a neighbour sees more of. `own` is where no neighbour reaches."""
+    """Drop the pieces that this tile cuts off and a neighbour sees more of. `own` is the area only this tile sees."""
     far_edges = pieces.boxes[:, [2, 3, 0, 1]]
     seen_by_neighbour = (far_edges - own) * _OUTWARD > _margins(pieces.boxes)
     return pieces.select(~(pieces.cut_edges() & seen_by_neighbour).any(1))
@@ -78,8 +76,8 @@ def merge(pieces: Pieces, min_score: float, open_below: float = np.inf) -> tuple
 def reconcile(fine: list[Merged], coarse: list[Merged]) -> list[Merged]:
     """The objects of an image that was run both in tiles and shrunk whole, since its scale is not known.
 
-    In a scene, the whole pass takes a crowd for one object. In a photo, tiles take an object's parts for objects.
-    The pass that is surer where both found something tells which of the two the image is.
+    In a scene, the shrunk pass (`coarse`) mistakes a crowd for one object. In a photo, the tiles (`fine`) mistake
+    parts for objects. The pass with the higher scores where both found something is trusted.
     """
     inner, outer = _pairs_inside(_boxes_of(fine), _boxes_of(coarse))
     fine_scores, coarse_scores = (np.array([each.score for each in objects]) for objects in (fine, coarse))
@@ -97,7 +95,7 @@ def reconcile(fine: list[Merged], coarse: list[Merged]) -> list[Merged]:
 
 
 def demote_parts(found: Detections) -> Detections:
-    """Halve the score of each that lies inside a surer one of its class, or repeats it. Tiles give many of both.
+    """Halve the score of each detection that lies inside, or duplicates, a higher-scoring one of its class.
 
     Where there are masks, they decide, so that a boat may lie in the box of a ship.
     """
@@ -155,7 +153,7 @@ def _matches(pieces: Pieces) -> list[list[int]]:
 
 
 def _as_one(pieces: Pieces, is_cut: np.ndarray) -> Merged:
-    """The best piece that is whole, or else all of them together."""
+    """The best piece that is not cut off, or else the union of them all."""
     union = (pieces.boxes * _OUTWARD).max(0) * _OUTWARD
     # A box may stop short of its tile's edge though the object goes on, as another tile shows.
     is_cut = is_cut | ((union - pieces.views) * _OUTWARD > _margins(pieces.boxes)).any(1)

@@ -112,7 +112,7 @@ class Training(TrainingTask[ObjectDataset, Detector]):
     def _detect_in_scene(self, model: Detector, split: Split, index: int) -> Detections:
         images, device = self._splits[split], next(model.parameters()).device
         finder = ObjectFinder(Runner(model, RunOptions(device, workers=0)), keeps_limit=True)
-        finder.chooser = self._chooser  # which says what it chose only once
+        finder.chooser = self._chooser  # shared, so that each choice is logged only once
         (outcome,) = finder.run([Input(images.samples[index])], lambda _: images.open(index))
         return outcome.unwrap()
 

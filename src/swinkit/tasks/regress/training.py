@@ -56,7 +56,7 @@ class Training(TrainingTask[LabelledData, Backbone]):
         old, preprocessing = starting_backbone(options, self.data.splits["train"])
         model = build_model(dataclasses.replace(old.config, num_classes=len(self.data.classes)))
         model.task, model.labels = "regress", self.data.classes
-        model.preprocessing = dataclasses.replace(preprocessing, resize=None)  # what a crop cuts off may count too
+        model.preprocessing = dataclasses.replace(preprocessing, resize=None)  # no centre crop: the edges may matter
         if not options.scratch:
             fresh = {name: model.state_dict()[name] for name in rows_per_class(model.config)}
             model.load_state_dict(old.state_dict() | fresh)

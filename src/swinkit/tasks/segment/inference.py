@@ -24,7 +24,7 @@ from swinkit.tasks.scale import MAX_SCALE, InferenceError, ScaleChooser, scaled_
 from swinkit.tasks.segment.masks import NO_DATA, MaskWindow
 from swinkit.tasks.segment.tiles import AxisResizer, BlendedStrip
 
-MAX_BUFFERED_SCORES = 2**26  # the floats that the bands of one image may hold; a wider image is done in strips
+MAX_BUFFERED_SCORES = 2**26  # logits held at once for one image; a wider image is done in vertical strips
 BLOCK_SCORES = {"cpu": 2**20, "other": 2**25}  # the floats resized at once: a CPU wants them in its cache
 
 

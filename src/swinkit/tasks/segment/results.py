@@ -83,7 +83,7 @@ class Classes:
 
     @cached_property
     def stored_values(self) -> np.ndarray:
-        """Each class's value in a file. Last, where NO_DATA picks it, is the highest value that no class has."""
+        """Each class's value in a file. The extra last entry, at index NO_DATA, is the highest unused value."""
         taken = set(self.values)
         dtype = np.min_scalar_type(max(*taken, len(taken)))
         nodata = next(value for value in range(np.iinfo(dtype).max, -1, -1) if value not in taken)
