@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import tiny_swin
-from image_files import write_images
+from image_files import touch, write_images
 
 import swinkit
 from swinkit.cli import main
@@ -56,6 +56,13 @@ def test_predict_escapes_markup_and_control_characters_in_names(run, tmp_path):
 def test_a_line_break_in_a_name_cannot_pass_for_another_message(run, tmp_path):
     (tmp_path / "data/b\nerror: fake.png").touch()
     assert "error: data/b\\nerror: fake.png: the file is empty" in run("predict data --model model")[2].splitlines()
+
+
+def test_each_way_to_read_the_data_gets_a_line(run, tmp_path):
+    names = [f"{pet}/{index}.png" for pet in ("cat", "dog") for index in range(3)]
+    touch(tmp_path / "pets", names)
+    (tmp_path / "pets/t.csv").write_text("path,label\n" + "".join(f"{name},{name[4]}\n" for name in names))
+    assert "Choose one:\n  --layout folders" in run("check pets")[2]
 
 
 def test_a_list_on_standard_input_and_all_the_scores(run, monkeypatch):

@@ -47,7 +47,7 @@ def check(
     else:
         _show(report)
     if report["problems"]:
-        raise SwinkitError("\n".join(["This data cannot be trained on.", *report["problems"]]))
+        raise SwinkitError("\n  ".join(["This data cannot be trained on.", *report["problems"]]))
     output.exit_if_failed(len(report["unreadable"]) if strict else 0)
 
 

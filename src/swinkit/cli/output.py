@@ -86,8 +86,8 @@ def print_table(header: list[str], rows: list[list[Any]]) -> None:
 
 def notify(message: object, level: int = logging.INFO) -> None:
     prefix, style = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "red")}.get(level, ("", ""))
-    # A warning or an error is one line, so a line break in a file's name cannot pass for another message.
-    lines = [str(message)] if prefix else str(message).split("\n")
+    # A warning or an error continues only on indented lines, so a file's name cannot pass for another message.
+    lines = re.split(r"\n(?=  )" if prefix else "\n", str(message))
     stderr.print(Text.assemble((prefix, style), "\n".join(map(printable, lines))), soft_wrap=True)
 
 
