@@ -95,6 +95,7 @@ def test_what_is_left_out_is_said(tmp_path, caplog):
         (["train/steam/a.jpg", "car/a.jpg"], "a split or a class"),
         ([f"{split}/{name}/a.jpg" for split in ("train_a", "train_b", "test_a") for name in "xy"], "Rename those"),
         (["cat/a.jpg", "cat/b.jpg"], "one class"),
+        (["train/good/a.jpg", "train/good/b.jpg", "test/good/c.jpg", "test/cracked/d.jpg"], "one class"),
         (["cat/a.jpg", "dog/a.jpg"], "too few"),
         (["val/cat/a.jpg", "test/dog/a.jpg"], "no train split"),
     ],

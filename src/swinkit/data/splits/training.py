@@ -75,8 +75,12 @@ def divide(data: LabelledData, how: HoldOut, memory: Memory) -> Division:
 def _check_trainable(data: LabelledData, division: Division) -> None:
     if TRAIN not in division.given:
         raise SwinkitError(f"{data.path} has no train split, only {' and '.join(data.splits)}.")
-    if len(data.classes) < 2 and not data.multi_label and division.samples.values is None:
-        raise SwinkitError(f"{data.path} has one class, {data.classes[0]!r}, and training needs two or more.")
+    if not data.multi_label and division.samples.values is None:
+        first, *others = np.unique(division.samples.labels[division.given == TRAIN, 0])
+        if not others:
+            raise SwinkitError(
+                f"{data.path} has one class to train on, {data.classes[first]!r}, and needs two or more."
+            )
 
 
 def _recall(division: Division, memory: Memory) -> Seen:
