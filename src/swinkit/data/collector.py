@@ -155,7 +155,7 @@ class NumberCollector(_Images):
             raise SwinkitError(f"{path} has no rows with an image and a number.")
         values, first_rows = np.asarray(self._values).reshape(-1, len(self._names)), self._first_rows()
         kept, conflicting = first_rows == np.arange(len(values)), np.zeros(len(values), bool)
-        conflicting[first_rows[~np.isclose(values, values[first_rows], 0, 0, equal_nan=True).all(1)]] = True
+        conflicting[first_rows[(values != values[first_rows]).any(1)]] = True
         if not are_few(int(conflicting.sum()), int(kept.sum())):
             raise SwinkitError(
                 f"{path} gives {conflicting.sum():,} images different numbers on different rows, such as "

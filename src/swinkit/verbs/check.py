@@ -134,7 +134,7 @@ def _decode(samples: Samples, split: str, loader: ImageLoader, workers: int, unr
 
 
 def _counts(samples: Samples, classes: Sequence[str]) -> dict[str, Any]:
-    counts = samples.counts(len(classes)) if samples.values is None else np.isfinite(samples.values).sum(0)
+    counts = samples.counts(len(classes)) if samples.values is None else np.full(len(classes), len(samples))
     return {"images": len(samples), "per_class": dict(zip(classes, counts.tolist(), strict=True))}
 
 

@@ -54,6 +54,12 @@ def test_folders_that_only_store_images_are_not_classes(tmp_path, folders):
     assert read_data(tmp_path, options=DataOptions(layout="folders")).classes == tuple(sorted(folders))
 
 
+def test_cases_with_a_mask_for_each_object_are_not_classes(tmp_path):
+    touch(tmp_path, [f"{case}/{name}.png" for case in "abc" for name in (f"images/{case}", "masks/x", "masks/y")])
+    with pytest.raises(SwinkitError, match="cannot be matched to images"):
+        choose_layout(tmp_path)
+
+
 def test_folders_named_like_ids_give_way_to_any_labels(tmp_path):
     names = [f"P{patient}/scan{patient}{index}.png" for patient in (10, 11, 12) for index in range(2)]
     assert len(read_data(touch(tmp_path, names)).classes) == 3
@@ -78,6 +84,12 @@ def test_class_folders_beside_a_table_that_agrees_or_holds_other_facts(tmp_path,
     reading = choose_layout(tmp_path)
     assert (reading.layouts, reading.read().classes) == (["folders"], ("cat", "dog"))
     assert len(reading.unused) == 1 and "t.csv" in reading.unused[0]
+
+
+def test_a_patient_s_folder_is_a_group_unless_it_is_a_class(tmp_path):
+    touch(tmp_path, [f"{kind}/Patient_{n}/{scan}.png" for kind in ("ill", "well") for n in "123" for scan in "ab"])
+    readings = read_data(tmp_path), read_data(tmp_path, options=DataOptions(group_column="none"))
+    assert [len(set(data.splits["all"].groups)) for data in (*readings, read_data(tmp_path / "ill"))] == [6, 12, 6]
 
 
 def test_a_table_that_agrees_and_knows_the_patients_is_preferred(tmp_path):

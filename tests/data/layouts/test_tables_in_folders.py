@@ -104,6 +104,35 @@ def test_one_hot_columns(tmp_path, yes, no, seed):
     assert data.splits["train"].multi_hot(3).tolist() == marks[:, [1, 0, 2]].tolist()
 
 
+def test_flags_beside_another_possible_target_are_not_taken_for_the_labels(tmp_path):
+    touch(tmp_path, [f"{id}.jpg" for id in IDS])
+    table(tmp_path / "t.csv", "id,eyes,blur,appeal", IDS, [0, 1] * 6, [0, 1, 1] * 4, range(30, 90, 5))
+    with pytest.raises(UsageError, match="--label-column 'appeal' or --label-column 'eyes,blur'"):
+        read_data(tmp_path)
+    assert read_data(tmp_path, "regress").classes == ("appeal",)
+
+
+def test_flags_with_uncertain_cases_are_not_regressed(tmp_path):
+    touch(tmp_path, [f"{id}.jpg" for id in IDS])
+    table(tmp_path / "t.csv", "id,edema,mass", IDS, [0, 1, -1] * 4, [0, 1] * 6)
+    with pytest.raises(SwinkitError, match="edema is '-1', not 0 or 1"):
+        read_data(tmp_path, options=DataOptions(label_column=("edema,mass",)))
+
+
+def test_the_label_column_is_never_the_group(tmp_path):
+    touch(tmp_path, [f"{id}.jpg" for id in IDS])
+    table(tmp_path / "t.csv", "id,group,subject", IDS, PETS, "pqrstu" * 2)
+    assert len(set(read_data(tmp_path, options=DataOptions(label_column=("group",))).splits["all"].groups)) == 6
+
+
+def test_boxes_for_a_few_images_give_way_to_labels_for_all(tmp_path):
+    touch(tmp_path, [f"images/{id}.jpg" for id in IDS])
+    table(tmp_path / "entries.csv", "id,finding", IDS, PETS)
+    (tmp_path / "boxes.csv").write_text("id,label,xmin,ymin,xmax,ymax\na0,cat,1,1,5,5\na1,dog,2,2,6,6\n")
+    reading = choose_layout(tmp_path)
+    assert reading.task == "classify" and "boxes.csv" in reading.unused[0]
+
+
 def test_the_options_settle_which_columns(tmp_path):
     touch(tmp_path, [f"images/{id}{side}.png" for id in IDS for side in "lr"])
     columns = [f"{id}l" for id in IDS], [f"{id}r" for id in IDS], PETS, "xyz" * 4, "ppqq" * 3
@@ -167,10 +196,10 @@ def test_several_numbers_with_gaps_slips_and_decimal_commas(tmp_path, caplog):
         "\n".join(["id;fat;sugar;width", *rows, "x;lots;1;640", "y;;NA;9", "z;1;1", "z;1;2"])
     )
     data = read_data(tmp_path)
-    truth = np.c_[np.arange(12) + 0.5, np.where(np.arange(12) == 3, np.nan, -np.arange(12) - 0.25)]
+    truth = np.delete(np.c_[np.arange(12) + 0.5, -np.arange(12) - 0.25], 3, 0)
     assert data.classes == ("fat", "sugar")
     np.testing.assert_array_equal(data.splits["all"].values, truth)
-    assert all(text in caplog.text for text in ("fat is 'lots'", "1 row with no number", "1 image with conflicting"))
+    assert all(text in caplog.text for text in ("fat is 'lots'", "no number for sugar", "1 image with conflicting"))
     assert read_data(tmp_path, options=DataOptions(label_column=("sugar,fat",))).classes == ("sugar", "fat")
 
 

@@ -57,10 +57,12 @@ def find(survey: Survey) -> Iterator[Evidence]:
 
 
 def _strength(survey: Survey, tables: Sequence[ImageTable]) -> Strength:
-    """Weaker for a table with scores, which may be a model's output, and for one beside class folders."""
+    """Weaker for a table with scores, which may be a model's output, or beside class folders or a far longer table."""
     table, score = tables[0], tables[0].column("score", "confidence", "probability")
     if score is not None and len(set(table.values(score))) > 2:
         return Strength.FAIR if survey.is_folder else Strength.GOOD
+    if 5 * sum(each.row_count for each in tables) < max(each.row_count for each in image_tables(survey).found):
+        return Strength.FAIR
     with suppress(SwinkitError):
         if any(each.strength >= Strength.GOOD for each in folders.find(survey)):
             names = table.values(table.image_column)

@@ -24,8 +24,8 @@ RELEASED = {"released": True}  # stands in for `Reading.record` in a run from ve
 _RELEASED_LAYOUTS = {"classify": ("folders", "table"), "segment": ("masks",), "detect": ("coco", "voc", "yolo")}
 _FOLDER_OPTIONS = ("images", "masks")
 _HOW_TO_LAY_OUT = (
-    "Put each class in a folder of its own, or give a table of images and labels, images with masks "
-    "(--images DIR --masks DIR), or the files that a labelling tool exports. "
+    "Put each class in a folder of its own, or give a table of images and labels (--label-column NAME), "
+    "images with masks (--images DIR --masks DIR), or the files that a labelling tool exports. "
     "--layout folders takes folders for classes, whatever their names."
 )
 

@@ -15,7 +15,7 @@ from swinkit.data.collector import Collector
 from swinkit.data.layouts.classes import read_classes
 from swinkit.data.layouts.evidence import Evidence, Strength
 from swinkit.data.masks.discovery import discover
-from swinkit.data.names import are_containers, are_ids, are_splits, is_images_folder
+from swinkit.data.names import MASK_WORDS, are_containers, are_ids, are_splits, is_images_folder
 from swinkit.data.objects.search import split_of
 from swinkit.data.samples import SPLIT_NAMES, class_key
 from swinkit.data.survey import Survey
@@ -37,6 +37,8 @@ def find(survey: Survey) -> Iterator[Evidence]:
     names = sorted({name for each in classes.values() for name in each})
     if names:
         masks, has_class_of_masks = _masks_among(survey, classes)
+        if not (masks or survey.as_released or survey.options.layout):
+            _refuse_unpaired_masks(survey, classes)
         is_doubtful = len(names) < 2 or are_containers(names) or are_ids(names) or has_class_of_masks
         # Below a folder called images, the folders may as well be places or days.
         is_doubtful |= any(is_images_folder(os.path.basename(folder)) for folder in splits if folder != outer)
@@ -72,6 +74,18 @@ def _masks_among(survey: Survey, classes: dict[str, list[str]]) -> tuple[set[str
                 has_class_of_masks = True
                 masks.difference_update(images)  # if this is read at all, the user wants it as a class
     return masks, has_class_of_masks
+
+
+def _refuse_unpaired_masks(survey: Survey, classes: dict[str, list[str]]) -> None:
+    """A folder with images/ and masks/ in it is a case, and its masks are not photos of a class."""
+    for case in (os.path.join(folder, name) for folder, names in classes.items() for name in names):
+        inner = survey.listing(case).folders
+        for masks in (os.path.join(case, name) for name in inner if name.lower() in MASK_WORDS):
+            if survey.listing(masks).images and any(map(is_images_folder, inner)):
+                raise SwinkitError(
+                    f"The masks in {masks} cannot be matched to images. Give each image one mask, with its name "
+                    "and size. --layout folders takes the folders for classes instead."
+                )
 
 
 def _add(

@@ -60,7 +60,8 @@ def read(path: Path, builder: Builder) -> None:
                 elif not (image := images.find(_url_in(task), posixpath.dirname(name), split)):
                     builder.warn("Annotations whose image is not there are left out", f"{where} ({_url_in(task)})")
                 else:
-                    key = image, split_of(posixpath.dirname(image)) if split == "all" and path.is_dir() else split
+                    folder_tells_split = split == "all" and path.is_dir() and not image.startswith("../")
+                    key = image, split_of(posixpath.dirname(image)) if folder_tells_split else split
                     found += [answers[key]] if key in answers else []
                     if sum(answer.rank[0] for answer in found) > 1:
                         builder.warn("Images with several annotations take the ground truth, else the newest", where)

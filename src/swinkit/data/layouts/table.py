@@ -1,6 +1,5 @@
 """Tables that give each image classes or numbers: CSV, TSV or JSON Lines, given by path or found in the folder."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,6 @@ from swinkit.data.layouts.evidence import Evidence, Strength
 from swinkit.data.survey import Survey
 from swinkit.data.tables.image_tables import TAKES, ImageTable, Row, image_tables, table_sets
 from swinkit.data.tables.labels import LabelColumn, OneHotColumns, number_in
-from swinkit.data.tables.rows import MissingValue
 from swinkit.data.tables.runs import find_run_column
 from swinkit.data.tables.targets import Targets, find_targets
 from swinkit.data.text import header_key
@@ -124,8 +122,6 @@ def _add_numbers(survey: Survey, tables: Sequence[ImageTable], targets: Targets,
 
         def add(row: Row, table: ImageTable = table, prefix: str = prefix) -> None:
             values = [number_in(table, row.cells, index) for index in targets.columns]
-            if all(map(math.isnan, values)):
-                raise MissingValue("with no number")
             collector.add(collector.name_from(prefix, row.image), values, row.split, row.group)
 
         table.read(add)

@@ -19,6 +19,7 @@ GROUPS = ("group", "groupid")
 SUBJECTS = (
     *("patientid", "patient", "subjectid", "participantid", "personid", "lesionid"),
     *("caseid", "studyid", "slideid", "videoid"),
+    *("patientno", "patientnumber", "subject", "participant"),
 )
 # About the file, and not about what it shows.
 TECHNICAL = re.compile(

@@ -272,10 +272,10 @@ class ImageTable:
         if asked := self._survey.options.group_column:
             is_off = asked.lower() == "none"
             return None if is_off else columns.named_column(self.header, asked, "--group-column", self.path)
-        by_name = self.column(*columns.GROUPS)
+        labels = {header_key(name) for each in self._survey.options.label_column or () for name in each.split(",")}
+        by_name = self.column(*(key for key in columns.GROUPS if key not in labels))
         if by_name is not None or self._survey.as_released:
             return by_name
-        labels = {header_key(name) for each in self._survey.options.label_column or () for name in each.split(",")}
         subjects = (self.column(key) for key in columns.SUBJECTS if key not in labels)
         others = (index for index in subjects if index not in (None, self.image_column))
         return next((index for index in others if index is not None and len(set(self.values(index))) > 1), None)

@@ -1,6 +1,5 @@
 """The classes or the number that a row gives, in the way that its table as a whole writes them."""
 
-import math
 import re
 import unicodedata
 from collections import Counter
@@ -82,7 +81,7 @@ class OneHotColumns:
 
 def number_in(table: ImageTable, cells: list[str], column: int) -> float:
     if not (cell := cells[column]) or is_missing(cell):
-        return math.nan
+        raise MissingValue(f"with no number for {table.header[column]}")
     if (number := table.number(cell, column)) is None:
         raise ValueError(f"{table.header[column]} is {cell!r}, not a number.")
     return number

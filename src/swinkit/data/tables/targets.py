@@ -61,14 +61,20 @@ def find_targets(survey: Survey, tables: Sequence[ImageTable]) -> Targets | None
     candidates = [index for index in free if _may_be_a_target(tables, index)]
     named = [index for index in candidates if keys[index] in columns.OTHER_LABELS]
     one_hot = [index for index in candidates if _holds_flags(tables, index)]
-    if len(one_hot) > 1 and not named and (len(one_hot) > len(candidates) / 2 or _mark_one_each(tables, one_hot)):
-        return Targets(tuple(one_hot), _tasks(survey, tables, one_hot), _mark_one_each(tables, one_hot))
     varied = [index for index in candidates if len(set(_values(tables, index)) - {""}) > 1]
+    others = [index for index in varied if index not in one_hot]
+    if survey.task == "regress" and others:
+        varied = others
+    elif len(one_hot) > 1 and not named and (not others or _mark_one_each(tables, one_hot)):
+        return Targets(tuple(one_hot), _tasks(survey, tables, one_hot), _mark_one_each(tables, one_hot))
     if not (chosen := named or varied or [index for index in candidates if len(free) == 1]):
         return None
     are_numbers = survey.task == "regress" or all(_tasks_of_column(tables, index) == REGRESS for index in chosen)
     if len(chosen) > 1 and (survey.task == "classify" or not are_numbers):
-        flags = " or ".join(f"--label-column {table.header[index]!r}" for index in chosen[:10])
+        choices = [table.header[index] for index in (named or others)[:10]]
+        if one_hot and not named:
+            choices.append(",".join(table.header[index] for index in one_hot))
+        flags = " or ".join(f"--label-column {choice!r}" for choice in choices)
         raise UsageError(f"{table.path} has several columns that could hold the labels. Choose with {flags}.")
     return Targets(tuple(chosen), _tasks(survey, tables, chosen), bool(named))
 
@@ -116,7 +122,8 @@ def _tasks(survey: Survey, tables: Sequence[ImageTable], chosen: Sequence[int]) 
         return (survey.task,)
     if len(chosen) == 1:
         return _tasks_of_column(tables, chosen[0])
-    return CLASSIFY if all(_holds_flags(tables, index) for index in chosen) else REGRESS
+    values = [value for index in chosen for value in _values(tables, index)]
+    return CLASSIFY if are_few(sum(parse_flag(value) is None for value in values), len(values)) else REGRESS
 
 
 def _tasks_of_column(tables: Sequence[ImageTable], column: int) -> tuple[str, ...]:

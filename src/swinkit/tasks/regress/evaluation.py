@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from swinkit._errors import SwinkitError, quote_some
-from swinkit._files import refuse_existing
 from swinkit._progress import with_progress
 from swinkit.data.images import name_of
 from swinkit.data.layouts.choosing import read_data
@@ -17,7 +16,7 @@ from swinkit.data.samples import LabelledData, Samples
 from swinkit.data.splits import choose_split, independent_groups
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
-from swinkit.inference.tables import table_path, write_table
+from swinkit.inference.tables import evaluation_table_path, write_table
 from swinkit.tasks.regress.metrics import regression_intervals, regression_metrics
 from swinkit.tasks.regress.results import columns_of
 from swinkit.weights.transfer_classes import match_names
@@ -32,8 +31,7 @@ def evaluate(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    if table := None if out is None else table_path(out, "out"):
-        refuse_existing(table, overwrite)
+    table = None if out is None else evaluation_table_path(out, data, overwrite)
     columns = columns_of(runner.model)
     dataset = read_data(data, "regress", replace(data_options, label_column=data_options.label_column or columns))
     outputs = _match_columns(dataset, columns)
