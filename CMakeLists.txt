@@ -17,7 +17,7 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
 
 option(SWINKIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 if(SWINKIT_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-O1 -DUNROLL= -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

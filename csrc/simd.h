@@ -6,7 +6,9 @@
 #include <utility>
 
 #define INLINE inline __attribute__((always_inline))
+#ifndef UNROLL  // the tests' builds define it as nothing, to compile faster
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 using Index = int64_t;
 

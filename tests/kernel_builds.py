@@ -81,7 +81,8 @@ def need(*programs):
 
 
 def _cmake(folder, target, *definitions):
-    return [["cmake", "-S", ROOT, "-B", folder, *definitions], ["cmake", "--build", folder, "--target", target]]
+    build = ["cmake", "--build", folder, "--target", target, "--parallel", "2"]
+    return [["cmake", "-S", ROOT, "-B", folder, *definitions], build]
 
 
 def _recipe(build, folder):
@@ -105,6 +106,7 @@ def _recipe(build, folder):
     flags = [
         "-std=c++20",
         "-O1",
+        "-DUNROLL=",
         "-w",
         "-shared",
         "-fPIC",

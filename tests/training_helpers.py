@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import swinkit
+from swinkit.data.splits.training import HoldOut, Memory, divide
 from swinkit.models import Preprocessing, SwinConfig, build
 from swinkit.tasks.classify.training import Training
 from swinkit.training import report
@@ -139,3 +140,8 @@ def loopback():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def training_splits(data, *, val_fraction=None, seed=0):
+    """The splits of a run that starts from a model which has seen none of the images."""
+    return divide(data, HoldOut(val_fraction, seed), Memory()).apply(data)

@@ -5,11 +5,11 @@ import unicodedata
 
 import pytest
 from image_files import touch
+from training_helpers import training_splits
 
 from swinkit._errors import SwinkitError
 from swinkit.data.collector import Collector
 from swinkit.data.layouts.choosing import read_data
-from swinkit.data.splits import training_splits
 
 
 def listing(data):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from image_files import picture
 from PIL import Image
+from training_helpers import training_splits
 
 from swinkit.data.decoding import decode
 from swinkit.data.fitting import InputRule, fit_input
@@ -13,7 +14,6 @@ from swinkit.data.images import UnreadableImage
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.readers.base import Window
 from swinkit.data.samples import LabelledData, Samples
-from swinkit.data.splits import training_splits
 from swinkit.data.splits.seen import Memory, extend_record
 from swinkit.data.stream import Input, read_batches
 from swinkit.models import Preprocessing

@@ -5,11 +5,11 @@ import pytest
 from helpers import tiny_swin
 from image_files import write_images
 from sklearn.metrics import average_precision_score, roc_auc_score
+from training_helpers import training_splits
 
 import swinkit
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.layouts.choosing import read_data
-from swinkit.data.splits import training_splits
 from swinkit.data.splits.seen import save_held_out
 
 

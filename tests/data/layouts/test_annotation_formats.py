@@ -27,7 +27,9 @@ from swinkit.data.images import UnreadableImage
 from swinkit.data.layouts.choosing import choose_layout
 from swinkit.data.objects.loading import load_example
 from swinkit.data.preprocess import ImageLoader
+from swinkit.data.scenes import TensorImage
 from swinkit.models import Preprocessing
+from swinkit.tasks.detect.examples import AnnotatedImages
 
 EDGES = "xmin", "ymin", "xmax", "ymax"
 UNSPLIT = {"all": TRUTH["train"] | TRUTH["val"]}
@@ -171,6 +173,8 @@ def test_photos_whose_size_tells_nothing_follow_the_others(orientation, size, ot
     with Image.open(tmp_path / "a.png") as stored:
         expected = stored if other_size == (60, 40) else ImageOps.exif_transpose(stored)
         assert np.array_equal(image.permute(1, 2, 0), expected)
+    with AnnotatedImages(dataset.splits["all"], dataset.annotations, ImageLoader(Preprocessing())).open(0) as scored:
+        assert isinstance(scored, TensorImage) == (other_size == (60, 40))  # which holds what `load_example` gave
 
 
 def test_a_folder_that_cannot_be_opened_is_named(tmp_path, monkeypatch, caplog):

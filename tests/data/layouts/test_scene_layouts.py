@@ -7,12 +7,12 @@ import pytest
 import shapely
 from PIL import Image
 from scene_files import UTM, BlobFinder, ground_with, trained_on, write_map
+from training_helpers import training_splits
 
 import swinkit
 from swinkit.data.blocks import Candidate, cut_scenes, grid_of
 from swinkit.data.layouts.choosing import RELEASED, read_data
 from swinkit.data.options import DataOptions
-from swinkit.data.splits import training_splits
 
 rasterio = pytest.importorskip("rasterio")
 features, warp = (pytest.importorskip(f"rasterio.{name}") for name in ("features", "warp"))

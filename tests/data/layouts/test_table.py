@@ -1,8 +1,8 @@
 import pytest
+from training_helpers import training_splits
 
 from swinkit._errors import SwinkitError
 from swinkit.data.layouts.choosing import RELEASED, read_data
-from swinkit.data.splits import training_splits
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from image_files import touch
+from training_helpers import training_splits
 
 from swinkit._errors import UsageError
 from swinkit.data.collector import Collector
 from swinkit.data.layouts.choosing import read_data
-from swinkit.data.splits import training_splits
 from swinkit.data.splits.holdout import deal_folds
 
 

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
+from training_helpers import training_splits
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit.data.layouts.choosing import read_data
 from swinkit.data.readers.base import Window
 from swinkit.data.samples import Samples
-from swinkit.data.splits import choose_split, contents, independent_groups, training_splits
+from swinkit.data.splits import choose_split, contents, independent_groups
 from swinkit.data.splits.seen import Memory, extend_record
 from swinkit.data.splits.training import HoldOut, divide
 

@@ -84,6 +84,11 @@ def test_predict_gives_values_by_column_and_the_model_itself_the_same(run, table
     assert (tmp_path / "drawn/0.png.png").exists()
 
 
+def test_eval_never_writes_over_the_labels(run, table):
+    with pytest.raises(SwinkitError, match="holds the labels that are being scored"):
+        swinkit.evaluate(run.out, table, out=table, overwrite=True)
+
+
 def test_a_later_run_starts_from_the_columns_that_the_model_knows(run, table, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "render", lambda *args: "")
     later = swinkit.train(table, tmp_path, model=run.out, label_column="year", epochs=1, lr=1e-9, head_lr=1e-9)

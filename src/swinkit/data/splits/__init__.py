@@ -6,6 +6,5 @@ This package keeps two promises: no image is scored by a model that trained on i
 from swinkit.data.splits.groups import independent_groups
 from swinkit.data.splits.scoring import choose_split
 from swinkit.data.splits.seen import run_folder_of
-from swinkit.data.splits.training import training_splits
 
-__all__ = ["choose_split", "independent_groups", "run_folder_of", "training_splits"]
+__all__ = ["choose_split", "independent_groups", "run_folder_of"]

@@ -9,7 +9,7 @@ from swinkit._log import log
 from swinkit._numbers import round_to_two_digits
 from swinkit.data.samples import LabelledData
 from swinkit.data.splits.contents import content_keys, with_keys_of_copies
-from swinkit.data.splits.division import LEFT_OUT, NAMES, TEST, TRAIN, VAL, D, Division
+from swinkit.data.splits.division import LEFT_OUT, NAMES, TEST, TRAIN, VAL, Division
 from swinkit.data.splits.groups import linked_groups, whole_groups
 from swinkit.data.splits.holdout import deal_folds, hold_out
 from swinkit.data.splits.seen import Memory, Seen
@@ -35,11 +35,6 @@ class HoldOut:
             raise UsageError("val_fraction does nothing with --folds, which sets the part that is held out.")
         if self.folds and self.fold and self.fold > self.folds:
             raise UsageError(f"fold is {self.fold}, but there are {self.folds} folds.")
-
-
-def training_splits(data: D, *, val_fraction: float | None = None, seed: int = 0) -> D:
-    """The splits of a run that starts from a model which has seen none of the images."""
-    return divide(data, HoldOut(val_fraction, seed), Memory()).apply(data)
 
 
 def default_val_fraction(data: LabelledData) -> float:

@@ -54,7 +54,8 @@ class AnnotatedImages(Examples):
     def open(self, index: int) -> Iterator[OpenImage]:
         """The image, turned as its annotations are, to be read a part at a time."""
         with WindowedImage(self.samples[index], self.loader) as image:
-            is_upright = image.size == tuple(self.annotations.sizes[self.samples.rows[index]])
+            row, annotations = self.samples.rows[index], self.annotations
+            is_upright = image.size == tuple(annotations.sizes[row]) and row not in annotations.ignored_rotations
             yield image if is_upright else TensorImage(self.load(index), from_camera=image.from_camera)
 
     def load(self, index: int) -> Tensor:
