@@ -247,4 +247,6 @@ def test_two_processes_match_one(fit, tiny, tmp_path):
         process.kill()
     assert [process.exitcode for process in processes] == [0, 0]
     one = fit(data, accumulate=2, **options).out
-    assert history_of(tmp_path / "two")[0] == pytest.approx(history_of(one)[0], rel=1e-3, abs=1e-3)
+    (found,), (expected,) = history_of(tmp_path / "two"), history_of(one)
+    assert found.pop("interval") == pytest.approx(expected.pop("interval"), abs=1e-3)
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-3)
