@@ -152,13 +152,13 @@ def test_scores_give_an_id_and_a_column_for_each_class(model, tmp_path):
     model.labels = ("ant", "error", "ant", "=1+1", "bee")
     with torch.no_grad():
         model.head.bias[4] = -30
-    paths = [write_images(tmp_path, ["a.b.png"]) / "a.b.png", tmp_path / "gone.png"]
+    paths = [write_images(tmp_path, ["a.b.png"]) / "a.b.png", tmp_path / "1.2.840"]
     swinkit.predict(model, paths, scores=True, top_k=1, csv=tmp_path / "t.csv")
     header, found, failed = csv.reader((tmp_path / "t.csv").read_text("utf-8-sig").splitlines())
     assert header == ["id", "ant (0)", "error (1)", "ant (2)", "'=1+1", "bee", "path", "error"]
     assert (found[0], *found[6:]) == ("a.b", str(paths[0]), "")
     np.testing.assert_allclose(np.array(found[1:6], float), scores(swinkit.predict(model, paths[0]))[0], rtol=1e-5)
-    assert failed == ["gone", *[""] * 5, str(paths[1]), "No such file or directory"]
+    assert failed == ["1.2.840", *[""] * 5, str(paths[1]), "No such file or directory"]
 
 
 def test_a_picture_that_cannot_be_written_fails_alone_and_a_long_name_is_cut(model, tmp_path):

@@ -214,3 +214,15 @@ def test_dicom_files_with_no_suffix_are_grouped_by_patient(tmp_path):
 def test_class_folders_inside_a_folder_of_images(tmp_path, inside, beside, split):
     data = read_data(touch(tmp_path, [f"{inside}/{name}" for name in PETS] + [beside, "sample_submission.csv"]))
     assert (data.classes, len(data.splits[split])) == (("cat", "dog"), 12)
+
+
+def test_a_lone_folder_of_unlabelled_test_images_is_no_class(tmp_path):
+    data = read_data(touch(tmp_path, [*(f"train/{name}" for name in PETS), "test/unknown/1.jpg"]))
+    assert (data.classes, list(data.splits)) == (("cat", "dog"), ["train"])
+
+
+def test_patients_folders_beside_a_table_of_patients_are_not_classes(tmp_path):
+    touch(tmp_path, [f"P{patient}/{scan}.png" for patient in range(3) for scan in "ab"])
+    table(tmp_path / "patients.csv", "patient,stage", [("P0", "early"), ("P1", "late"), ("P2", "late")])
+    with pytest.raises(UsageError, match=r"patients\.csv"):
+        choose_layout(tmp_path)

@@ -206,3 +206,22 @@ def test_splits_whose_masks_are_named_differently(tmp_path, caplog):
     val = write(tmp_path, "val/images/{i}.png", "val/expert/{i}.png")
     assert_read(read_data(tmp_path), train=train, val=val)
     assert not caplog.text
+
+
+@pytest.mark.parametrize("folders", [("ct", "liver"), ("images", "masks")])
+def test_dicom_files_named_by_their_uids_keep_the_last_number(tmp_path, folders):
+    pydicom = pytest.importorskip("pydicom")
+    truth = write(tmp_path, folders[0] + "/1.2.{i}.png", folders[1] + "/1.2.{i}.png")
+    for name in truth:
+        (tmp_path / name).unlink()
+        scan = pydicom.Dataset()
+        scan.set_pixel_data(photo_of(truth[name])[..., 0].astype(np.uint8), "MONOCHROME2", 8)
+        scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+        scan.save_as(tmp_path / name.removesuffix(".png"), enforce_file_format=True)
+    assert_read(read_data(tmp_path), all={name.removesuffix(".png"): mask for name, mask in truth.items()})
+
+
+def test_splits_in_folders_that_are_numbered_like_cases(tmp_path):
+    names = "ISIC2018_{s}_Input/{s}{i}.jpg", "ISIC2018_{s}_GroundTruth/{s}{i}_segmentation.png"
+    train, val = (write(tmp_path, *names, s=split) for split in ("Training", "Validation"))
+    assert_read(read_data(tmp_path), train=train, val=val)

@@ -20,6 +20,8 @@ from swinkit.data.objects.search import split_of
 from swinkit.data.samples import SPLIT_NAMES, class_key
 from swinkit.data.survey import Survey
 
+_NO_CLASS = ("unknown", "unlabeled", "unlabelled")  # loaders that need a class folder get test images in one of these
+
 
 def find(survey: Survey) -> Iterator[Evidence]:
     if not survey.is_folder:
@@ -59,6 +61,8 @@ def _class_folders(survey: Survey, folder: str) -> list[str]:
     names = [name for name in survey.listing(folder).folders if next(survey.walk(os.path.join(folder, name)), None)]
     if survey.as_released or survey.options.layout:
         return names
+    if len(names) == 1 and names[0].lower() in _NO_CLASS:
+        return []
     is_asked_for = survey.task == "classify" and len(names) > 1
     return [] if are_splits(names) or (are_containers(names) and not is_asked_for) else names
 

@@ -12,7 +12,7 @@ from swinkit.data.survey import Survey
 _TABLES = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet")
 _ANNOTATIONS = (".json", ".geojson", ".xml", ".txt", ".mat", ".npy")
 _LABEL_WORD = re.compile(r"annot|label|truth|bbox|boxes|instances", re.I)
-_DATA_WORD = re.compile("train|data|meta|class|target|clinical", re.I)
+_DATA_WORD = re.compile("train|data|meta|class|target|clinical|patient|subject|case|diagnos|outcome", re.I)
 # Lists of class names, which label no image.
 _CLASS_LIST = re.compile(r"_?(class(es|_?names|_dict)|label(s\.txt|_?map|_?names|_colors)|darknet)", re.I)
 _SHOWN = 5  # with more tables than this, only the first is named

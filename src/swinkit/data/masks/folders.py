@@ -12,6 +12,7 @@ from swinkit._log import log
 from swinkit.data.files import list_folder, subfolders, walk
 from swinkit.data.masks.dataset import Pair
 from swinkit.data.masks.pairing import Names, pair_up
+from swinkit.data.objects.image_finder import stem_of
 from swinkit.data.samples import SPLIT_NAMES
 from swinkit.data.text import read_lines
 
@@ -110,7 +111,7 @@ def _has_mask_ending(path: str) -> bool:
 def _pairing_key(path: str, folder: Path) -> str:
     """What an image's name and its mask's share: the path below the folder, in any case, with no extension."""
     name = path[len(str(folder)) + 1 :].replace(os.sep, "/")
-    return unicodedata.normalize("NFC", name.rpartition(".")[0]).casefold()
+    return unicodedata.normalize("NFC", stem_of(name)).casefold()
 
 
 def _pair_by_name(split: str, images: Path, masks: Path) -> list[Pair]:

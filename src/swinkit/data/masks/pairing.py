@@ -9,6 +9,7 @@ from functools import cache
 from typing import TypeAlias
 
 from swinkit.data.names import IMAGE_WORDS, MASK_WORDS
+from swinkit.data.objects.image_finder import stem_of
 
 Key: TypeAlias = tuple[str, ...]
 
@@ -20,7 +21,7 @@ _ATTEMPTS = ((0, 0), (0, 1), (1, 1), (0, 2), (1, 2), (2, 2), (0, 3), (3, 0), (3,
 def tokens_of(path: str) -> Key:
     """The words and numbers of a file's name, in lower case and without its extension."""
     name = path.rpartition(os.sep)[2]
-    return tuple(_TOKEN.findall(unicodedata.normalize("NFC", name.rpartition(".")[0] or name).casefold()))
+    return tuple(_TOKEN.findall(unicodedata.normalize("NFC", stem_of(name)).casefold()))
 
 
 class Names:

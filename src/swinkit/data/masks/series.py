@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from swinkit._numbers import evenly_spaced
 from swinkit.data.masks.pairing import Key, Names, tokens_of
-from swinkit.data.names import MASK_WORDS, are_ids, is_images_folder, words_of
+from swinkit.data.names import MASK_WORDS, are_ids, are_splits, is_images_folder, words_of
+from swinkit.data.objects.image_finder import stem_of
 from swinkit.data.samples import SPLIT_NAMES
 from swinkit.data.survey import Survey
 
@@ -58,7 +59,7 @@ def find_series(survey: Survey, *, sampled: bool) -> list[Series]:
         markers = _Markers([tokens_of(name) for folder in sample for name in folder.names])
         for path, case, names in sample if sampled else folders:
             for name in names:
-                kind = Kind(place, markers.of(tokens_of(name)), name.rpartition(".")[2].lower() if "." in name else "")
+                kind = Kind(place, markers.of(tokens_of(name)), name[len(stem_of(name)) + 1 :].lower())
                 series = found.get(kind) or found.setdefault(kind, Series(kind))
                 series.paths.append(os.path.join(path, name))
                 series.cases.append(case)
@@ -72,8 +73,9 @@ def _places(survey: Survey) -> dict[tuple[str, ...], list[_Folder]]:
         place, case = place_of[folder]
         if listing.images:
             places.setdefault(place, []).append(_Folder(folder, case, listing.images))
-        are_many = len(listing.folders) > _FEW_FOLDERS or (len(listing.folders) > 2 and are_ids(listing.folders))
-        for name in listing.folders:
+        names = listing.folders
+        are_many = len(names) > _FEW_FOLDERS or (len(names) > 2 and are_ids(names) and not are_splits(names))
+        for name in names:
             is_one_of_many = are_many and not _has_a_role(name)
             inner = ((*place, ANY), (*case, name)) if is_one_of_many else ((*place, name), case)
             place_of[os.path.join(folder, name)] = inner

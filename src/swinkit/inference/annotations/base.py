@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from swinkit._errors import UsageError
 from swinkit.data.images import open_image
-from swinkit.data.objects.image_finder import path_key
+from swinkit.data.objects.image_finder import path_key, stem_of
 from swinkit.data.objects.rle import Rle
+from swinkit.data.readers.dicom import is_unnamed_dicom
 
 
 class Shape(NamedTuple):
@@ -66,8 +67,9 @@ def copy_images(images: Iterable[AnnotatedImage], folder: Path) -> Iterator[tupl
     numbers: dict[str, Iterator[int]] = {}
     for image in images:
         source = Path(image.path)
-        stem = source.stem
+        stem = original = stem_of(source.name)
         while path_key(stem) in numbers:
-            stem = f"{source.stem}-{next(numbers[path_key(source.stem)])}"
+            stem = f"{original}-{next(numbers[path_key(original)])}"
         numbers[path_key(stem)] = count(2)
-        yield image, shutil.copyfile(source, folder / (stem + source.suffix))
+        suffix = source.name.removeprefix(original) or ".dcm" * is_unnamed_dicom(image.path)
+        yield image, shutil.copyfile(source, folder / (stem + suffix))

@@ -9,6 +9,7 @@ from torch import Tensor
 from swinkit._errors import UsageError
 from swinkit._files import NotWritten
 from swinkit._log import log
+from swinkit.data.objects.image_finder import stem_of
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
 from swinkit.tasks.classify.drawing import PICTURE_SIDE, draw_labels
@@ -65,7 +66,7 @@ class Prediction(Predictor[Classification]):
         if self.score_columns:
             # Significant digits, since a score rounded to 0 would make a log loss infinite.
             scores: list[Any] = [float(f"{score:.6g}") for score in (result.scores or {}).values()]
-            stem = result.path and Path(result.path).stem
+            stem = result.path and stem_of(Path(result.path).name)
             return [[stem, *(scores or [None] * len(self.names)), result.path, result.error]]
         cells = [cell for label in result.labels for cell in (label.label, round(label.score, 6))]
         return [[result.path, *(cells or [None] * 2 * self.top_k), result.error]]

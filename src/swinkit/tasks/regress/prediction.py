@@ -6,6 +6,7 @@ from typing import Any
 
 from swinkit._files import NotWritten
 from swinkit._log import log
+from swinkit.data.objects.image_finder import stem_of
 from swinkit.data.stream import Input
 from swinkit.inference.runner import Runner
 from swinkit.tasks.drawing import save_picture
@@ -43,7 +44,7 @@ class Prediction(Predictor[Regression]):
     def rows(self, result: Regression) -> list[list[Any]]:
         values: list[Any] = [float(f"{value:.7g}") for value in result.values.values()] or [None] * len(self.columns)
         if self.has_ids:
-            return [[result.path and Path(result.path).stem, *values, result.path, result.error]]
+            return [[result.path and stem_of(Path(result.path).name), *values, result.path, result.error]]
         return [[result.path, *values, result.error]]
 
     def lines(self, result: Regression) -> list[str]:
