@@ -188,3 +188,9 @@ def test_a_wrong_destination_is_refused_before_any_work(name, format, message, t
     write(tmp_path / "tasks.label_config.xml", "<View/>")
     with pytest.raises(UsageError, match=message):
         choose_writer(tmp_path / name, format, False)
+
+
+def test_folders_outside_the_data_do_not_give_splits(tmp_path):
+    write_image(image := tmp_path / "test/a.jpg", (10, 8))
+    path = save(tmp_path, "labelstudio", [AnnotatedImage.of(str(image), [Shape(0, 0.5, (0, 0, 4, 4))])])
+    assert list(read_objects(path.parent).splits) == ["all"]
