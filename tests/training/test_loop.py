@@ -185,12 +185,10 @@ def test_a_warm_up_longer_than_the_run_gets_a_warning(fit, caplog):
     assert "never reaches" in caplog.text
 
 
-def test_replacing_the_value_range_of_a_model_gets_a_warning(fit, caplog):
+def test_a_models_value_range_is_kept_unless_another_is_given(fit):
     windowed = fit(range=(50, 200)).out
-    fit(model=windowed, range=(50, 200))
-    assert "was trained on" not in caplog.text
-    assert swinkit.load(fit(model=windowed).out).preprocessing.ranges is None
-    assert "was trained on values from 50 to 200" in caplog.text
+    assert swinkit.load(fit(model=windowed).out).preprocessing.ranges == ((50, 200),) * 3
+    assert swinkit.load(fit(model=windowed, range=(20, 220)).out).preprocessing.ranges == ((20, 220),) * 3
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -200,6 +198,5 @@ def test_the_callers_gradient_mode_changes_nothing(fit, mode):
     assert same(weights_of(inside), weights_of(fit().out))
 
 
-def test_a_warning_about_bit_depth_is_logged_once(fit, caplog):
-    fit(range=(0, 4000))
-    assert caplog.text.count("it has 8 bits") == 1
+def test_a_range_for_deeper_images_does_not_darken_8_bit_ones(fit):
+    assert same(weights_of(fit(range=(0, 4000)).out), weights_of(fit().out))

@@ -358,11 +358,10 @@ def test_a_single_output_is_scored_by_a_sigmoid(tmp_path, caplog):
     assert model.multi_label and "sigmoid" in caplog.text
 
 
-def test_renamed_weights_beside_a_config(tmp_path, caplog):
-    peers.transformers_swin().save_pretrained(tmp_path)
+def test_renamed_weights_take_the_config_beside_them(tmp_path):
+    peers.transformers_swin(id2label={0: "ant", 1: "bee"}, num_labels=2).save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
-    swinkit.load(tmp_path / "tuned.safetensors")
-    assert "the config.json beside it is not read" in caplog.text
+    assert swinkit.load(tmp_path / "tuned.safetensors").labels == ("ant", "bee")
 
 
 def test_label_ids_with_gaps(tmp_path, caplog):

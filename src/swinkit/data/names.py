@@ -16,6 +16,8 @@ _BATCH_WORDS = {"batch", "shard", "chunk", "fold"}
 _FILLER_WORDS = {*SPLIT_NAMES, "all", "raw", "data", "dataset", "set", "dir", "part", "jpg", "jpeg", "png", "resized"}
 # Before a number, these name a class: c0, grade_2, or a WordNet id such as n01440764.
 _CLASS_WORDS = {"c", "n", "class", "cls", "cat", "category", "label", "grade", "level", "stage", "type", "digit"}
+# As cameras and photo importers name them: 100CANON, 101_PANA, 2024-05-17 or 20240517.
+_CAMERA_FOLDER = re.compile(r"1\d\d[A-Z][A-Z\d_]{4}|1\d\d_[A-Z]{4}|(19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d")
 
 
 def words_of(name: str) -> list[str]:
@@ -30,8 +32,8 @@ def is_images_folder(name: str) -> bool:
 
 
 def are_containers(names: Collection[str]) -> bool:
-    """Whether sibling folders only store files: one is called images or gt, or all are like data_1 and batch2."""
-    if any(map(is_images_folder, names)):
+    """Whether sibling folders only store files: one is called images or gt, or all are like batch2 or 100CANON."""
+    if any(map(is_images_folder, names)) or all(map(_CAMERA_FOLDER.fullmatch, names)):
         return True
     words = [set(words_of(name)) for name in names]
     labels = [each for each in words if not each.isdisjoint(_LABEL_FOLDERS)]  # "masks" beside "no_masks" is a class

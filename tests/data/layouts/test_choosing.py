@@ -44,6 +44,8 @@ def offered(path):
         ("images", "depth"),
         ("gt", "input"),
         ("batch1", "batch2"),
+        ("100CANON", "101_PANA"),
+        ("2024-05-17", "2024-06-01"),
         ("ISIC_Training", "ISIC_Test"),
     ],
 )
