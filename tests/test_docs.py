@@ -30,12 +30,14 @@ def blocks(page, languages):
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
+def workspace(tmp_path, monkeypatch, request):
     """The files that the examples name. Random weights stand in for those that would be downloaded."""
+    page = getattr(request.node, "callspec", None) and request.node.callspec.params.get("page")
+    narrowed = {"width": 12, "size": 32} if page == "training.md" else {}  # its examples train
 
     @functools.cache
     def untrained(name):
-        checkpoint = Checkpoint.from_model(swinkit.create(name))
+        checkpoint = Checkpoint.from_model(swinkit.create(name, **narrowed))
         return replace(checkpoint, labels=imagenet.names()) if checkpoint.config.num_classes == 1000 else checkpoint
 
     monkeypatch.chdir(tmp_path)
@@ -49,7 +51,14 @@ def workspace(tmp_path, monkeypatch):
     return {"swinkit": swinkit, "torch": torch, "numpy": numpy, "frame": picture()}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "export.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] if page == "detectors.md" else [])
+        for page in PAGES
+        if blocks(page, "python") and page != "export.md"
+    ],
+)
 def test_a_pages_python_runs_from_top_to_bottom(page, workspace):
     if page == "classification.md":
         swinkit.embed(tiny_swin(), "photos", out="vectors.npz")

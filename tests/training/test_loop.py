@@ -198,5 +198,7 @@ def test_the_callers_gradient_mode_changes_nothing(fit, mode):
     assert same(weights_of(inside), weights_of(fit().out))
 
 
-def test_a_range_for_deeper_images_does_not_darken_8_bit_ones(fit):
-    assert same(weights_of(fit(range=(0, 4000)).out), weights_of(fit().out))
+def test_a_range_for_deeper_images_does_not_darken_8_bit_ones(fit, data):
+    image = next(data.rglob("*.png"))
+    with_range, without = (swinkit.transform(swinkit.load(fit(**given).out)) for given in ({"range": (0, 4000)}, {}))
+    assert torch.equal(with_range(image), without(image))
