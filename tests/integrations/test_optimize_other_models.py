@@ -10,7 +10,8 @@ import transformers
 from other_models import SHAPE, assert_same, outputs, randomised, twins
 
 import swinkit
-from swinkit.optimizing import plan_for
+from swinkit.ops.cpu.builds import Feature
+from swinkit.optimizing import plan_for, plans
 
 pytestmark = pytest.mark.skipif(plan_for("fp32", "cpu").kernel is None, reason="no kernel packs weights on this CPU")
 
@@ -47,6 +48,15 @@ def test_the_copy_refuses_what_would_lose_its_weights(tmp_path):
     ):
         with pytest.raises(swinkit.SwinkitError, match="use the original"):
             action()
+
+
+def test_bf16_through_torch_as_with_amx(monkeypatch):
+    monkeypatch.setattr(plans, "cpu_features", lambda: Feature.AMX_BF16)
+    plain, original = twins("swinv2")
+    x = torch.randn(1, 3, 64, 64)
+    found, expected = outputs(swinkit.optimize(original, "bf16"), x), outputs(plain, x)
+    assert_same(found, expected, 0.1)
+    assert not torch.allclose(found[0], expected[0], atol=1e-3)
 
 
 def test_lora_is_merged_into_the_copy():

@@ -71,6 +71,7 @@ def test_any_backbone_at_any_size(backbone, size):
     assert [level.shape for level in model.features(x)] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["batch", "group"])
 @pytest.mark.parametrize("backbone", ["swin", "one stage", "vit"])
 def test_it_learns_at_batch_size_one(backbone, norm):

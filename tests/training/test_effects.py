@@ -108,6 +108,7 @@ def baselines():
     return {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value", "shared"), CHANGE_THE_WEIGHTS, ids=str)
 def test_an_option_changes_the_trained_weights(fit, teacher, baselines, name, value, shared):
     def train(options):

@@ -68,6 +68,7 @@ def test_it_learns_multi_label_data(fit, tmp_path):
     assert result.metrics["mean_ap"] > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("augment", ["photo", "medical", "aerial", "none"])
 def test_many_bands_are_scaled_and_learnt(fit, tmp_path, augment):
     import tifffile

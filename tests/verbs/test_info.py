@@ -59,6 +59,7 @@ def test_classifier_multiply_adds_match_the_torch_flop_counter(make):
     assert 2 * swinkit.info(model, size=(64, 96))["multiply_adds"] == counter.get_total_flops()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "millions", "billions"),
     [
@@ -84,6 +85,7 @@ def detector(head, **choices):
     return lambda backbone: dense_config(head, backbone, 3, width=8, anchor_scale=1, **regions, **choices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", [lambda: tiny_swin(depths=(1, 1, 1), heads=(1, 2, 4), window=(2,) * 3), tiny_vit])
 @pytest.mark.parametrize(
     "design",

@@ -220,6 +220,7 @@ MODELS_TO_DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", MODELS_TO_DAMAGE)
 def test_every_missing_or_misshapen_tensor_is_named(tmp_path, host):
     state = {key: tensor.detach() for key, tensor in MODELS_TO_DAMAGE[host]().named_parameters()}
@@ -266,6 +267,7 @@ def test_a_config_with_an_unsupported_setting_is_refused(tmp_path):
             swinkit.load(tmp_path / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [None, "x", -1, 10**30, [], [1] * 99, {}])
 def test_no_value_in_a_peers_config_gives_a_traceback(tmp_path, value):
     peers.transformers_swin("Swinv2Model", depths=(1,), num_heads=(1,)).save_pretrained(tmp_path / "a")

@@ -88,6 +88,7 @@ def test_a_changed_mask_stops_a_resume(fit, data, tmp_path):
         fit(copy, out, resume=True, epochs=2)
 
 
+@pytest.mark.slow
 def test_each_option_changes_the_weights(fit):
     changes = [{"dice": 0}, {"class_weights": "blue=5"}, {"label_smoothing": 0.2}, {"scales": (1, 2)}, {"resize": 32}]
     changes += [{"rand_augment": 0}, {"augment": "medical", "freeze": 1, "scales": (0.75, 1.5)}]
