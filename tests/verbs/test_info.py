@@ -114,7 +114,7 @@ def test_dense_head_multiply_adds_match_the_torch_flop_counter(backbone, design)
     assert report["multiply_adds"] == report["head"]["multiply_adds"] + sum(
         s["multiply_adds"] for s in report["stages"]
     )
-    assert report["parameters"] == sum(parameter.numel() for parameter in model.parameters())
+    assert swinkit.info(model)["parameters"] == sum(parameter.numel() for parameter in model.parameters())
     assert report["task"] == model.task
 
 
