@@ -1,18 +1,17 @@
 """What swinkit must know of another library's Swin block."""
 
 import inspect
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from swinkit import ops
 from swinkit.models import fusion
+from swinkit.models.backbones.swin import bias_without_keys, cosine_scale
 
 Size = tuple[int, int]
 
@@ -103,17 +102,15 @@ class Adapter(ABC):
     def operands(self, window: ops.Window) -> ops.Block:
         norm1, norm2 = map(fusion.norm, attrgetter(*self.layers.norms)(self.block))
         *qkv, proj, fc1, fc2 = map(fusion.linear, attrgetter(*self.layers.linears)(self.block))
-        table, scale = self.table(), None
-        if is_v2 := self.is_v2:
-            scale = self.attention.logit_scale.flatten().clamp(max=math.log(100)).exp()
+        table, is_v2 = self.table(), self.is_v2
+        scale = cosine_scale(self.attention.logit_scale) if is_v2 else None
         return ops.Block(norm1, self.qkv(*qkv), proj, norm2, fc1, fc2, table.shape[1], window, table, scale, is_v2)
 
     def qkv(self, *layers: ops.Linear) -> ops.Linear:
         attention, (layer,) = self.attention, layers
         if getattr(attention, "q_bias", None) is None:
             return layer
-        bias = torch.cat((attention.q_bias, torch.zeros_like(attention.q_bias), attention.v_bias))
-        return ops.Linear(layer.weight, bias)
+        return ops.Linear(layer.weight, bias_without_keys(attention.q_bias, attention.v_bias))
 
     def table(self) -> Tensor:
         attention = self.attention

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from swinkit import ops
 from swinkit.integrations.libraries.base import Adapter, Call, Layers, Size, pair
+from swinkit.models.backbones.swin import bias_without_keys
 
 
 class Torchvision(Adapter):
@@ -31,5 +31,5 @@ class Torchvision(Adapter):
         (layer,) = layers
         if layer.bias is None or not self.is_v2:
             return layer
-        query, key, value = layer.bias.chunk(3)  # V2 stores a key bias and ignores it
-        return ops.Linear(layer.weight, torch.cat((query, torch.zeros_like(key), value)))
+        query, _, value = layer.bias.chunk(3)  # V2 stores a key bias and ignores it
+        return ops.Linear(layer.weight, bias_without_keys(query, value))

@@ -217,7 +217,7 @@ class CosineWindowAttention(WindowAttention):
     def _qkv_bias(self) -> Tensor | None:
         if self.q_bias is None or self.v_bias is None:
             return None
-        return torch.cat((self.q_bias, torch.zeros_like(self.q_bias), self.v_bias))
+        return bias_without_keys(self.q_bias, self.v_bias)
 
     def _table(self) -> Tensor | None:
         if not self.relative:
@@ -228,7 +228,17 @@ class CosineWindowAttention(WindowAttention):
         return 16 * self.cpb_mlp(offsets.to(like.dtype)).to(exact).sigmoid()
 
     def _scale(self) -> Tensor:
-        return self.logit_scale.flatten().clamp(max=math.log(100)).exp()
+        return cosine_scale(self.logit_scale)
+
+
+def cosine_scale(logit_scale: Tensor) -> Tensor:
+    """V2's factor on each head's cosines, which is at most 100."""
+    return logit_scale.flatten().clamp(max=math.log(100)).exp()
+
+
+def bias_without_keys(query: Tensor, value: Tensor) -> Tensor:
+    """The bias of V2's qkv layer."""
+    return torch.cat((query, torch.zeros_like(query), value))
 
 
 def log_offsets(
