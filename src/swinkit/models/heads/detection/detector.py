@@ -15,7 +15,8 @@ from swinkit.models.backbones.base import Backbone
 from swinkit.models.heads.base import Count, DenseConfig, DenseNetwork
 from swinkit.models.heads.detection.boxes import Detections, Target, have_area
 from swinkit.models.heads.detection.masks import paste_masks
-from swinkit.models.heads.detection.neck import FPNBackbone, Neck
+from swinkit.models.heads.detection.neck import FPN, FPNBackbone, Neck
+from swinkit.models.heads.pyramid import Pyramid
 
 Images = Tensor | Sequence[Tensor]
 Sizes = Tensor | Sequence[Sequence[int]] | None
@@ -69,6 +70,9 @@ class DetectorConfig(DenseConfig, ABC):
     def build(self, backbone: Backbone | None = None) -> "Detector":
         return Detector(self, backbone)
 
+    def build_neck(self, pyramid: Pyramid) -> Neck:
+        return FPN(pyramid, self.width, self.norm, (self.finest_stride, self.max_stride), self.learns_extra_levels)
+
     @abstractmethod
     def build_head(self, strides: Sequence[float]) -> DetectionHead:
         """The head, for levels with these strides."""
@@ -94,13 +98,7 @@ class Detector(DenseNetwork):
 
     def __init__(self, config: DetectorConfig, backbone: Backbone | None = None) -> None:
         super().__init__(config, backbone)
-        self.neck = Neck(
-            self.pyramid,
-            config.width,
-            config.norm,
-            (config.finest_stride, config.max_stride),
-            config.learns_extra_levels,
-        )
+        self.neck = config.build_neck(self.pyramid)
         self.head = config.build_head(self.neck.strides)
         self.flat_outputs = (*config.row_outputs, *(("masks",) if config.masks else ()))
         # Layers that feed only unused pyramid levels get no gradient, so DistributedDataParallel needs them frozen.

@@ -15,19 +15,26 @@ from swinkit.models.heads.pyramid import Pyramid
 class Neck(nn.Module):
     """Takes a pyramid's maps and gives one of `width` channels for each of `strides`, which cover `stride_range`."""
 
-    def __init__(
-        self, pyramid: Pyramid, width: int, norm: bool, stride_range: tuple[int, int], learn_extra: bool
-    ) -> None:
+    def __init__(self, pyramid: Pyramid, width: int, stride_range: tuple[int, int]) -> None:
         super().__init__()
         finest, coarsest = stride_range
         self.skipped = level_of(finest, pyramid.strides)  # how many of the pyramid's finest maps go unused
         self.out_channels, self.strides = width, pyramid.strides[self.skipped :]
-        channels = list(pyramid.channels[self.skipped :])
-        self.fpn = FeaturePyramidNetwork(channels, width, norm_layer=group_norm if norm else None)
-        self.extra_levels = nn.ModuleList()
+        self.in_channels = pyramid.channels[self.skipped :]
         while self.strides[-1] * math.sqrt(2) < coarsest:  # until one is the nearest by ratio
             self.strides += (2 * self.strides[-1],)
-            self.extra_levels.append(nn.Conv2d(width, width, 3, 2, 1) if learn_extra else nn.MaxPool2d(1, 2))
+
+
+class FPN(Neck):
+    def __init__(
+        self, pyramid: Pyramid, width: int, norm: bool, stride_range: tuple[int, int], learn_extra: bool
+    ) -> None:
+        super().__init__(pyramid, width, stride_range)
+        self.fpn = FeaturePyramidNetwork(list(self.in_channels), width, norm_layer=group_norm if norm else None)
+        self.extra_levels = nn.ModuleList(
+            nn.Conv2d(width, width, 3, 2, 1) if learn_extra else nn.MaxPool2d(1, 2)
+            for _ in self.strides[len(self.in_channels) :]
+        )
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         levels = list(self.fpn({str(index): x for index, x in enumerate(maps[self.skipped :])}).values())
