@@ -12,6 +12,7 @@ from shapes import edit_coco, write_coco
 from swinkit.data.tensors import fit_within
 from swinkit.models import SwinConfig
 from swinkit.models.heads import dense_config
+from swinkit.models.heads.detection.detector import TrainingNeeds
 from swinkit.tasks.detect.defaults import DatasetStats, detector_defaults, image_size, new_head, use_light_heads
 from swinkit.tasks.options import FlatOptions
 from swinkit.training.defaults import before_data
@@ -98,3 +99,16 @@ def test_explicit_options_override_the_defaults():
     given = {"scales": (0.5, 2.0), "crop_scale": 0.9, "epochs": 2, "freeze": 1, "drop_path": 0.3, "head_lr": 0.01}
     assert given.items() <= recipe(stats(), **given).given().items()
     assert recipe(stats(), lr=3e-5).head_lr > 3e-5
+
+
+def test_a_head_states_its_own_training_defaults(monkeypatch):
+    data = stats((4000, 6000), small=0.004, large=0.02)
+    usual = recipe(data)
+    needs = TrainingNeeds(length=2, head_lr=0.5, whole_images=True, options={"clip": 1.0, "warmup_epochs": 3.0})
+    monkeypatch.setattr(type(MODEL.config), "training_needs", needs)
+    own = recipe(data)
+    assert (own.epochs, own.head_lr, own.clip, own.warmup_epochs) == (2 * usual.epochs, usual.head_lr / 2, 1, 3)
+    assert own.crop_scale == 0.7 and math.prod(fit_within(data.size, own.size)) < 550_000
+    assert recipe(data, clip=9).clip == 9
+    monkeypatch.setattr(MODEL, "source", "runs/earlier")
+    assert recipe(data).epochs == usual.epochs

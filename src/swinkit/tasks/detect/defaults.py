@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from swinkit.data.readers.base import Size
 from swinkit.data.samples import Samples
 from swinkit.data.tensors import fit_within
 from swinkit.models import BackboneConfig
-from swinkit.models.heads import dense_config
+from swinkit.models.heads import config_class, dense_config
 from swinkit.models.heads.detection.detector import Detector, DetectorConfig
 from swinkit.tasks.options import FlatOptions
 from swinkit.tasks.recipes import freezable_stages
 
+DEFAULT_HEAD = "rcnn"
 _CROP_SCALE = 0.7
 
 
@@ -77,7 +78,8 @@ def image_size(stats: DatasetStats, options: FlatOptions, on_cpu: bool) -> Size:
     """Just large enough for the small objects, within the device's budget."""
     budget, (short, long) = _budget(stats, on_cpu), stats.size
     needed = min(budget.object_side / stats.small, 2 * short)  # more than doubling an image shows nothing new
-    pixels = budget.image_pixels if _crops(options) else 2 * budget.crop_pixels
+    needs = cast(type[DetectorConfig], config_class("detect", options.head or DEFAULT_HEAD)).training_needs
+    pixels = budget.image_pixels if _crops(options) and not needs.whole_images else 2 * budget.crop_pixels
     affordable = math.sqrt(pixels * short / long)
     side = 32 * max(round(min(max(needed, np.clip(short, *budget.short_sides)), affordable) / 32), 1)
     size = side, 32 * math.ceil(side * stats.elongation / 32)
@@ -102,12 +104,15 @@ def new_head(backbone: BackboneConfig, stats: DatasetStats, head: str, size: Siz
 
 def detector_defaults(options: FlatOptions, model: Detector, stats: DatasetStats, on_cpu: bool) -> FlatOptions:
     budget, images, augments = _budget(stats, on_cpu), stats.images, options.augment != "none"
-    epochs = round(budget.images_to_see * (5 if options.scratch else 1) / images)
-    options = options.with_defaults(
+    needs = model.config.training_needs
+    length = 1 if model.source else needs.length
+    epochs = round(length * budget.images_to_see * (5 if options.scratch else 1) / images)
+    least, most = (round(length * limit) for limit in budget.epochs)
+    options = options.with_defaults(**needs.options).with_defaults(
         head=model.config.head,
         head_width=model.config.width,
         size=model.preprocessing.size,
-        epochs=min(max(epochs, budget.epochs[0]), budget.epochs[1]),
+        epochs=min(max(epochs, least), most),
         batch_size=2 if on_cpu or images < 200 else 4,
         freeze=freezable_stages(options, model) // 2 if on_cpu else 0,  # the time saved goes into more steps
     )
@@ -116,12 +121,12 @@ def detector_defaults(options: FlatOptions, model: Detector, stats: DatasetStats
     if _crops(options):
         affordable = budget.crop_pixels / math.prod(fit_within(stats.size, options.size))
         # A crop keeps up to twice this share, and must be able to hold a large object.
-        share = max(affordable / 1.5, stats.large**2)
+        share = 1 if needs.whole_images else max(affordable / 1.5, stats.large**2)
         options = options.with_defaults(crop_scale=min(round_to_two_digits(share), _CROP_SCALE))
     if options.tune == "all" and not options.scratch:
         # Fresh heads need a high learning rate, but only those with norm layers are stable at it.
         head_lr = 2e-4 if model.source or not model.config.norm else 5e-4 if is_long else 1e-3
-        options = options.with_defaults(lr=1e-4, head_lr=max(head_lr, options.lr or 0))
+        options = options.with_defaults(lr=1e-4, head_lr=max(needs.head_lr * head_lr, options.lr or 0))
     return options.with_defaults(
         scales=(1.0, 1.0) if not augments else (0.65, 1.3) if is_long else (0.8, 1.2),
         rand_augment=5.0 if augments else 0.0,

@@ -20,7 +20,14 @@ from swinkit.data.stream import Input
 from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Runner
 from swinkit.models.heads.detection.detector import Detector
-from swinkit.tasks.detect.defaults import DatasetStats, detector_defaults, image_size, new_head, use_light_heads
+from swinkit.tasks.detect.defaults import (
+    DEFAULT_HEAD,
+    DatasetStats,
+    detector_defaults,
+    image_size,
+    new_head,
+    use_light_heads,
+)
 from swinkit.tasks.detect.examples import ScoredImages, TrainingImages
 from swinkit.tasks.detect.finder import ObjectFinder
 from swinkit.tasks.detect.inference import Detections, PreparedImage, detect, usual_factor
@@ -52,7 +59,7 @@ class Training(TrainingTask[ObjectDataset, Detector]):
         size = options.size or (old.preprocessing.size if old else image_size(stats, options, on_cpu))
         if old is None:
             light = use_light_heads(stats, on_cpu)
-            config = new_head(start.config.backbone, stats, options.head or "rcnn", size, light)
+            config = new_head(start.config.backbone, stats, options.head or DEFAULT_HEAD, size, light)
         elif options.head and options.head != old.config.head:  # one that fits the old pyramid
             config = new_head(old.config.backbone, stats, options.head, size, light=old.config.norm)
             config = replace(config, width=old.config.width)

@@ -1,8 +1,8 @@
 """A backbone, a feature pyramid and a head that finds objects."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -44,6 +44,16 @@ class DetectionHead(nn.Module, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrainingNeeds:
+    """How a head's default training differs from R-CNN's."""
+
+    length: float = 1  # multiplies the epochs, unless the head is already trained
+    head_lr: float = 1  # multiplies the head's learning rate
+    whole_images: bool = False  # it cannot learn from small crops what to do with a whole image
+    options: Mapping[str, Any] = field(default_factory=dict)  # defaults for any other training options
+
+
+@dataclass(frozen=True, kw_only=True)
 class DetectorConfig(DenseConfig, ABC):
     """The fields that every detector has."""
 
@@ -52,6 +62,7 @@ class DetectorConfig(DenseConfig, ABC):
     row_outputs = ("boxes", "scores", "labels", "images")
     finds_masks: ClassVar[bool] = False
     learns_extra_levels: ClassVar[bool] = False  # levels beyond the backbone's are convolved, instead of subsampled
+    training_needs: ClassVar[TrainingNeeds] = TrainingNeeds()
 
     head: str  # its name in `HEADS`
     masks: bool = False
