@@ -77,7 +77,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, workspace):
 def test_every_command_shown_has_only_real_flags():
     commands = typer.main.get_command(app).commands
     shown = [text for page in PAGES for text in blocks(page, "sh|bash|console")]
-    shown += [recipe.read_text(encoding="utf-8") for recipe in (ROOT / "recipes").iterdir()]
+    shown += [recipe.read_text(encoding="utf-8") for recipe in (ROOT / "recipes").glob("*.toml")]
     lines = re.findall(r"(?:^|^\$ |^#   |-m |bin/)swinkit ([a-z].*)", "\n".join(shown), re.M)
     assert {line.split()[0] for line in lines} == set(commands)
     for line in lines:

@@ -1,0 +1,82 @@
+"""Compare backbones, and ablate Swin, as docs/experiments.md describes: `python recipes/comparison/run.py DATA OUT`.
+
+DATA holds the folders ants-bees, camvid and bccd. It all takes about five hours of 2 cores, and 15 GB of disk.
+Each run writes OUT/results/NAME.json. Finished runs are skipped, and an interrupted one resumes.
+"""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+import torch
+from fine_tuning import copy_with_val_as_test, fine_tune
+from plan import EXPERIMENTS, RUNS, Run
+from probing import probe
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--experiments", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
+    models = sorted({run.model for run in RUNS})
+    parser.add_argument("--models", nargs="+", choices=models, default=models, help="backbones, or ablations")
+    parser.add_argument("--weights", nargs="+", default=[], metavar="MODEL=FOLDER", help="in place of a download")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once")
+    parser.add_argument("--workers", type=int, default=0, help="processes that read images, for each run")
+    parser.add_argument("--epochs", type=int, help="in place of each experiment's own")
+    return parser.parse_args()
+
+
+def result_file(run: Run, out: Path) -> Path:
+    return out / "results" / f"{run.name}.json"
+
+
+def execute(run: Run, arguments: argparse.Namespace) -> float:
+    out, experiment = arguments.out, EXPERIMENTS[run.experiment]
+    if arguments.jobs > 1:
+        torch.set_num_threads(max((os.cpu_count() or 1) // arguments.jobs, 1) if arguments.device == "cpu" else 1)
+        logging.getLogger("swinkit").setLevel("WARNING")
+    weights = dict(pair.split("=", 1) for pair in arguments.weights).get(run.model, run.model)
+    data = out / "data" / experiment.folder
+    if experiment.options:
+        given = {"device": arguments.device, "workers": arguments.workers}
+        given |= {"epochs": arguments.epochs} if arguments.epochs else {}
+        result = fine_tune(run, weights, data, out / "runs" / run.name, given)
+    else:
+        result = probe(run, weights, data, out / "embeddings", arguments.device)
+    record = run._asdict() | {"device": arguments.device} | result
+    draft = result_file(run, out).with_suffix(".partial")
+    draft.write_text(json.dumps(record) + "\n", encoding="utf-8")
+    draft.replace(result_file(run, out))
+    return result["score"]
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    runs = [run for run in RUNS if run.experiment in arguments.experiments and run.model in arguments.models]
+    runs = [run for run in runs if not result_file(run, arguments.out).exists()]
+    for folder in {EXPERIMENTS[run.experiment].folder for run in runs}:
+        if not (arguments.data / folder).is_dir():
+            sys.exit(f"There is no folder {arguments.data / folder}.")
+        copy_with_val_as_test(arguments.data / folder, arguments.out / "data" / folder)
+    (arguments.out / "results").mkdir(parents=True, exist_ok=True)
+
+    failures = 0
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        names = {pool.submit(execute, run, arguments): run.name for run in runs}
+        for future in as_completed(names):
+            error = future.exception()
+            failures += error is not None
+            print(f"{names[future]}: {f'failed: {error!r}' if error else f'{future.result():.4f}'}", flush=True)
+    if failures:
+        sys.exit(f"{failures} of {len(runs)} runs failed.")
+
+
+if __name__ == "__main__":
+    main()
