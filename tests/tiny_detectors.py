@@ -6,12 +6,14 @@ from swinkit.models import SwinConfig
 from swinkit.models.heads import dense_config
 
 SWIN = SwinConfig(width=8, depths=(1, 1, 1, 1), heads=(1, 1, 2, 2), window=(4, 4, 4, 4))
-KINDS = [("rcnn", False), ("rcnn", True), ("cascade", True), ("atss", False)]
+KINDS = [("rcnn", False), ("rcnn", True), ("cascade", True), ("atss", False), ("reppoints-v2", False)]
 
 
 def tiny_detector(head="rcnn", masks=False, backbone=SWIN, light=True, num_classes=2, **fields):
     small = {"width": 8, "max_detections": 10}
-    if head != "atss":
+    if head == "reppoints-v2":
+        small |= {"corner_width": 8}
+    if head in ("rcnn", "cascade"):
         small |= {"fc_width": 32, "mask_convs": 1, "proposals": 30, "mask_samples": 4}
     return dense_config(head, backbone, num_classes, light=light, masks=masks, **small | fields).build()
 

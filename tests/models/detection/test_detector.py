@@ -49,7 +49,7 @@ def test_every_weight_gets_a_gradient_whatever_the_batch_holds(head, masks, ligh
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
-@pytest.mark.parametrize(("head", "masks"), [("rcnn", True), ("atss", False)])
+@pytest.mark.parametrize(("head", "masks"), [("rcnn", True), ("atss", False), ("reppoints-v2", False)])
 def test_any_backbone(backbone, head, masks):
     model, (image, target) = tiny_detector(head, masks, BACKBONES[backbone]), scene(*OBJECTS, (61, 83))
     check_step(model, [image], [target])
@@ -89,7 +89,7 @@ def test_outputs_are_sorted_clipped_and_independent_of_the_batch(head, masks):
     ]
 
 
-@pytest.mark.parametrize("head", ["rcnn", "atss"])
+@pytest.mark.parametrize("head", ["rcnn", "atss", "reppoints-v2"])
 @torch.no_grad()
 def test_max_detections_may_exceed_the_configured_proposal_count(head):
     model = tiny_detector(head).eval()
@@ -117,7 +117,7 @@ def test_the_global_seed_decides_the_losses():
 @pytest.mark.parametrize(("head", "masks"), KINDS[1:])
 def test_it_learns_two_images(head, masks):
     backbone = SwinConfig(width=16, depths=(1, 1), heads=(1, 2), window=(4, 4))
-    sampling = {} if head == "atss" else {"box_samples": 24}
+    sampling = {"box_samples": 24} if masks else {}
     model = tiny_detector(head, masks, backbone, width=16, max_stride=32, box_convs=1, **sampling)
     images, targets = zip(scene(*OBJECTS), scene([[10, 30, 44, 60], [50, 4, 72, 40]], [1, 0]), strict=True)
     optimizer = torch.optim.AdamW(model.parameters(), 8e-3, fused=True)

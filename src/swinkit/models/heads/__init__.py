@@ -21,6 +21,7 @@ HEADS = {
     "rcnn": Head("detect", "rcnn", "RCNNConfig"),
     "cascade": Head("detect", "rcnn", "RCNNConfig"),
     "atss": Head("detect", "atss", "ATSSConfig"),
+    "reppoints-v2": Head("detect", "reppoints.head", "RepPointsConfig"),
 }
 
 
