@@ -39,7 +39,7 @@ def test_the_tables_of_tasks_and_options_import_no_task_and_no_torch():
     ("options", "message"),
     [
         ({"task": "segmnet"}, "task must be one of classify, regress, segment, detect.*Did you mean 'segment'"),
-        ({"task": "detect", "head": "upernet"}, "head must be one of rcnn, cascade, atss, not 'upernet'"),
+        ({"task": "detect", "head": "upernet"}, "head must be one of rcnn, cascade, atss, .*, not 'upernet'"),
     ],
 )
 def test_an_unknown_task_or_head_is_refused_before_the_data_is_read(tmp_path, options, message):
