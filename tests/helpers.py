@@ -5,7 +5,7 @@ from itertools import islice
 import torch
 
 from swinkit.inference.streams import start
-from swinkit.models import SwinConfig, ViTConfig, build
+from swinkit.models import Dinov2Config, ResNetConfig, SwinConfig, ViTConfig, build
 from swinkit.tasks.options import FlatOptions
 
 
@@ -20,6 +20,16 @@ def randomise(model):
     return model
 
 
+def with_statistics(model):
+    """Fresh batch norms have a mean of 0 and a variance of 1, which would hide a loss or a swap of either."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.running_mean.normal_(std=0.3)
+            module.running_var.uniform_(0.5, 2)
+            module.num_batches_tracked.fill_(2**40 + 1)
+    return model
+
+
 def tiny_swin(**fields):
     defaults = {"width": 16, "depths": (2, 2), "heads": (2, 4), "window": (4, 4), "image_size": (32, 32)}
     return randomise(build(SwinConfig(**{"num_classes": 5, **defaults, **fields}))).eval()
@@ -28,6 +38,16 @@ def tiny_swin(**fields):
 def tiny_vit(**fields):
     defaults = {"width": 24, "depth": 2, "heads": 3, "patch_size": 8, "image_size": (32, 32)}
     return randomise(build(ViTConfig(**{"num_classes": 5, **defaults, **fields}))).eval()
+
+
+def tiny_dinov2(**fields):
+    defaults = {"width": 24, "depth": 2, "heads": 3, "patch_size": 7, "image_size": (35, 35), "registers": 2}
+    return randomise(build(Dinov2Config(**{"num_classes": 5, **defaults, **fields}))).eval()
+
+
+def tiny_resnet(**fields):
+    defaults = {"width": 4, "depths": (2, 1), "image_size": (32, 32)}
+    return with_statistics(randomise(build(ResNetConfig(**{"num_classes": 5, **defaults, **fields})))).eval()
 
 
 def train_options(**given):

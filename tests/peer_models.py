@@ -4,7 +4,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from helpers import randomise
+from helpers import randomise, with_statistics
 from torchvision.models import swin_transformer
 
 SWIN = {"embed_dim": 8, "depths": (2, 2, 2), "num_heads": (1, 2, 4)}
@@ -48,16 +48,6 @@ def transformers_upernet(backbone=(), **arguments):
     arguments = {"hidden_size": 12, "auxiliary_channels": 6, "num_labels": 5, **arguments}
     config = transformers.UperNetConfig(backbone_config=transformers.SwinConfig(**swin), **arguments)
     return _ready(transformers.UperNetForSemanticSegmentation(config))
-
-
-def with_statistics(model):
-    """Fresh batch norms have a mean of 0 and a variance of 1, which would hide a loss or a swap of either."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.running_mean.normal_(std=0.3)
-            module.running_var.uniform_(0.5, 2)
-            module.num_batches_tracked.fill_(2**40 + 1)
-    return model
 
 
 def _ready(model):

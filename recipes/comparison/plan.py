@@ -27,7 +27,7 @@ class Run(NamedTuple):
 
 
 # Each pair lies either side of the rate that is usual for that backbone.
-_FINE_TUNING = {"swin_t": (5e-5, 2e-4), "resnet50": (1e-4, 4e-4), "dinov2_s": (1e-5, 4e-5)}
+_FINE_TUNING = {"swin_t": (5e-5, 2e-4), "resnet50": (5e-5, 2e-4), "dinov2_s": (1e-5, 4e-5)}
 _PROBING = dict.fromkeys(("swin_t", "resnet50", "dinov2_s", "vit_b16"), (1e-3, 1e-2))
 
 # Every option whose default depends on the device or the model is set, so that all runs get the same.

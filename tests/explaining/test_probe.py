@@ -103,7 +103,11 @@ def test_swin_heat_is_the_contribution_of_each_token_to_the_logit(version, multi
 def test_vit_heat_is_the_sensitivity_of_the_logit_to_each_value_vector(distilled):
     """By finite differences in float64, with the final norm's standard deviation held constant."""
     model, x = tiny_vit(distilled=distilled).double(), torch.randn(1, 3, 20, 30, dtype=torch.float64)
-    probe, divisor, scale = Probe(model, attention=False), [], torch.ones(model.prefix + 3 * 4, 72, dtype=torch.float64)
+    probe, divisor, scale = (
+        Probe(model, attention=False),
+        [],
+        torch.ones(model.config.prefix + 3 * 4, 72, dtype=torch.float64),
+    )
 
     def held(norm, given, _):
         centred = given[0] - given[0].mean(-1, keepdim=True)
@@ -114,7 +118,7 @@ def test_vit_heat_is_the_sensitivity_of_the_logit_to_each_value_vector(distilled
     model.norm.register_forward_hook(held)
     model.blocks[-1].attn.qkv.register_forward_hook(lambda layer, given, qkv: qkv * scale)
     before, losses = model(x)[0], []
-    for token in range(model.prefix, len(scale)):
+    for token in range(model.config.prefix, len(scale)):
         scale[token, 48:] = 1 - 1e-6
         losses.append((before - model(x)[0]) / 1e-6)
         scale[token] = 1

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import tiny_swin, tiny_vit
+from helpers import tiny_dinov2, tiny_resnet, tiny_swin, tiny_vit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +18,8 @@ MODELS = {
     "pooled swin": lambda **fields: tiny_swin(patch_pool=True, **fields),
     "vit": tiny_vit,
     "deit": lambda **fields: tiny_vit(distilled=True, **fields),
+    "dinov2": lambda **fields: tiny_dinov2(pooling="token_and_mean", **fields),
+    "resnet": tiny_resnet,
 }
 # Tracing takes seconds for each block, so these have the fewest blocks that still include every kind of layer.
 SHALLOW = {
@@ -26,11 +28,18 @@ SHALLOW = {
     "pooled swin": {"depths": (1, 1)},
     "vit": {"depth": 1},
     "deit": {"depth": 1},
+    "dinov2": {"depth": 1},
+    "resnet": {"depths": (1,)},
 }
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def make(request):
+    return MODELS[request.param]
+
+
+@pytest.fixture(scope="module", params=[name for name in MODELS if name != "resnet"])
+def make_transformer(request):
     return MODELS[request.param]
 
 
@@ -131,8 +140,8 @@ def test_copies_and_pickles(make):
         assert torch.equal(twin(x), expected)
 
 
-def test_checkpointing_keeps_fewer_activations_and_gives_the_same_gradients(make):
-    model, x = make(drop_path=0.4).train(), torch.randn(4, 3, 32, 32)
+def test_checkpointing_keeps_fewer_activations_and_gives_the_same_gradients(make_transformer):
+    model, x = make_transformer(drop_path=0.4).train(), torch.randn(4, 3, 32, 32)
     results, kept = [], []
     for model.checkpointing in (False, True):
         results.append(gradients(model, x))
@@ -144,9 +153,9 @@ def test_checkpointing_keeps_fewer_activations_and_gives_the_same_gradients(make
     assert kept[1] < kept[0] / 2
 
 
-def test_checkpointing_needs_no_rewinding_of_the_generator(make, monkeypatch):
+def test_checkpointing_needs_no_rewinding_of_the_generator(make_transformer, monkeypatch):
     """torch does not rewind that of an Apple GPU."""
-    model, x = make(drop_path=0.4).train(), torch.randn(4, 3, 32, 32)
+    model, x = make_transformer(drop_path=0.4).train(), torch.randn(4, 3, 32, 32)
     expected = gradients(model, x)
     monkeypatch.setattr(torch, "set_rng_state", lambda state: None)
     model.checkpointing = True
@@ -154,8 +163,8 @@ def test_checkpointing_needs_no_rewinding_of_the_generator(make, monkeypatch):
 
 
 @pytest.mark.parametrize("field", ["dropout", "drop_path"])
-def test_dropout_and_drop_path_act_only_in_training(make, field):
-    model, x = make(**{field: 0.5}), torch.randn(8, 3, 32, 32)
+def test_dropout_and_drop_path_act_only_in_training(make_transformer, field):
+    model, x = make_transformer(**{field: 0.5}), torch.randn(8, 3, 32, 32)
     assert torch.equal(model(x), model(x))
     model.train()
     assert not torch.equal(model(x), model(x))

@@ -261,8 +261,8 @@ def test_a_config_exposes_a_whole_missing_block_or_head(tmp_path):
 def test_a_config_with_an_unsupported_setting_is_refused(tmp_path):
     peers.transformers_vit(hidden_act="relu").save_pretrained(tmp_path / "relu")
     save_for_hf(peers.timm_vit(global_pool="avg", fc_norm=False), tmp_path / "avg")
-    transformers.ResNetConfig().save_pretrained(tmp_path / "resnet")
-    for name in ("relu", "avg", "resnet"):
+    transformers.ConvNextConfig().save_pretrained(tmp_path / "convnext")
+    for name in ("relu", "avg", "convnext"):
         with pytest.raises(SwinkitError, match=f"'{name}'"):
             swinkit.load(tmp_path / name)
 
@@ -288,7 +288,7 @@ def test_no_value_in_a_peers_config_gives_a_traceback(tmp_path, value):
 
 
 def test_another_architecture_is_refused(tmp_path):
-    with pytest.raises(SwinkitError, match=r"not those of a Swin or ViT.*conv1.weight"):
+    with pytest.raises(SwinkitError, match=r"not those of a Swin, ViT.*conv1.weight"):
         swinkit.load(saved({"conv1.weight": torch.ones(4, 3, 7, 7)}, tmp_path / "resnet.pth"))
 
 

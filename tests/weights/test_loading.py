@@ -77,6 +77,8 @@ def test_a_preset_matches_timms_record_of_its_source(name):
     *_, names = recognise(list(peer.state_dict()), LAYOUTS)
     shapes = {names[key]: tensor.shape for key, tensor in peer.state_dict().items()}
     assert shapes == {key: tensor.shape for key, tensor in model.state_dict().items()}
+    if name.startswith("resnet"):
+        return
     if not name.startswith("swin"):
         assert peer.blocks[0].attn.num_heads == config.heads
         return

@@ -46,7 +46,7 @@ class Explainer:
         if not any(isinstance(part, Backbone) for part in model.modules()):
             raise UsageError(NO_GRADIENTS)
         if pixel is not None and not backbone_of(model).config.windows:
-            raise UsageError("pixel shows a Swin's windows, and a ViT has none. Its rollout needs no option.")
+            raise UsageError("pixel shows a Swin's windows, and this model has none. A ViT's rollout needs no option.")
         self.runner, self.names = runner, class_names(model)
         self.index = None if label is None else _find_class(label, model)
         self.pixel = None if pixel is None else _check_pixel(pixel)

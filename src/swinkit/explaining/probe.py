@@ -52,10 +52,10 @@ class Probe:
         self._activations: dict[nn.Module, Tensor] = {}
         self._layer = frozen.grad_cam_layer()
         self._layer.register_forward_hook(self._save_output)
-        if frozen.prefix:
+        if frozen.config.class_tokens:
             frozen.get_submodule("norm").register_forward_hook(_detach_norm_scale)
         blocks = [part for part in frozen.modules() if isinstance(part, Block)]
-        self._blocks = blocks if attention or frozen.prefix else []
+        self._blocks = blocks if attention or frozen.config.class_tokens else []
         for block in self._blocks:
             block.attn.qkv.register_forward_hook(self._save_output)
             block.attn.proj.register_forward_pre_hook(partial(self._save_input, cut=block.attn.qkv is not self._layer))
@@ -67,7 +67,7 @@ class Probe:
                 logits = self.model(x.clone()).float()  # autograd refuses inference tensors, but not their clones
                 chosen = logits.argmax(1) if index is None else torch.full_like(logits[:, 0], index, dtype=torch.long)
                 heat = self._grids(self._grad_cam(logits, chosen), x)
-                rollout = self._grids(self._rollout(), x) if self.model.prefix else [None] * len(x)
+                rollout = self._grids(self._rollout(), x) if self.model.config.class_tokens else [None] * len(x)
                 attention = self._window_attention(points) if points else [()] * len(x)
         finally:
             self._activations.clear()
@@ -95,12 +95,12 @@ class Probe:
 
     def _rollout(self) -> Tensor:
         """From the tokens that the heads read, back through every block. (B, patches)."""
-        prefix = self.model.prefix
+        config = self.model.config
         flow = torch.zeros_like(self._activations[self._layer][..., 0], dtype=torch.float32)
-        flow[:, :prefix] = 1 / prefix
+        flow[:, : config.class_tokens] = 1 / config.class_tokens
         for block in reversed(self._blocks):
             flow = (flow + self._attended(block, flow)) / 2  # half passes by the residual branch
-        return flow[:, prefix:]
+        return flow[:, config.prefix :]
 
     def _window_attention(self, points: list[tuple[int, int]]) -> list[tuple[BlockAttention, ...]]:
         found = []

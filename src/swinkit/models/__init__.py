@@ -4,6 +4,8 @@ from typing import Any
 
 from swinkit.models.backbones import backbone_of
 from swinkit.models.backbones.base import Backbone, BackboneConfig
+from swinkit.models.backbones.dinov2 import Dinov2Config
+from swinkit.models.backbones.resnet import ResNetConfig
 from swinkit.models.backbones.swin import SwinConfig
 from swinkit.models.backbones.vit import ViTConfig
 from swinkit.models.heads.base import DenseConfig, DenseNetwork
@@ -16,8 +18,10 @@ __all__ = [
     "Config",
     "DenseConfig",
     "DenseNetwork",
+    "Dinov2Config",
     "Network",
     "Preprocessing",
+    "ResNetConfig",
     "SwinConfig",
     "ViTConfig",
     "backbone_of",

@@ -24,7 +24,7 @@ def model_costs(config: Config, size: tuple[int, int]) -> tuple[Costs, Costs]:
 
 
 def _linear_head(config: BackboneConfig) -> Costs:
-    outputs, width = config.num_classes * len(config.head_layers), config.feature_channels[-1]
+    outputs, width = config.num_classes * len(config.head_layers), config.embedding_width
     return Costs(outputs * (width + 1), outputs * width)
 
 

@@ -1,10 +1,9 @@
 """Modules that stand in for a model's layers, and hold only packed weights."""
 
-import torch
 from torch import Tensor, nn
 
 from swinkit import ops
-from swinkit.models import fusion
+from swinkit.models import batch_norm, fusion
 from swinkit.models.backbones.layers import PatchEmbed, check_images
 from swinkit.models.heads.upernet import ConvBlock
 from swinkit.ops.cpu.library import Library
@@ -86,9 +85,7 @@ class UperNetBlock(nn.Module):
         super().__init__()
         weight, bias, norm = block.conv.weight, None, block.norm
         if isinstance(norm, nn.BatchNorm2d):
-            assert norm.running_mean is not None and norm.running_var is not None
-            factor = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-            weight, bias = weight * factor[:, None, None, None], norm.bias - norm.running_mean * factor
+            weight, bias = batch_norm.fold(weight, norm)
         self.norm = None if bias is not None else norm
         width, count = len(weight), block.coarser_maps  # each coarser map is as wide as the block's output
         first, *coarser = weight.split([weight.shape[1] - count * width, *[width] * count], 1)

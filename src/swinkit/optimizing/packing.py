@@ -9,10 +9,12 @@ from torch import nn
 from swinkit import ops
 from swinkit._log import log
 from swinkit.models import Network, backbone_of, fusion
+from swinkit.models.backbones.dinov2 import ScaledBlock
 from swinkit.models.backbones.layers import Block, PatchEmbed
 from swinkit.models.backbones.swin import PatchMerging
+from swinkit.models.batch_norm import BatchNorm
 from swinkit.models.fusion import Part, Parts
-from swinkit.models.heads.upernet import BatchNorm, ConvBlock
+from swinkit.models.heads.upernet import ConvBlock
 from swinkit.ops.cpu.library import Library
 from swinkit.ops.cpu.packed import PackedBlocks, Patch, kind_of
 from swinkit.optimizing import layers
@@ -63,7 +65,7 @@ class _BackbonePacker:
         operands: dict[nn.Module, ops.Block] = {
             block: block.operands()
             for name, block in blocks.named_children()
-            if type(block) is Block and _is_plain(blocks, name, Block, block.parts)
+            if type(block) in (Block, ScaledBlock) and _is_plain(blocks, name, type(block), block.parts)
         }
         packed = nn.ModuleList()
         for kind, run in groupby(blocks, lambda block: kind_of(operands[block]) if block in operands else None):

@@ -52,7 +52,12 @@ def check_task(options: FlatOptions, task: Task) -> None:
 
 def resolve(options: FlatOptions, task: TrainingTask, model: nn.Module, processes: Processes) -> FlatOptions:
     """Fill in every default. Each may depend on those filled in before it."""
-    device = processes.device
+    device, backbone = processes.device, backbone_of(model).config
+    has_default_rate = options.lr is None and options.tune == "all" and not options.scratch
+    if not hasattr(backbone, "drop_path"):
+        if options.drop_path:
+            raise UsageError(f"drop_path does nothing in a {backbone.kind}.")
+        options = options.replace(drop_path=0.0)
     fixed = {name: value for name, value in FIXED_DEFAULTS.items() if TASKS[options.task].takes(name)}
     options = task.defaults(options, model, device).with_defaults(metric=task.metrics[0], **fixed)
     # Adam's best rate grows with about the square root of the batch.
@@ -83,8 +88,10 @@ def resolve(options: FlatOptions, task: TrainingTask, model: nn.Module, processe
         precision="bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32",
         workers=min(cores // 8 if device.type == "cpu" else max(cores - 1, 0), 8),
     )
+    if has_default_rate:  # last, so that the head's rate does not follow
+        options = options.replace(lr=round_to_two_digits(options.lr * backbone.fine_tuning_rate))
     _check(options, task)
-    _check_window(options, backbone_of(model).config)
+    _check_window(options, backbone)
     if options.bias_table_lr and not backbone_of(model).bias_tables():
         raise UsageError("bias_table_lr does nothing without a Swin V1 that has relative positions.")
     return _with_absolute_paths(options)

@@ -54,6 +54,8 @@ class Learner:
         self.total_batch = options.optimization.total_batch(processes.count)
         self.model = model.to(processes.device)
         freeze(model, options.tuning)
+        if not options.network.scratch:
+            backbone_of(model).prepare_fine_tuning(options.optimization.batch_size)
         backbone_of(model).checkpointing = options.machine.checkpointing
         backbone_of(model).set_drop_path(options.regularization.drop_path)
         self.objective = processes.wrap(_Objective(model, task))

@@ -103,7 +103,7 @@ def _with_new_head(checkpoint: Checkpoint, classes: int) -> Checkpoint:
     if classes:
         require_memory(config)
         for name in config.head_layers:
-            state |= init_linear(nn.Linear(config.feature_channels[-1], classes)).state_dict(prefix=f"{name}.")
+            state |= init_linear(nn.Linear(config.embedding_width, classes)).state_dict(prefix=f"{name}.")
         replaced = f"Replaced the head of {before} classes with" if before else "Added"
         log.warning(f"{replaced} an untrained head of {classes}.")
     else:

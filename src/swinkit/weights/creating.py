@@ -18,7 +18,7 @@ from swinkit.weights.presets import PRESETS, Preset, is_preset, suggest_preset
 def create(preset: str, **fields: Any) -> Network:
     """A preset's architecture with fresh weights, in training mode.
 
-    `fields` are those of `SwinConfig` or `ViTConfig`, and `size`, `mean` and `std` as in `load`.
+    `fields` are those of the backbone's config, and `size`, `mean` and `std` as in `load`.
 
     A segmenter or a detector also takes its head's fields, and a classifier's preset as `backbone`. A name that a
     backbone has too means the backbone's, so the head's `width` is `head_width`.
@@ -34,7 +34,7 @@ def create(preset: str, **fields: Any) -> Network:
     usual = base.config
     config = _with_dense_fields(usual, fields) if isinstance(usual, DenseConfig) else usual.with_fields(fields)
     preprocessing = override_preprocessing(
-        base.preprocessing.for_new_channels(config.in_channels), size=config.image_size
+        base.preprocessing.for_new_channels(config.in_channels), size=fields.get("image_size")
     )
     preprocessing = with_normalisation(preprocessing, mean, std)
     preprocessing.check(config.in_channels)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from swinkit._errors import suggest
-from swinkit.models import BackboneConfig, Config, Preprocessing, SwinConfig, ViTConfig
+from swinkit.models import BackboneConfig, Config, Dinov2Config, Preprocessing, ResNetConfig, SwinConfig, ViTConfig
 from swinkit.models.costs import Costs, model_costs
 from swinkit.models.heads import HEADS, dense_config
 
@@ -18,7 +18,7 @@ class Preset:
     starts_from: str | None = None  # otherwise, the preset whose weights its backbone starts from
     head: str | None = None  # a name in `HEADS`
     head_fields: dict[str, Any] = field(default_factory=dict)
-    # Counting a dense head imports torch's compiler, too slow for listing the presets. A test checks these figures.
+    # Counting a dense head or a ResNet imports torch's compiler, too slow for listing the presets. A test checks these.
     recorded_costs: Costs | None = None
 
     @property
@@ -42,7 +42,11 @@ _VIT_TI = ViTConfig(width=192, heads=3)
 _VIT_S = ViTConfig(width=384, heads=6)
 _VIT_B = ViTConfig()
 _VIT_L = ViTConfig(width=1024, depth=24, heads=16)
+_DINOV2_S = Dinov2Config()
+_DINOV2_B = Dinov2Config(width=768, heads=12)
+_DINOV2_L = Dinov2Config(width=1024, depth=24, heads=16)
 
+DINOV2_PREPROCESSING = Preprocessing()  # as its authors evaluate, though its positions are stored for 518 px
 _VIT_PREPROCESSING = Preprocessing(resize=248, mean=(0.5,) * 3, std=(0.5,) * 3)
 ADE20K = Preprocessing(size=(512, 512), resize=512, interpolation="bilinear")
 _COCO = Preprocessing(size=(800, 1333), resize=None, interpolation="bilinear")
@@ -66,6 +70,16 @@ def _vit(config: ViTConfig, source: str) -> Preset:
 def _deit(config: ViTConfig, name: str, distilled: bool = False) -> Preset:
     source = f"timm/deit_{name}{'_distilled' * distilled}_patch16_224.fb_in1k"
     return Preset(replace(config, distilled=distilled), Preprocessing(), source, "Apache-2.0")
+
+
+def _dinov2(config: Dinov2Config, name: str, registers: bool = False) -> Preset:
+    config = replace(config, registers=4, antialias=True) if registers else config
+    return Preset(config, DINOV2_PREPROCESSING, f"facebook/dinov2{'-with-registers' * registers}-{name}", "Apache-2.0")
+
+
+def _resnet(depths: tuple[int, ...], name: str, costs: Costs) -> Preset:
+    source = f"timm/{name}.a1_in1k"
+    return Preset(ResNetConfig(depths=depths), Preprocessing(resize=235), source, "Apache-2.0", recorded_costs=costs)
 
 
 def _cifar(config: SwinConfig | ViTConfig) -> Preset:
@@ -113,6 +127,14 @@ PRESETS = {
     "deit_ti_distilled": _deit(_VIT_TI, "tiny", distilled=True),
     "deit_s_distilled": _deit(_VIT_S, "small", distilled=True),
     "deit_b_distilled": _deit(_VIT_B, "base", distilled=True),
+    "dinov2_s": _dinov2(_DINOV2_S, "small"),
+    "dinov2_b": _dinov2(_DINOV2_B, "base"),
+    "dinov2_l": _dinov2(_DINOV2_L, "large"),
+    "dinov2_s_reg": _dinov2(_DINOV2_S, "small", registers=True),
+    "dinov2_b_reg": _dinov2(_DINOV2_B, "base", registers=True),
+    "dinov2_l_reg": _dinov2(_DINOV2_L, "large", registers=True),
+    "resnet50": _resnet((3, 4, 6, 3), "resnet50", Costs(25_557_032, 4_089_184_256)),
+    "resnet101": _resnet((3, 4, 23, 3), "resnet101", Costs(44_549_160, 7_801_405_440)),
     "vit_cifar": _cifar(ViTConfig(patch_size=4, width=192, depth=6, heads=4, dropout=0.1)),
     "swin_cifar": _cifar(
         SwinConfig(

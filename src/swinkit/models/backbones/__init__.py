@@ -3,10 +3,14 @@
 from torch import nn
 
 from swinkit.models.backbones.base import Backbone, BackboneConfig
+from swinkit.models.backbones.dinov2 import Dinov2Config
+from swinkit.models.backbones.resnet import ResNetConfig
 from swinkit.models.backbones.swin import SwinConfig
 from swinkit.models.backbones.vit import ViTConfig
 
-BACKBONES: dict[str, type[BackboneConfig]] = {config.kind: config for config in (SwinConfig, ViTConfig)}
+BACKBONES: dict[str, type[BackboneConfig]] = {
+    config.kind: config for config in (SwinConfig, ViTConfig, Dinov2Config, ResNetConfig)
+}
 
 
 def backbone_of(model: nn.Module) -> Backbone:

@@ -12,6 +12,8 @@ from swinkit._validation import Validated, from_fields, require
 from swinkit.models.network import Network
 from swinkit.models.preprocessing import MAX_SIDE, Preprocessing
 
+MAX_BLOCKS = 256
+
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
 
@@ -35,6 +37,7 @@ class BackboneConfig(Validated, ABC):
     input_layer: ClassVar[str]  # the name of the convolution that reads the image
     is_hierarchical: ClassVar[bool] = True  # if not, its one map is resampled to a pyramid for dense heads
     prefers_training_size: ClassVar[bool] = False  # if so, a segmenter always tiles larger images
+    fine_tuning_rate: ClassVar[float] = 1.0  # multiplies the default learning rate of pretrained weights
     google_22k_sizes: ClassVar[tuple[int, ...]] = (21_843,)  # unlabelled ImageNet-22K heads in Google's class order
 
     in_channels: Annotated[int, Field(ge=1, le=4096)] = 3
@@ -48,7 +51,7 @@ class BackboneConfig(Validated, ABC):
     @property
     @abstractmethod
     def feature_channels(self) -> tuple[int, ...]:
-        """Of each map from `features`. The last is also the width of the embedding."""
+        """Of each map from `features`."""
 
     @property
     @abstractmethod
@@ -62,6 +65,20 @@ class BackboneConfig(Validated, ABC):
     def backbone(self) -> Self:
         """Itself, so that `config.backbone` works on the config of any model."""
         return self
+
+    @property
+    def embedding_width(self) -> int:
+        return self.feature_channels[-1]
+
+    @property
+    def class_tokens(self) -> int:
+        """With none, the head reads the mean of the last map."""
+        return 0
+
+    @property
+    def prefix(self) -> int:
+        """The tokens before the patches: the class tokens, and then any others."""
+        return self.class_tokens
 
     @property
     def head_layers(self) -> tuple[str, ...]:
@@ -110,7 +127,6 @@ class Backbone(Network, ABC):
     config: BackboneConfig
     head: nn.Module
     no_weight_decay: ClassVar[tuple[str, ...]] = ()  # parts of parameter names; 1-D parameters never decay
-    prefix = 0  # class tokens before the patches. With none, the head reads the mean of the last map
 
     def __init__(self, config: BackboneConfig) -> None:
         super().__init__(config)
@@ -138,6 +154,9 @@ class Backbone(Network, ABC):
 
     def set_drop_path(self, rate: float) -> None:
         """Set the stochastic depth of the last block. A backbone without it ignores this."""
+
+    def prepare_fine_tuning(self, batch_size: int) -> None:
+        """Called on pretrained weights, after those that will not learn are frozen. It changes no output."""
 
     def logits_by_head(self, x: Tensor) -> Tensor:
         """(heads, B, classes). In distillation the first head learns from the labels, and the last from the teacher."""

@@ -14,9 +14,9 @@ from swinkit import ops
 from swinkit._log import log
 from swinkit._validation import Positive, Width, from_fields, require, to_tuple, validate
 from swinkit.models import fusion
-from swinkit.models.backbones.base import StageSummary, linear_head
+from swinkit.models.backbones.base import MAX_BLOCKS, StageSummary, linear_head
 from swinkit.models.backbones.layers import Attention, Block, PatchEmbed, PooledPatchEmbed, pad_to_multiple, run_blocks
-from swinkit.models.backbones.transformer import MAX_BLOCKS, Epsilon, PatchSize, Transformer, TransformerConfig
+from swinkit.models.backbones.transformer import Epsilon, PatchSize, Transformer, TransformerConfig
 from swinkit.models.fusion import Part
 from swinkit.models.resampling import resize_grid
 

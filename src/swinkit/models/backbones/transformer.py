@@ -14,8 +14,6 @@ from swinkit._validation import Rate, Width, require, to_tuple
 from swinkit.models.backbones.base import Backbone, BackboneConfig, init_linear
 from swinkit.models.resampling import resize_grid
 
-MAX_BLOCKS = 256
-
 PatchSize = Annotated[int, Field(ge=1, le=256)]
 Epsilon = Annotated[float, Field(gt=0)]
 

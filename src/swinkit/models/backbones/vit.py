@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swinkit._validation import Positive, Width, require
-from swinkit.models.backbones.base import StageSummary, linear_head
+from swinkit.models.backbones.base import MAX_BLOCKS, StageSummary, linear_head
 from swinkit.models.backbones.layers import Attention, Block, PatchEmbed, run_blocks
-from swinkit.models.backbones.transformer import MAX_BLOCKS, Epsilon, PatchSize, Transformer, TransformerConfig
+from swinkit.models.backbones.transformer import Epsilon, PatchSize, Transformer, TransformerConfig
 from swinkit.models.resampling import resize_grid
 
 
@@ -50,12 +50,16 @@ class ViTConfig(TransformerConfig):
         return (self.patch_size,)
 
     @property
+    def class_tokens(self) -> int:
+        return 2 if self.distilled else 1
+
+    @property
     def head_layers(self) -> tuple[str, ...]:
         return ("head", "head_dist") if self.distilled else ("head",)
 
     def stages(self, size: tuple[int, int]) -> list[StageSummary]:
         ((rows, columns),) = self.map_sizes(size)
-        tokens = rows * columns + 1 + self.distilled
+        tokens = rows * columns + self.prefix
         embedding = rows * columns * self.in_channels * self.patch_size**2 * self.width
         cost = embedding + self.depth * tokens * self.block_multiply_adds(self.width, tokens)
         return [StageSummary((self.width, rows, columns), self.patch_size, self.depth, self.heads, None, cost)]
@@ -75,27 +79,24 @@ class ViT(Transformer):
     def __init__(self, config: ViTConfig) -> None:
         super().__init__(config)
         width = config.width
-        self.prefix = 2 if config.distilled else 1
         self.patch_embed = PatchEmbed(config, norm=False)
-        self.cls_token = _tokens(1, width)
-        self.dist_token = _tokens(1, width) if config.distilled else None
-        positions = self.prefix + math.prod(config.patch_grid)
-        self.pos_embed = _tokens(positions, width) if config.position == "absolute" else None
-        self.blocks = nn.ModuleList(
-            Block(Attention(width, config.heads, config.qkv_bias), width, config) for _ in range(config.depth)
-        )
+        self.cls_token = learned_tokens(1, width)
+        self.dist_token = learned_tokens(1, width) if config.distilled else None
+        positions = config.class_tokens + math.prod(config.patch_grid)
+        self.pos_embed = learned_tokens(positions, width) if config.position == "absolute" else None
+        self.blocks = nn.ModuleList(self._new_block() for _ in range(config.depth))
         self.norm = nn.LayerNorm(width, config.norm_eps)
-        self.head = linear_head(width, config.num_classes)
+        self.head = linear_head(config.embedding_width, config.num_classes)
         self.head_dist = linear_head(width, config.num_classes) if config.distilled else None
         self.init_weights()
         self.set_drop_path(config.drop_path)
 
     def features(self, x: Tensor) -> list[Tensor]:
         tokens, grid = self._encode(x)
-        return [tokens[:, self.prefix :].unflatten(1, grid).permute(0, 3, 1, 2)]
+        return [tokens[:, self.config.prefix :].unflatten(1, grid).permute(0, 3, 1, 2)]
 
     def embed(self, x: Tensor) -> Tensor:
-        return self._encode(x)[0][:, : self.prefix].mean(1)
+        return self._encode(x)[0][:, : self.config.class_tokens].mean(1)
 
     def forward(self, x: Tensor, each_head: bool = False) -> Tensor:
         """Logits (B, classes). A distilled model averages its two heads; `each_head` gives (heads, B, classes)."""
@@ -104,15 +105,22 @@ class ViT(Transformer):
         logits = torch.stack([head(tokens[:, index]) for index, head in enumerate(heads)])
         return logits if each_head else logits.mean(0)
 
+    def _new_block(self) -> Block:
+        config = self.config
+        return Block(Attention(config.width, config.heads, config.qkv_bias), config.width, config)
+
+    def _leading_tokens(self) -> Tensor:
+        """The tokens before the patches, with their positions added: (1, prefix, C)."""
+        tokens = self.cls_token if self.dist_token is None else torch.cat([self.cls_token, self.dist_token], 1)
+        return tokens if self.pos_embed is None else tokens + self.pos_embed[:, : self.config.class_tokens]
+
     def _encode(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
         x = self.patch_embed(x)
         batch, rows, columns, _ = x.shape
-        prefix = [token.expand(batch, -1, -1) for token in (self.cls_token, self.dist_token) if token is not None]
-        x = torch.cat([*prefix, x.flatten(1, 2)], 1)  # (B, prefix + rows * columns, C)
         if self.pos_embed is not None:
-            resized = self.config.resize_positions(self.pos_embed[0, self.prefix :], (rows, columns))
-            x = x + torch.cat([self.pos_embed[0, : self.prefix], resized.flatten(0, 1)])
-        x = F.dropout(x, self.config.dropout, self.training)
+            x = x + self.config.resize_positions(self.pos_embed[0, self.config.class_tokens :], (rows, columns))
+        x = torch.cat([self._leading_tokens().expand(batch, -1, -1), x.flatten(1, 2)], 1)
+        x = F.dropout(x, self.config.dropout, self.training)  # (B, prefix + rows * columns, C)
         return self.norm(run_blocks(self.blocks, x, self.checkpointing)), (rows, columns)
 
     def stage_blocks(self) -> list[Sequence[nn.Module]]:
@@ -131,8 +139,8 @@ class ViT(Transformer):
         return cast(Block, self.blocks[-1]).attn.qkv
 
     def grad_cam_patches(self, output: Tensor) -> Tensor:
-        return output.chunk(3, -1)[2][:, self.prefix :]
+        return output.chunk(3, -1)[2][:, self.config.prefix :]
 
 
-def _tokens(count: int, width: int) -> nn.Parameter:
+def learned_tokens(count: int, width: int) -> nn.Parameter:
     return nn.Parameter(nn.init.trunc_normal_(torch.empty(1, count, width), std=0.02))

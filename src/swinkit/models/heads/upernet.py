@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from swinkit._validation import Rate, Width
 from swinkit.models import fusion
 from swinkit.models.backbones.base import Backbone, BackboneConfig
+from swinkit.models.batch_norm import BatchNorm
 from swinkit.models.fusion import Part
 from swinkit.models.heads.base import CountOrZero, DenseConfig, SegmentationNetwork
 from swinkit.models.heads.layers import group_norm, init_small_weights
@@ -42,17 +43,6 @@ class UperNetConfig(DenseConfig):
 
     def build(self, backbone: Backbone | None = None) -> "UperNet":
         return UperNet(self, backbone)
-
-
-class BatchNorm(nn.BatchNorm2d):
-    """Uses its running statistics when a batch has only one value for each channel: one image, pooled to 1 x 1."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if input.device.type == "mps":  # its backward can be wrong on channels-last input: pytorch/pytorch#175189
-            input = input.contiguous()
-        if self.training and input.numel() == self.num_features:
-            return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
-        return super().forward(input)
 
 
 class ConvBlock(nn.Module):

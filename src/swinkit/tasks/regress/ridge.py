@@ -33,7 +33,7 @@ def fit_head(model: Backbone, samples: Samples, device: torch.device) -> tuple[n
                 targets.append(samples.numbers[index])
     model.cpu().train(was_training)
     if len(features) < 2:
-        return np.zeros((samples.numbers.shape[1], model.feature_channels[-1])), samples.numbers.mean(0)
+        return np.zeros((samples.numbers.shape[1], model.config.embedding_width)), samples.numbers.mean(0)
     return ridge(np.array(features), np.array(targets))
 
 

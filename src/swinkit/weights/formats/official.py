@@ -1,4 +1,7 @@
-"""The authors' repositories: Swin V1 and V2, their detection backbone, and DeiT. timm before 0.9 had these names."""
+"""The authors' repositories: Swin V1 and V2, their detection backbone, DeiT and DINOv2.
+
+timm before 0.9 had these names.
+"""
 
 from dataclasses import replace
 
@@ -6,6 +9,8 @@ from swinkit.models import SwinConfig, ViTConfig
 from swinkit.weights.checkpoint import Checkpoint
 from swinkit.weights.formats import timm
 from swinkit.weights.formats.base import Converted, Format, refuse, require_fields, require_multiple, single_window
+from swinkit.weights.state_dicts.dinov2 import DINOV2_BLOCK, DINOV2_RULES, Dinov2Layout
+from swinkit.weights.state_dicts.layout import same
 from swinkit.weights.state_dicts.swin import SWIN_BLOCK, SWIN_RULES, SwinLayout, derived_buffers, merging_rules
 
 SWIN = SwinLayout(
@@ -16,6 +21,12 @@ SWIN = SwinLayout(
     block="layers.{s}.blocks.{b}",
     # Their SimMIM files have an older name for V2's bias network.
     block_rules=SWIN_BLOCK | {f"attn.cpb_mlp.{n}": f"attn.cpb_mlp.{n}|attn.rpe_mlp.{n}" for n in (0, 2)},
+)
+_DINOV2 = Dinov2Layout(
+    library="official",
+    rules=DINOV2_RULES | same("mask_token", "register_tokens"),
+    block="blocks.{b}",
+    block_rules=DINOV2_BLOCK,
 )
 
 
@@ -37,4 +48,4 @@ def _write_deit(checkpoint: Checkpoint, config: ViTConfig) -> Converted:
     return replace(timm.write_vit(checkpoint, config), constructor=f"models.{name}", records={})
 
 
-FORMAT = Format(layouts=[SWIN], writers={"swin": _write_swin, "vit": _write_deit}, file_key="model")
+FORMAT = Format(layouts=[SWIN, _DINOV2], writers={"swin": _write_swin, "vit": _write_deit}, file_key="model")

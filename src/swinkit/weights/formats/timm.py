@@ -1,18 +1,21 @@
-"""timm's Swin V1, Swin V2, ViT and DeiT: a bare state dict, or a folder with a config.json as on the Hub."""
+"""timm's Swin V1, Swin V2, ViT, DeiT, DINOv2 and ResNet: a bare state dict, or a folder as on the Hub."""
 
 import math
 import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from swinkit._log import log
 from swinkit._validation import from_fields, to_tuple
-from swinkit.models import Preprocessing, SwinConfig, ViTConfig
+from swinkit.models import Dinov2Config, Preprocessing, ResNetConfig, SwinConfig, ViTConfig
 from swinkit.models.backbones.transformer import TransformerConfig
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable
-from swinkit.weights.formats import base
+from swinkit.weights.formats import base, torchvision
 from swinkit.weights.formats.base import Converted, Format, refuse, require_fields, require_setting
 from swinkit.weights.sources import Folder
+from swinkit.weights.state_dicts.dinov2 import DINOV2_BLOCK, DINOV2_RULES, Dinov2Layout
 from swinkit.weights.state_dicts.layout import BLOCK, same
 from swinkit.weights.state_dicts.source import Metadata, Renamed
 from swinkit.weights.state_dicts.swin import SWIN_BLOCK, SWIN_RULES, SwinLayout, merging_rules
@@ -23,8 +26,12 @@ _FIELDS = {"width": "embed_dim", "depth": "depth", "depths": "depths", "heads": 
 _ARCHITECTURE = re.compile(
     r"swin_\w+|swinv2_[a-z]+_window(?:(?P<pretrained>\d+)to)?(?P<window>\d+)_\w+"
     r"|(?:vit|deit)_(?P<vit_size>tiny|small|base|large|huge|giant|gigantic)(?:_distilled)?_patch\d+_\d+(?:_miil)?"
+    r"|vit_(?P<dinov2_size>small|base|large)_patch14(?P<registers>_reg4)?_dinov2"
+    r"|(?P<resnet>(?:tv_)?resnet(?:26|50|101|152|200))"
 )
 _VIT_HEADS = {"tiny": 3, "small": 6, "base": 12}  # the larger ones have 16
+# These change what a model computes, and none of its tensors.
+_UNSUPPORTED = ("act_layer", "norm_layer", "head_dim", "pool_include_prefix", "aa_layer", "block_args")
 
 
 def shifts_padded_map(config: SwinConfig) -> bool:
@@ -62,24 +69,45 @@ _VIT = ViTLayout(  # DeiT's authors use the same names, and so do we
 )
 
 
+class _Dinov2Layout(Dinov2Layout):
+    def infer_config(self, renamed: Renamed) -> Dinov2Config:
+        """With registers, timm keeps the class token's position in the token itself."""
+        positions = renamed.state.get("pos_embed")
+        if "register_tokens" in renamed.state and positions is not None and positions.ndim == 3:
+            renamed.state["pos_embed"] = torch.cat([torch.zeros_like(positions[:, :1]), positions], 1)
+        return super().infer_config(renamed)
+
+
+_DINOV2 = _Dinov2Layout(
+    library="timm",
+    rules=DINOV2_RULES | {"register_tokens": "reg_token"},
+    block="blocks.{b}",
+    block_rules=DINOV2_BLOCK,
+    implied_fields={"antialias": True},
+)
+
+
 def _read_metadata(record: dict[str, Any], folder: Folder) -> Metadata | None:
     if "architecture" not in record:
         return None
     name = _ARCHITECTURE.fullmatch(record["architecture"])
     if not name:
-        raise Unusable(f"timm's {record['architecture']!r:.60} is not a plain Swin, SwinV2, ViT or DeiT.")
+        raise Unusable(f"timm's {record['architecture']!r:.60} is not a plain Swin, ViT, DeiT, DINOv2 or ResNet.")
     args, data = record.get("model_args") or {}, record.get("pretrained_cfg") or record
-    require_setting(record | args, "global_pool", "token" if name["vit_size"] else "avg")
-    for unsupported in ("act_layer", "norm_layer", "head_dim", "no_embed_class", "pool_include_prefix"):
+    vit_size = name["vit_size"] or name["dinov2_size"]
+    require_setting(record | args, "global_pool", "token" if vit_size else "avg")
+    require_setting(args, "no_embed_class", True if name["registers"] else None)
+    require_setting(args, "output_stride", 32)
+    for unsupported in _UNSUPPORTED:
         require_setting(args, unsupported, None)
 
     fields = {ours: args[theirs] for ours, theirs in _FIELDS.items() if theirs in args}
     fields["image_size"] = to_tuple("img_size", args.get("img_size", data.get("input_size", (3, 224, 224))[1:]), 2)
     fields["num_classes"] = record.get("num_classes", data.get("num_classes", 1000))
     window = None
-    if name["vit_size"]:
-        fields.setdefault("heads", _VIT_HEADS.get(name["vit_size"], 16))
-    else:
+    if vit_size:
+        fields.setdefault("heads", _VIT_HEADS.get(vit_size, 16))
+    elif not name["resnet"]:
         fields["keep_shift"] = bool(args.get("always_partition"))
     if name["window"]:
         window = to_tuple("window_size", args.get("window_size", int(name["window"])), 1)
@@ -155,6 +183,22 @@ def write_vit(checkpoint: Checkpoint, config: ViTConfig) -> Converted:
     return _converted(checkpoint, _VIT.write(checkpoint), name, _shared_arguments(config))
 
 
+def _write_dinov2(checkpoint: Checkpoint, config: Dinov2Config) -> Converted:
+    require_fields(config, position="absolute", pooling="token")
+    base.require_multiple(config, config.patch_size)
+    state, name, arguments = _DINOV2.write(checkpoint), "vit_small_patch14_dinov2", _shared_arguments(config)
+    if config.registers:
+        name, arguments["reg_tokens"], positions = "vit_small_patch14_reg4_dinov2", config.registers, state["pos_embed"]
+        state |= {"cls_token": state["cls_token"] + positions[:, :1], "pos_embed": positions[:, 1:]}
+    return _converted(checkpoint, state, name, arguments)
+
+
+def _write_resnet(checkpoint: Checkpoint, config: ResNetConfig) -> Converted:
+    torchvision.require_usual_resnet(config)
+    arguments = {"layers": config.depths, "in_chans": config.in_channels, "num_classes": config.num_classes}
+    return _converted(checkpoint, torchvision.RESNET.write(checkpoint), "resnet50", arguments)
+
+
 def _converted(checkpoint: Checkpoint, state: State, name: str, arguments: dict[str, Any]) -> Converted:
     """`name` is any of timm's architectures of the right class, since the arguments set all its sizes."""
     config, preprocessing, short = checkpoint.config, checkpoint.preprocessing, checkpoint.preprocessing.resize
@@ -164,7 +208,7 @@ def _converted(checkpoint: Checkpoint, state: State, name: str, arguments: dict[
         "model_args": {key: value for key, value in arguments.items() if key != "norm_layer"},
         "pretrained_cfg": {
             "input_size": (config.in_channels, *preprocessing.size),
-            "fixed_input_size": True,
+            "fixed_input_size": "img_size" in arguments,
             "interpolation": preprocessing.interpolation,
             "crop_pct": _crop_fraction(min(preprocessing.size), short) if short else 1.0,
             "crop_mode": "center" if short else "squash",
@@ -190,8 +234,8 @@ def _folder_call(converted: Converted, folder: Path) -> str:
 
 
 FORMAT = Format(
-    layouts=[_SWIN, _VIT],
+    layouts=[_SWIN, _VIT, _DINOV2],
     read_metadata=_read_metadata,
-    writers={"swin": _write_swin, "vit": write_vit},
+    writers={"swin": _write_swin, "vit": write_vit, "dinov2": _write_dinov2, "resnet": _write_resnet},
     folder_call=_folder_call,
 )

@@ -1,16 +1,17 @@
-"""torchvision's Swin V1, Swin V2 and ViT. A checkpoint is a bare state dict."""
+"""torchvision's Swin V1, Swin V2, ViT and ResNet. A checkpoint is a bare state dict."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from swinkit.models import Preprocessing, SwinConfig, ViTConfig
+from swinkit.models import Preprocessing, ResNetConfig, SwinConfig, ViTConfig
 from swinkit.models.backbones.transformer import TransformerConfig
 from swinkit.weights.checkpoint import Checkpoint, State
 from swinkit.weights.formats import base
 from swinkit.weights.formats.base import Code, Converted, Format, refuse, require_fields
 from swinkit.weights.presets import paper_preprocessing
+from swinkit.weights.state_dicts.resnet import RESNET_BLOCK, ResNetLayout
 from swinkit.weights.state_dicts.swin import SWIN_BLOCK, SWIN_RULES, SwinLayout, derived_buffers, merging_rules
 from swinkit.weights.state_dicts.vit import ViTLayout
 
@@ -77,6 +78,20 @@ _VIT = _ViTLayout(
 )
 
 
+class _ResNetLayout(ResNetLayout):
+    def usual_preprocessing(self, config: ResNetConfig, name: str) -> Preprocessing:
+        return replace(paper_preprocessing(config.image_size), interpolation="bilinear")
+
+
+RESNET = _ResNetLayout(  # timm and OpenMMLab have the same names
+    library="torchvision",
+    stem="layer1",
+    rules={"stem.conv": "conv1", "stem.norm": "bn1", "head": "fc"},
+    block="layer{after}.{b}",
+    block_rules=RESNET_BLOCK,
+)
+
+
 def _shared_arguments(config: TransformerConfig) -> dict[str, Any]:
     require_fields(config, in_channels=3, qkv_bias=True)
     base.require_multiple(config, config.patch_size)
@@ -115,4 +130,21 @@ def _write_vit(checkpoint: Checkpoint, config: ViTConfig) -> Converted:
     return Converted(_VIT.write(checkpoint), "torchvision.models.VisionTransformer", arguments)
 
 
-FORMAT = Format(layouts=[_SWIN, _VIT], writers={"swin": _write_swin, "vit": _write_vit})
+def require_usual_resnet(config: ResNetConfig) -> None:
+    require_fields(config, width=64)
+    if len(config.depths) != 4:
+        refuse(f"has four stages, not {len(config.depths)}")
+
+
+def _write_resnet(checkpoint: Checkpoint, config: ResNetConfig) -> Converted:
+    require_usual_resnet(config)
+    require_fields(config, in_channels=3)
+    if not config.num_classes:
+        refuse("always has a head. Add one with num_classes")
+    arguments = {"block": Code("Bottleneck"), "layers": list(config.depths), "num_classes": config.num_classes}
+    return Converted(RESNET.write(checkpoint), "torchvision.models.resnet.ResNet", arguments)
+
+
+FORMAT = Format(
+    layouts=[_SWIN, _VIT, RESNET], writers={"swin": _write_swin, "vit": _write_vit, "resnet": _write_resnet}
+)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from swinkit.models import BackboneConfig, Preprocessing
-from swinkit.models.backbones.transformer import MAX_BLOCKS
+from swinkit.models.backbones.base import MAX_BLOCKS
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable
 from swinkit.weights.presets import paper_preprocessing
 from swinkit.weights.state_dicts.source import Renamed, Source
@@ -71,7 +71,8 @@ class Layout(ABC):
         config = checkpoint.config.backbone
         pairs = list(self.pairs([stage.blocks for stage in config.stages(config.image_size)]))
         names = dict(reversed(pairs))
-        state = self.to_theirs({key: tensor.float() for key, tensor in checkpoint.state.items()}) | (buffers or {})
+        state = {key: t.float() if t.is_floating_point() else t for key, t in checkpoint.state.items()}
+        state = self.to_theirs(state) | (buffers or {})
         return {rename(key, names) or key: tensor for key, tensor in state.items()}
 
 
@@ -120,7 +121,7 @@ def recognise(keys: Sequence[str], layouts: Sequence[Layout]) -> Match:
     best = max(matches, key=lambda match: (len(match.names), "ema" not in match.prefix.lower(), -len(match.prefix)))
     if not any(best.layout.marker in ours for ours in best.names.values()):
         raise Unusable(
-            "its keys are not those of a Swin or ViT from the authors, timm, torchvision, transformers or OpenMMLab. "
-            f"The first is {next(iter(keys), None)!r:.80}."
+            "its keys are not those of a Swin, ViT, DINOv2 or ResNet from the authors, timm, torchvision, "
+            f"transformers or OpenMMLab. The first is {next(iter(keys), None)!r:.80}."
         )
     return best

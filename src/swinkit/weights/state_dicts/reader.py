@@ -47,7 +47,8 @@ class BackboneReader:
         check_tensors(state, expected, self._original_key, self.unexpected)
 
         preprocessing, (labels, label_ids) = self._preprocessing(config), self._labels(config)
-        if _SEQUENTIAL_HEAD.search(head := self.renamed.original_keys.get("head.weight", "")):
+        head = self.renamed.original_keys.get("head.weight", "")
+        if _SEQUENTIAL_HEAD.search(head) and head.removesuffix(".weight") not in self.layout.rules["head"].split("|"):
             assumptions.append(f"that {head.removesuffix('.weight')} is the whole head, but for dropout")
         multi_label = self.source.metadata.multi_label
         if config.num_classes == 1 and not multi_label:  # a softmax would always give 100%

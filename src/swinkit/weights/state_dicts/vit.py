@@ -1,6 +1,7 @@
 """ViT's and DeiT's state dicts: the config that the shapes imply."""
 
 from dataclasses import replace
+from typing import Any
 
 from swinkit._errors import UsageError
 from swinkit._validation import from_fields, to_tuple
@@ -13,6 +14,9 @@ class ViTLayout(Layout):
     our_block = "blocks.{b}"
 
     def infer_config(self, renamed: Renamed) -> ViTConfig:
+        return from_fields(ViTConfig, self.vit_fields(renamed))
+
+    def vit_fields(self, renamed: Renamed) -> dict[str, Any]:
         fields = renamed.transformer_fields("")
         fields["depth"] = renamed.count(r"blocks\.(\d+)\.")
         fields["distilled"] = any(key.startswith(("dist_token", "head_dist.")) for key in renamed.state)
@@ -21,7 +25,7 @@ class ViTLayout(Layout):
             fields["heads"] = _heads(renamed, fields["width"])
         if "image_size" not in fields:
             fields["image_size"] = renamed.size_from_positions(fields["patch_size"], prefix=1 + fields["distilled"])
-        return from_fields(ViTConfig, fields)
+        return fields
 
     def usual_preprocessing(self, config: ViTConfig, name: str) -> Preprocessing:
         """ViT has a mean and std of 0.5, and DeiT has ImageNet's. Only its name shows that a plain DeiT is one."""
