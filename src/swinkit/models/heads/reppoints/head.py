@@ -190,10 +190,10 @@ class RepPointsHead(DetectionHead):
 
     def _class_logits(self, cells: Cells, outputs: _Outputs) -> Tensor:
         """(B, cells, classes)"""
-        batch, count = outputs.points.shape[:2]
-        rows, points = torch.arange(batch * count, device=cells.levels.device), outputs.points.flatten(0, 1)
-        logits = _deform(self.classes, cells, outputs.class_features, rows // count, rows % count, points)
-        return logits.unflatten(0, (batch, count))
+        shape, points = outputs.points.shape[:2], outputs.points.flatten(0, 1)
+        images, at = torch.meshgrid([torch.arange(count, device=points.device) for count in shape], indexing="ij")
+        logits = _deform(self.classes, cells, outputs.class_features, images.flatten(), at.flatten(), points)
+        return logits.unflatten(0, shape)
 
     def _refined_boxes(self, cells: Cells, outputs: _Outputs, images: Tensor, at: Tensor) -> Tensor:
         """Only for the cells `at` of `images`: the others' boxes are neither trained nor reported."""
