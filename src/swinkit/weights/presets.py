@@ -151,6 +151,7 @@ PRESETS = {
     "cascade_mask_rcnn_swin_s": _detector(_S, "swin_s", "cascade", Costs(106_947_708, 840_910_140_672)),
     "cascade_mask_rcnn_swin_b": _detector(_B, "swin_b", "cascade", Costs(144_977_002, 985_142_870_272)),
     "atss_swin_t": _detector(_T, "swin_t", "atss", Costs(35_734_548, 220_197_580_800), masks=False),
+    "reppoints_v2_swin_t": _detector(_T, "swin_t", "reppoints-v2", Costs(44_916_394, 279_214_869_504), masks=False),
 }
 
 

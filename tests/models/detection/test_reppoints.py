@@ -4,17 +4,22 @@ import collections
 import itertools
 import math
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from exported_files import RUNTIMES
 from tiny_detectors import plain_iou, random_boxes, scene, tiny_detector
 from torchvision.ops import deform_conv2d
 
+import swinkit
+from swinkit.models import Preprocessing, SwinConfig
 from swinkit.models.heads.detection.boxes import per_anchor
 from swinkit.models.heads.reppoints.assigners import assign_corners, assign_initial, corner_radius, foreground_weights
 from swinkit.models.heads.reppoints.cells import Cells
 from swinkit.models.heads.reppoints.corners import corner_pool, snap_to_corners
+from swinkit.weights.presets import PRESETS
 
 STRIDES = (7, 14, 28, 56, 112)  # a ViT's, which are not powers of two
 SIZE = (90, 130)
@@ -33,6 +38,14 @@ def plain_cells(maps, strides):
         for level, (x, stride) in enumerate(zip(maps, strides, strict=True))
         for row, column in itertools.product(*map(range, x.shape[2:]))
     ]
+
+
+def lively(model):
+    """Fresh scores are all alike, so rounding would decide their order."""
+    for weight in model.head.parameters():
+        if weight.ndim > 1:
+            weight.normal_(std=weight[0].numel() ** -0.5)
+    return model.eval()
 
 
 def area(box):
@@ -276,3 +289,32 @@ def test_the_bifpn_follows_its_papers_graph():
     out5 = fuse(only_pass.bottom_up[0], down(out4), middle, p5)
     out6 = fuse(only_pass.bottom_up[1], down(out5), p6)
     torch.testing.assert_close(model.neck(maps), [out4, out5, out6], atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_working_in_parts_changes_nothing_and_snapping_moves_boxes(monkeypatch):
+    model, x = lively(tiny_detector("reppoints-v2", snap_corners=True, vote_iou=None)), torch.randn(2, 3, 64, 80)
+    expected = model.flat(x, min_score=0, max_detections=300)
+    monkeypatch.setattr("swinkit.models.heads.reppoints.head._CELLS_AT_ONCE", 33)
+    torch.testing.assert_close(model.flat(x, min_score=0, max_detections=300), expected, atol=1e-3, rtol=1e-4)
+    model.head.config = replace(model.config, snap_corners=False)
+    assert model.flat(x, min_score=0, max_detections=300)[0].sum() != expected[0].sum()
+
+
+def test_the_preset_has_the_published_number_of_parameters():
+    assert round(PRESETS["reppoints_v2_swin_t"].recorded_costs.parameters / 1e6) == 45
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_exported_file_takes_any_size(tmp_path, monkeypatch):
+    # Tracing is slow, so there is one level, and its maps are at most 32 cells a side.
+    monkeypatch.setattr("swinkit.models.heads.reppoints.corners._EXPORTED_DOUBLINGS", 5)
+    backbone = SwinConfig(width=8, patch_size=8, depths=(1,), heads=(1,), window=(4,))
+    model = lively(tiny_detector("reppoints-v2", False, backbone, max_stride=8, box_convs=0, snap_corners=True))
+    model.preprocessing = Preprocessing(size=(64, 96), resize=None)
+    swinkit.export(model, tmp_path / "model.onnx")
+    for runtime in RUNTIMES:
+        exported = swinkit.load(tmp_path / "model.onnx", runtime=runtime)
+        for x in torch.randn(2, 3, 250, 37), torch.randn(1, 3, 7, 19):
+            torch.testing.assert_close(exported(x, min_score=0), model(x, min_score=0), atol=1e-3, rtol=1e-4)

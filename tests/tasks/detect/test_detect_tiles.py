@@ -119,11 +119,13 @@ def test_a_count_never_stops_at_the_models_limit(options):
     assert len(boxes_of(model, image, max_detections=50, **options)) == 50
 
 
-@pytest.mark.parametrize("head", ["rcnn", "atss"])
+@pytest.mark.parametrize("head", ["rcnn", "atss", "reppoints-v2"])
 def test_a_real_head_gives_everything_above_the_threshold(head):
     model, image = tiny_detector(head).eval(), torch.rand(3, 64, 64)
     model.preprocessing = BlobFinder().preprocessing
     with torch.no_grad():
+        if head == "reppoints-v2":  # its fresh scores are all under the threshold
+            model.head.classes[-1].bias += 3
         (everything,) = model(image[None], max_detections=50_000)
     assert len(boxes_of(model, image, min_score=0.05)) == len(everything["scores"]) > model.config.max_detections
     best = predicted(model, image, min_score=0.05, max_detections=3).boxes

@@ -180,8 +180,10 @@ def test_another_head_keeps_the_backbone_and_the_pyramid(boxes, plain_boxes, cap
     assert same(new.neck.fpn.state_dict(), old.neck.fpn.state_dict())
 
 
-def test_resuming_repeats_a_run_bit_for_bit(fit, tmp_path, monkeypatch):
+@pytest.mark.parametrize("head", ["rcnn", "reppoints-v2"])
+def test_resuming_repeats_a_run_bit_for_bit(fit, head, tmp_path, monkeypatch):
     options = {"epochs": 2, "augment": "aerial", "drop_path": 0.2, "ema": 0.9, "save_minutes": 0, "resume": True}
+    options["head"] = head
     whole = fit(**options).out
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         before_call(patch, Training, "loss", 4, lambda: 1 / 0)
