@@ -54,7 +54,7 @@ class BlobFinder(Network):
         )
         self.eval()
 
-    def forward(self, x, *, min_score, paste, max_detections=None):
+    def forward(self, x, *, min_score=0.05, paste, max_detections=None):
         self.inputs += [tuple(x.shape[2:])] * len(x)
         return [self.find(image[0].numpy() > 0.53, max_detections or self.config.max_detections) for image in x]
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -74,12 +75,12 @@ def test_another_tasks_option_is_refused(root, task, option, value):
 
 
 @pytest.mark.parametrize("task", TASKS[1:])
-def test_a_dense_model_embeds_only_when_cut_to_its_backbone(root, task):
-    photos, backbone = root / "data/classify/val", swinkit.load(root / task).backbone
-    with pytest.raises(swinkit.SwinkitError, match="--num-classes 0"):
-        swinkit.embed(root / task, photos)
-    vectors = [result.vector for result in swinkit.embed(root / task, photos, num_classes=0)]
-    assert [vector.shape for vector in vectors] == [(backbone.feature_channels[-1],)] * 3
+def test_a_dense_model_embeds_with_its_backbone(root, task):
+    photo, model = next((root / "data/classify/val").rglob("*.*")), swinkit.load(root / task)
+    backbone = model.backbone
+    backbone.preprocessing = replace(backbone.preprocessing, mean=model.preprocessing.mean, std=model.preprocessing.std)
+    (found,), (expected,) = (swinkit.embed(each, photo) for each in (root / task, backbone))
+    assert found.vector.shape == (backbone.feature_channels[-1],) and (found.vector == expected.vector).all()
 
 
 @pytest.mark.parametrize(("source", "task"), [("segment", "classify"), ("detect", "segment"), ("segment", "detect")])

@@ -196,6 +196,6 @@ def test_a_preset_with_no_weights_says_how_to_train_it_from_a_backbone_that_fits
     assert pretrained_backbone(start) is None
 
 
-def test_a_detector_is_converted_to_no_other_library(tmp_path):
-    with pytest.raises(SwinkitError, match=r"Cannot convert the model to torchvision.*goes to swinkit\."):
+def test_a_library_with_no_detectors_is_refused(tmp_path):
+    with pytest.raises(SwinkitError, match=r"Cannot convert the model to torchvision.*goes to swinkit or openmmlab\."):
         swinkit.convert(FROZEN / "rcnn", tmp_path / "a.pth", to="torchvision")

@@ -124,6 +124,6 @@ def test_tensors_of_any_type_beside_the_weights_are_harmless(tmp_path, zipped):
     others = [torch.zeros(2, dtype=dtype) for dtype in (torch.uint32, torch.float8_e4m3fn, torch.complex64)]
     others += [torch.eye(2).to_sparse(), torch.empty(2, device="meta")]
     torch.save({"model": state, "others": others}, tmp_path / "a.pth", _use_new_zipfile_serialization=zipped)
-    found = pickles.read(tmp_path / "a.pth")
+    found, _ = pickles.read(tmp_path / "a.pth")
     assert torch.equal(found["weight"], state["weight"])
     assert (found["counts"].dtype, found["counts"].tolist()) == (torch.uint16, [65535])

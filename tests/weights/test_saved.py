@@ -97,7 +97,7 @@ def test_version_1(tmp_path, kind, logits):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("format_version", 3, "format version 3.*Upgrade"),
+        ("format_version", 4, "format version 4.*Upgrade"),
         ("format_version", ..., "lacks 'format_version'"),
         ("task", "dance", "task is 'dance'"),
         ("architecture.type", "mixer", "architecture is 'mixer'"),

@@ -148,7 +148,7 @@ def test_a_head_on_some_stages_or_with_a_missing_tensor_is_refused(tmp_path):
         swinkit.load(tmp_path)
 
 
-def test_an_mmseg_file_gives_its_backbone_or_with_keep_head_all_of_it(real_data, tmp_path, caplog):
+def test_an_mmseg_file_opens_whole_or_as_its_backbone(real_data, tmp_path, caplog):
     """mmdet's real backbone, under transformers' heads with the names that mmseg has for them."""
     folder = real_data("official-checkpoints")
     whole, backbone = torch.load(folder / "mmdet_backbone.pth"), swinkit.load(folder / "mmdet_backbone.pth")
@@ -157,12 +157,12 @@ def test_an_mmseg_file_gives_its_backbone_or_with_keep_head_all_of_it(real_data,
         if not key.startswith("backbone."):
             whole["state_dict"][key.replace("batch_norm", "bn").replace("classifier", "conv_seg")] = tensor
     path = saved(whole, tmp_path / "mmseg.pth")
-    assert swinkit.load(path).config == backbone.config
-    assert "left decode_head, auxiliary_head. For a whole UperNet, give `keep_head`." in caplog.text
+    assert swinkit.load(path, keep_head=False).config == backbone.config
+    assert "left decode_head, auxiliary_head.\n" in caplog.text
 
-    model, x = swinkit.load(path, keep_head=True), images(75, 53)
+    model, x = swinkit.load(path), images(75, 53)
     torch.testing.assert_close(model(x, coarse=True), peer.decode_head(backbone.features(x)), atol=1e-4, rtol=0)
-    assert "assumed pools of (1, 2, 3, 6)" in caplog.text
+    assert "holds no config. Assumed the published" in caplog.text
     with pytest.raises(SwinkitError, match="no decode_head"):
         swinkit.load(folder / "mmdet_backbone.pth", keep_head=True)
 
@@ -235,7 +235,7 @@ def test_the_written_processor_scales_and_normalises_as_we_do(tmp_path, resize, 
 @pytest.mark.parametrize(
     ("to", "fields", "message"),
     [
-        ("timm", {}, "goes to swinkit or transformers"),
+        ("timm", {}, "goes to swinkit or openmmlab or transformers"),
         ("transformers", {"norm": "group"}, "norm='group'"),
         ("transformers", {"version": 2}, "Swin V1"),
         ("transformers", {"window": (4, 4, 2)}, "tables of one size"),

@@ -10,7 +10,12 @@ from swinkit.cli import options
 @options.with_flags(options.OVERRIDES)
 def convert(
     to: Annotated[
-        str, typer.Option("--to", metavar="LAYOUT", help="swinkit, official, timm, torchvision or transformers.")
+        str,
+        typer.Option(
+            "--to",
+            metavar="LAYOUT",
+            help="swinkit, official, timm, torchvision, transformers or openmmlab.",
+        ),
     ],
     out: Annotated[
         Path,

@@ -111,7 +111,10 @@ OVERRIDES = {  # of `swinkit.load`
     "pretrained_window": Annotated[Any, _override("The window that a V2 model was pretrained with.", **PER_STAGE)],
     "heads": Annotated[Any, _override("Attention heads, where the checkpoint does not say.", **PER_STAGE)],
     "keep_head": Annotated[
-        bool | None, _override("Open the whole UperNet in a file of mmseg, not only its backbone.", metavar="")
+        bool | None,
+        _override(
+            "Open an OpenMMLab file whole despite settings that swinkit lacks, or only its backbone.", metavar=""
+        ),
     ],
     "mean": Annotated[Any, _override("The normalising mean of every channel, or of each.", **PER_CHANNEL)],
     "std": Annotated[Any, _override("The normalising deviation of every channel, or of each.", **PER_CHANNEL)],

@@ -36,8 +36,11 @@ def override_preprocessing(
         sides = tuple(size) if isinstance(size, Sequence) else (size, size)
         if len(sides) != 2 or not all(isinstance(side, int) and 1 <= side <= MAX_SIDE for side in sides):
             raise UsageError(f"size takes one side, or height and width, each from 1 to {MAX_SIDE:,}, not {size}.")
-        resize = preprocessing.resize and round(preprocessing.resize * min(sides) / min(preprocessing.size))
-        preprocessing = replace(preprocessing, size=(sides[0], sides[1]), resize=resize)
+        resize, max_side = (
+            side and round(side * min(sides) / min(preprocessing.size))
+            for side in (preprocessing.resize, preprocessing.max_side)
+        )
+        preprocessing = replace(preprocessing, size=(sides[0], sides[1]), resize=resize, max_side=max_side)
     if range is not None:
         if len(range) != 2 or not -math.inf < range[0] < range[1] < math.inf:
             raise UsageError(f"range takes a low value and a higher one, not {range}.")

@@ -20,11 +20,11 @@ def resize(
     # On a large photo torch's filter is several times as fast as Pillow's and differs only in rounding.
     # It needs a copy of the pixels, so huge images stay in Pillow.
     is_large_photo = plane.mode == "RGB" and 500_000 < plane.width * plane.height < 16_000_000
-    if is_large_photo and box in (None, (0, 0, *plane.size)) and preprocessing.interpolation in ("bilinear", "bicubic"):
+    if is_large_photo and box in (None, (0, 0, *plane.size)) and preprocessing.pillow_filter in ("bilinear", "bicubic"):
         x = torch.from_numpy(np.array(plane)[None]).permute(0, 3, 1, 2)
-        x = torch.nn.functional.interpolate(x, size[::-1], mode=preprocessing.interpolation, antialias=True)
+        x = torch.nn.functional.interpolate(x, size[::-1], mode=preprocessing.pillow_filter, antialias=True)
         return Image.fromarray(x[0].permute(1, 2, 0).numpy())
-    resized = plane.resize(size, Image.Resampling[preprocessing.interpolation.upper()], box)
+    resized = plane.resize(size, Image.Resampling[preprocessing.pillow_filter.upper()], box)
     if plane.mode != "F":
         return resized
     # The filter overshoots at edges. Clip that, as 8-bit resizing does, but keep the range of the original values.

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from swinkit.data import opencv
 from swinkit.data.images import Source
 from swinkit.data.preprocess import ImageLoader
 from swinkit.data.readers.base import Size, Window
@@ -144,6 +145,9 @@ class Scene:
             missing = _resample((~missing).astype(np.float32), shape, box, "box") == 0
         if shape == size:
             return resize_image(pixels, size, self.interpolation), missing
+        if self.interpolation == "opencv":
+            axes = map(opencv.Axis, self.size, size, (rows, columns), (top, left))
+            return opencv.resize(pixels, *axes), missing
         # Only Pillow resizes a box whose edges lie between pixels.
         bands = [_resample(band, shape, box, self.interpolation) for band in pixels.numpy()]
         return torch.from_numpy(np.stack(bands)), missing

@@ -1,9 +1,12 @@
 """Resizing and normalising images that are already tensors, (C, H, W): uint8, or floats from 0 to 1."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swinkit.data import opencv
 from swinkit.data.readers.base import Size
 from swinkit.models import Preprocessing
 
@@ -14,6 +17,8 @@ def resize_image(image: Tensor, size: tuple[int, ...], interpolation: str) -> Te
     """Resize, and keep the dtype."""
     if image.shape[1:] == size:
         return image
+    if interpolation == "opencv":
+        return opencv.resize(image, opencv.Axis(image.shape[1], size[0]), opencv.Axis(image.shape[2], size[1]))
     mode = _MODES.get(interpolation, interpolation)
     return F.interpolate(image[None], size, mode=mode, antialias=interpolation != "nearest")[0]
 
@@ -36,8 +41,10 @@ def denormalize(x: Tensor, preprocessing: Preprocessing) -> Tensor:
     return x * std + mean
 
 
-def fit_within(size: Size, limits: Size, any_orientation: bool = True) -> Size:
+def fit_within(
+    size: Size, limits: Size, any_orientation: bool = True, round_side: Callable[[float], int] = round
+) -> Size:
     """The largest size of the same shape within the limits. With `any_orientation`, the limits may swap."""
     sides = sorted(limits, reverse=size[0] > size[1]) if any_orientation else limits
     scale = min(sides[0] / size[0], sides[1] / size[1])
-    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+    return max(round_side(size[0] * scale), 1), max(round_side(size[1] * scale), 1)

@@ -51,7 +51,7 @@ class Exported(Network):
         super().__init__(described.config)
         self.task, self.image_record = described.task, described.image_record
         self.labels, self.label_ids, self.multi_label = described.labels, described.label_ids, described.multi_label
-        self.preprocessing, self.source = described.preprocessing, path
+        self.preprocessing, self.palette, self.source = described.preprocessing, described.palette, path
         self.fixed_batch, self.fixed_size = batch or None, (height, width) if height and width else None
         self._warned_of_limit = False
         self.runtime, self.device_name = (runtime or "onnxruntime").lower(), device
@@ -85,7 +85,9 @@ class Exported(Network):
 
     def embed(self, x: Tensor) -> Tensor:
         if self.config.num_classes:
-            raise UsageError(f"{self.source} gives only logits. For vectors, export the model with --num-classes 0.")
+            raise UsageError(
+                f"{self.source} gives only its predictions. For vectors, export the model with --num-classes 0."
+            )
         return self(x)
 
     def _best(self, found: dict[str, Tensor], min_score: float | None, most: int | None) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -20,10 +21,10 @@ from swinkit.data.preprocess import ImageLoader, override_preprocessing
 from swinkit.data.stream import Input, Outcome, pick_workers, read_batches
 from swinkit.inference import exported
 from swinkit.inference.options import RunOptions
-from swinkit.models import Network
+from swinkit.models import DenseNetwork, Network
 from swinkit.models.checksum import checksum_of
 from swinkit.optimizing import Frozen, Plan, freeze, plan_for
-from swinkit.weights.checkpoint import unwrap
+from swinkit.weights.checkpoint import UnsupportedHead, unwrap
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -45,6 +46,7 @@ class Runner:
     A model that the caller owns is never changed. If it is in training mode or on another device, a copy runs.
     In int8, and in bf16 on a CPU, a frozen copy runs, unless the caller needs `gradients`.
     `size` and `overrides` change the model as they do in `load`, and `range` and `bands` how images are read.
+    With `backbone_only`, images are prepared for a segmenter's or a detector's backbone, and its head may be missing.
     """
 
     model: Any
@@ -59,6 +61,7 @@ class Runner:
         bands: int | Sequence[int] | None = None,
         overrides: Mapping[str, Any] | None = None,
         gradients: bool = False,
+        backbone_only: bool = False,
     ) -> None:
         options, overrides = options or RunOptions(), overrides or {}
         self.workers, precision = pick_workers(options.workers), options.precision
@@ -67,7 +70,13 @@ class Runner:
         elif options.runtime is not None:
             raise UsageError("runtime is for an .onnx file, and this model runs in PyTorch.")
         else:
-            self.model = _torch_model(model, size, options.device, precision, gradients, overrides)
+            opener = partial(_torch_model, model, size, options.device, precision, gradients)
+            try:
+                self.model = opener(overrides)
+            except UnsupportedHead:
+                if not backbone_only:
+                    raise
+                self.model = opener({**overrides, "keep_head": False})
         self._autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._opened, self._precision = self.model, precision or "fp32"
         if isinstance(self.model, Frozen):
@@ -77,7 +86,9 @@ class Runner:
             self._autocast = lambda: torch.autocast(self.device.type, PRECISIONS[precision])
         first = next(self.model.parameters(), torch.empty(0, dtype=torch.float32, device="cpu"))
         self.device, self.dtype = first.device, first.dtype
-        self.loader = ImageLoader(override_preprocessing(self.model.preprocessing, size=size, range=range, bands=bands))
+        is_cut = backbone_only and isinstance(self.model, DenseNetwork)
+        preprocessing = self.model.backbone_preprocessing() if is_cut else self.model.preprocessing
+        self.loader = ImageLoader(override_preprocessing(preprocessing, size=size, range=range, bands=bands))
         height, width = self.loader.preprocessing.size
         batch_at_224 = 8 if self.device.type == "cpu" else 64
         self.batch_size = options.batch_size or min(max(batch_at_224 * 224**2 // (height * width), 1), 256)

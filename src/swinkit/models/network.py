@@ -1,14 +1,18 @@
 """What every model has besides its layers."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from swinkit.models.image_record import ImageRecord
 from swinkit.models.preprocessing import Preprocessing
+
+Channel = Annotated[int, Field(ge=0, le=255)]
+Palette = tuple[tuple[Channel, Channel, Channel], ...]  # red, green and blue
 
 
 class Network(nn.Module):
@@ -22,6 +26,7 @@ class Network(nn.Module):
         self.config = config  # a backbone's or a dense head's
         self.labels: tuple[str, ...] | None = None  # the name of each class
         self.label_ids: tuple[str, ...] | None = None  # a second name for each: a synset, a category id, a mask's value
+        self.palette: Palette | None = None  # the colour that each is drawn in
         self.multi_label = False  # whether a classifier's scores are sigmoids instead of a softmax
         self.preprocessing = Preprocessing(size=config.image_size, resize=None).for_new_channels(config.in_channels)
         self.source: Path | None = None  # the file or folder it was loaded from

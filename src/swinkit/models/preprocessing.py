@@ -22,7 +22,9 @@ ValueType = Literal["8-bit", "integer", "float", "hounsfield", "windowed"]
 class Preprocessing:
     size: tuple[int, int] = (224, 224)  # the model's input: height, width
     resize: int | None = 256  # the short side before a centre crop; None squashes the whole image to `size`
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bicubic"
+    max_side: int | None = None  # a segmenter scales an image less than `resize` says, to keep its long side to this
+    # "opencv" is bilinear as OpenCV computes it, with no antialiasing. The others are Pillow's filters.
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "opencv"] = "bicubic"
     mean: PerChannel = IMAGENET_MEAN  # of values from 0 to 1
     std: PerChannel = IMAGENET_STD
     bands: tuple[int, ...] | None = None  # the image's bands that become the channels, counted from 1; None is all
@@ -31,6 +33,15 @@ class Preprocessing:
     other_ranges: dict[ValueType, Ranges] | None = field(default=None, hash=False)  # for images of other types
     raw_integers: bool = False  # as format 1 was trained: no bit depth is inferred, and unsigned no-data is left in
     scale: TrainingScale | None = None  # of a segmenter or a detector that swinkit trained
+
+    @property
+    def pillow_filter(self) -> str:
+        """The one nearest to `interpolation`."""
+        return "bilinear" if self.interpolation == "opencv" else self.interpolation
+
+    def round_side(self, side: float) -> int:
+        """A scaled side in whole pixels. The libraries that resize with OpenCV round halves up, and not to even."""
+        return max(int(side + 0.5) if self.interpolation == "opencv" else round(side), 1)
 
     def without_bands_and_ranges(self) -> "Preprocessing":
         """For another kind of images than the model was trained on."""
@@ -47,6 +58,7 @@ class Preprocessing:
             require(1 <= side <= MAX_SIDE, f"An input's sides are from 1 to {MAX_SIDE} pixels, not {side}")
         most = 2 * MAX_SIDE  # the largest input has a margin around its crop
         require(self.resize is None or 1 <= self.resize <= most, f"resize is from 1 to {most}, not {self.resize}")
+        require(self.max_side is None or self.max_side >= 1, f"max_side is at least 1, not {self.max_side}")
         ranges = [each for each in (self.ranges, *(self.other_ranges or {}).values()) if each is not None]
         for name, values in (("mean", self.mean), ("std", self.std), *(("ranges", each) for each in ranges)):
             count = len(values)

@@ -22,15 +22,18 @@ def window_attention(
     return reference.window_attention(qkv, pad, table, scale, heads, window)
 
 
-def roi_align(x: Tensor, regions: Tensor, side: int, scale: float) -> Tensor:
-    """RoIAlign with two samples a side, from an NCHW map and regions (N, 5) to fp32 (N, side, side, C)."""
+def roi_align(x: Tensor, regions: Tensor, side: int, scale: float, samples: int = 2) -> Tensor:
+    """RoIAlign from an NCHW map and regions (N, 5) to fp32 (N, side, side, C).
+
+    A bin takes `samples` along each axis or, with 0, as many as the cells that it spans, rounded up.
+    """
     traced = torch.compiler.is_compiling() or needs_standard_ops()
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    if x.is_cpu and not (traced or needs_gradient) and (kernel := cpu.active_kernel()):
+    if samples == 2 and x.is_cpu and not (traced or needs_gradient) and (kernel := cpu.active_kernel()):
         return kernel.roi_align(x.float().permute(0, 2, 3, 1), regions.float(), side, scale)
     import torchvision  # slow to import, and only detectors need it
 
-    return torchvision.ops.roi_align(x.float(), regions, side, scale, 2, aligned=True).permute(0, 2, 3, 1)
+    return torchvision.ops.roi_align(x.float(), regions, side, scale, samples, aligned=True).permute(0, 2, 3, 1)
 
 
 def steps_for(x: Tensor) -> Steps | None:

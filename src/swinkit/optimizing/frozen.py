@@ -18,7 +18,10 @@ from swinkit.optimizing.packing import pack_layers
 from swinkit.optimizing.plans import Plan
 
 _METHODS = ("features", "embed", "flat")  # called like `forward`
-_ATTRIBUTES = ("task", "config", "labels", "label_ids", "multi_label", "preprocessing", "source", "image_record")
+_ATTRIBUTES = (
+    *("task", "config", "labels", "label_ids", "palette", "multi_label"),
+    *("preprocessing", "source", "image_record"),
+)
 _BACKBONE_ATTRIBUTES = ("feature_channels", "feature_strides")
 
 

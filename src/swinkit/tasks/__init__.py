@@ -36,7 +36,6 @@ class DataModule(Protocol):
 class Task:
     name: str  # its package's name, and its value in `--task` and config.json
     noun: str  # its name in messages
-    is_dense: bool  # its model is a head on feature maps, and so has no single vector for `embed` or `explain`
     train_options: tuple[str, ...]  # the training options that it takes, other than those that all tasks take
     sizing: str  # how `info` describes the way that an image is fitted to the model's input
     sizing_with_resize: str  # the same when `preprocessing.resize` is set, which fills the {}
@@ -83,7 +82,6 @@ _TASKS = (
     Task(
         name="classify",
         noun="classification",
-        is_dense=False,
         train_options=(
             "crop_scale",
             "crop_padding",
@@ -100,7 +98,6 @@ _TASKS = (
     Task(
         name="regress",
         noun="regression",
-        is_dense=False,
         train_options=("crop_scale", "crop_padding"),
         sizing="squashed",
         sizing_with_resize="short side to {}, centre crop",
@@ -109,7 +106,6 @@ _TASKS = (
     Task(
         name="segment",
         noun="segmentation",
-        is_dense=True,
         train_options=("head_width", "resize", "scales", "label_smoothing", "class_weights", "dice", "ignore_index"),
         sizing="the training crop; images keep their resolution",
         sizing_with_resize="the training crop; short side to {}",
@@ -117,7 +113,6 @@ _TASKS = (
     Task(
         name="detect",
         noun="detection",
-        is_dense=True,
         train_options=("head", "head_width", "crop_scale", "scales"),
         sizing="images are scaled to fit, in either orientation",
         sizing_with_resize="images are scaled to fit, in either orientation",

@@ -105,7 +105,8 @@ class ScaleChooser:
         if self.tile is not None:
             tile = self.tile, self.tile
         elif not self._always_tiled:
-            return tile if math.prod(size) > WHOLE_CROPS * math.prod(tile) else None
+            tested = (self.preprocessing.resize or 0) * (self.preprocessing.max_side or 0)  # it is known to run whole
+            return tile if math.prod(size) > max(WHOLE_CROPS * math.prod(tile), tested) else None
         return tile if tile[0] and (size[0] > tile[0] or size[1] > tile[1]) else None
 
     def tell(self, name: str, size: Size, scale: ScaleChoice, tile: Size | None) -> None:
@@ -157,14 +158,14 @@ class ScaleChooser:
         """For a model with no record of its training images: its input size stands in, and scenes are not scaled."""
         (short, long), (input_short, input_long) = sorted(image.size), sorted(self.preprocessing.size)
         is_huge = short * long > _LARGEST_PHOTO
+        if self.can_try_both and self.tile:
+            return ScaleChoice(1.0)
+        if resize := self.preprocessing.resize:  # it scaled every image
+            is_scene = is_huge or (image.georeferenced and short > _LARGEST_CHIP * resize)
+            return ScaleChoice(1.0, _SCENE if is_huge else _MAP) if is_scene else None
         if not self.can_try_both:
-            if resize := self.preprocessing.resize:
-                is_scene = is_huge or (image.georeferenced and short > _LARGEST_CHIP * resize)
-                return ScaleChoice(1.0, _SCENE if is_huge else _MAP) if is_scene else None
             is_photo = image.from_camera and not (image.georeferenced or self.tile) and short > _UNSHRUNK * input_short
             return self._as_photo(image.size, _UNSHRUNK * input_short / 2, _PHOTO) if is_photo else None
-        if self.tile:
-            return ScaleChoice(1.0)
         if max(short / input_short, long / input_long) <= _UNSHRUNK:
             return None
         if is_huge:

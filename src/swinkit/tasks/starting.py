@@ -1,7 +1,6 @@
 """The model that a run starts from."""
 
 import tempfile
-from dataclasses import replace
 from typing import Any
 
 from swinkit import weights
@@ -12,6 +11,7 @@ from swinkit.data.samples import Samples
 from swinkit.models import Backbone, Config, DenseNetwork, Network, Preprocessing, backbone_of
 from swinkit.tasks.options import FlatOptions
 from swinkit.weights.adapt import with_channels
+from swinkit.weights.checkpoint import UnsupportedHead
 from swinkit.weights.memory import require_memory
 
 
@@ -42,11 +42,8 @@ def starting_model(options: FlatOptions, train: Samples) -> Network:
 def starting_backbone(options: FlatOptions, train: Samples) -> tuple[Backbone, Preprocessing]:
     """For a model with a linear head. A segmenter's or a detector's sizes do not suit one."""
     start = starting_model(options, train)
-    backbone, preprocessing = backbone_of(start), start.preprocessing
-    if backbone is not start:
-        own = backbone.preprocessing
-        preprocessing = replace(preprocessing, size=own.size, resize=own.resize, scale=None)
-    return backbone, preprocessing
+    preprocessing = start.backbone_preprocessing() if isinstance(start, DenseNetwork) else start.preprocessing
+    return backbone_of(start), preprocessing
 
 
 def build_model(config: Config) -> Any:
@@ -67,7 +64,12 @@ def copy_backbone(source: Network, target: Network) -> None:
 def open_model(source: Any, **overrides: Any) -> Network:
     """A model that the run may change. One passed as an object is copied through a file, so the caller's is safe."""
     if isinstance(source, str):
-        return weights.load(source, **overrides)
+        try:
+            return weights.load(source, **overrides)
+        except UnsupportedHead as error:
+            if not error.keep_head:
+                log.warning(f"Only the backbone of {source} is used, since {error.problem}")
+            return weights.load(source, keep_head=error.keep_head, **overrides)
     with tempfile.TemporaryDirectory() as folder:
         weights.save(source, folder)
         return weights.load(folder, **overrides)

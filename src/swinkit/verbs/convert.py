@@ -11,7 +11,7 @@ from swinkit._errors import UsageError, suggest
 from swinkit._files import atomic_path, expand_home, refuse_existing
 from swinkit._log import log
 from swinkit.weights import adapt, loading, saved, sources
-from swinkit.weights.checkpoint import Checkpoint, State, Unusable, prefix_errors
+from swinkit.weights.checkpoint import Checkpoint, Unusable, prefix_errors
 from swinkit.weights.formats import FORMATS
 from swinkit.weights.formats.base import Converted, call
 from swinkit.weights.overrides import Overrides
@@ -27,10 +27,9 @@ def convert(
 ) -> Path:
     """Write a model, or whatever `load` takes, in another library's layout, and return the path.
 
-    `to` is swinkit, official, timm, torchvision or transformers. swinkit and transformers get a folder, official and
-    torchvision a file, and timm a file if `out` ends as one does (.pth, .safetensors) and otherwise a folder.
-    A model that the library would compute differently is refused: of segmenters and detectors, all but a UperNet on
-    Swin for transformers. `overrides` are those of `load`.
+    `to` is swinkit, official, timm, torchvision, transformers or openmmlab. swinkit and transformers get a folder,
+    timm a file if `out` ends as one does (.pth, .safetensors) and otherwise a folder, and the others a file.
+    A model that the library would compute differently is refused. `overrides` are those of `load`.
     """
     layouts, out = ["swinkit", *sorted(name for name in FORMATS if FORMATS[name].writers)], Path(expand_home(out))
     to = str(to).lower()
@@ -55,9 +54,10 @@ def convert(
         saved.write_folder(out, converted.state, converted.records, overwrite)
         log.info(f"Wrote {out}. Its model is {folder_call(converted, out)}")
     else:
-        _write_file(out, converted.state, library.file_key, overwrite)
-        log.info(f"Wrote {out}. Its model is {call(converted.constructor, **converted.arguments)}")
-    _report_omissions(checkpoint, converted, to, as_folder=folder_call is not None)
+        _write_file(out, converted, library.file_key, overwrite)
+        arguments = converted.arguments | ({"weights": str(out)} if converted.meta else {})
+        log.info(f"Wrote {out}. Its model is {call(converted.constructor, **arguments)}")
+    _report_omissions(checkpoint, converted, to, has_config=bool(folder_call or converted.meta))
     return out
 
 
@@ -74,27 +74,30 @@ def _convert(checkpoint: Checkpoint, to: str) -> Converted:
     return FORMATS[to].writers[config.kind](checkpoint, checkpoint.config)
 
 
-def _write_file(out: Path, state: State, wrapper_key: str | None, overwrite: bool) -> None:
+def _write_file(out: Path, converted: Converted, wrapper_key: str | None, overwrite: bool) -> None:
     if out.is_dir():
         raise UsageError(f"This layout is one file, but {out} is a folder. Give a name such as {out / 'model.pth'}.")
+    is_safetensors, meta = out.suffix.lower() == ".safetensors", {"meta": converted.meta} if converted.meta else {}
+    if is_safetensors and meta:
+        raise UsageError(f"This layout keeps its config in the file, so give a name such as {out.with_suffix('.pth')}.")
     with atomic_path(out, overwrite) as draft:
-        if out.suffix.lower() == ".safetensors":
-            sources.write_safetensors(draft, state)
+        if is_safetensors:
+            sources.write_safetensors(draft, converted.state)
             return
-        state = {key: tensor.contiguous().clone() for key, tensor in state.items()}
+        state = {key: tensor.contiguous().clone() for key, tensor in converted.state.items()}
         with draft.open("wb") as file:
-            torch.save({wrapper_key: state} if wrapper_key else state, file)
+            torch.save({wrapper_key: state, **meta} if wrapper_key else state, file)
 
 
-def _report_omissions(checkpoint: Checkpoint, converted: Converted, to: str, as_folder: bool) -> None:
+def _report_omissions(checkpoint: Checkpoint, converted: Converted, to: str, has_config: bool) -> None:
     preprocessing = checkpoint.preprocessing
     if "norm_layer" in converted.arguments:
         log.warning(f"For the same logits, build it with norm_layer={converted.arguments['norm_layer']}.")
-    if not as_folder:
+    if not has_config:
         log.info(f"The file holds no labels or preprocessing. The model's is {preprocessing}.")
-    if as_folder and preprocessing.bands:
+    if has_config and preprocessing.bands:
         log.warning(f"{to} has no place for the model's bands. Give it bands {preprocessing.bands}, counted from 1.")
-    if as_folder and preprocessing.ranges:
+    if has_config and preprocessing.ranges:
         log.warning(f"{to} has no place for the model's value ranges. Scale images by {preprocessing.ranges}.")
     if checkpoint.regresses:
         log.warning(f"{to} does not record that the model is a regressor. Its logits are the values themselves.")

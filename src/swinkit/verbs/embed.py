@@ -18,7 +18,6 @@ from swinkit.inference.jobs import Job, Work
 from swinkit.inference.options import RunOptions
 from swinkit.inference.runner import Model, Runner
 from swinkit.inference.streams import Stream, streaming
-from swinkit.tasks import TASKS
 from swinkit.verbs.overrides import check_overrides
 
 
@@ -49,8 +48,9 @@ def embed(
     workers: int | None = None,
     **overrides: Any,
 ) -> Stream[Embedding]:
-    """Give one vector for each image: what the model's head sees. The arguments are those of `predict`.
+    """Give one vector for each image: what a classifier's head sees. The arguments are those of `predict`.
 
+    A segmenter or a detector gives its backbone's vector.
     `out` names a .npz file for the arrays `paths` and `vectors`. With it, all the work is done before returning.
     """
     check_overrides(embed, overrides)
@@ -58,9 +58,7 @@ def embed(
     file = None if out is None else _archive_path(out)
     job = Job({"out": file}, None, overwrite=overwrite, resume=resume, distributed=distributed)
     options = RunOptions(device, precision, batch_size, workers, runtime)
-    runner = Runner(model, options, size=size, range=range, bands=bands, overrides=overrides)
-    if TASKS[runner.model.task].is_dense:
-        raise UsageError("embed takes a classifier. For the backbone of this model, give --num-classes 0.")
+    runner = Runner(model, options, size=size, range=range, bands=bands, overrides=overrides, backbone_only=True)
 
     def compute(inputs: Iterable[Input]) -> Iterator[Embedding]:
         for item in runner.run(runner.model.embed, inputs):

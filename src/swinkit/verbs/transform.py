@@ -11,6 +11,7 @@ from swinkit._errors import UsageError
 from swinkit.data.images import WholeImage
 from swinkit.data.preprocess import ImageLoader, override_preprocessing
 from swinkit.data.tensors import fit_within, normalize, resize_to_float
+from swinkit.tasks.segment.inference import usual_size
 from swinkit.verbs.load import load
 
 
@@ -38,14 +39,13 @@ def transform(
 
 def _scale_short_side(loader: ImageLoader, image: WholeImage) -> Tensor:
     pixels, preprocessing = loader.load(image), loader.preprocessing
-    factor = preprocessing.resize / min(pixels.shape[1:]) if preprocessing.resize else 1
-    size = tuple(max(round(side * factor), 1) for side in pixels.shape[1:])
+    size = usual_size(preprocessing, (pixels.shape[1], pixels.shape[2]))
     return normalize(resize_to_float(pixels, size, preprocessing.interpolation), preprocessing)
 
 
 def _fit_within_size(loader: ImageLoader, image: WholeImage) -> Tensor:
     pixels, preprocessing = loader.load(image), loader.preprocessing
-    size = fit_within((pixels.shape[1], pixels.shape[2]), preprocessing.size)
+    size = fit_within((pixels.shape[1], pixels.shape[2]), preprocessing.size, round_side=preprocessing.round_side)
     return normalize(resize_to_float(pixels, size, preprocessing.interpolation), preprocessing)
 
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from swinkit._errors import SwinkitError, UsageError
+from swinkit._validation import validate
 from swinkit.models import Config, DenseConfig, Network, Preprocessing
 from swinkit.models.image_record import ImageRecord
-from swinkit.models.network import meta_model
+from swinkit.models.network import Palette, meta_model
 from swinkit.optimizing import refuse_frozen
 
 State = dict[str, Tensor]
@@ -22,6 +23,16 @@ BACKBONE = "backbone."  # the prefix of the backbone's keys in a segmenter or a 
 
 class Unusable(SwinkitError):
     """What is wrong with a checkpoint. `prefix_errors` adds which checkpoint that is."""
+
+
+class UnsupportedHead(SwinkitError):
+    """A file that does not open whole as it is. `keep_head` is the value of that override that keeps the most of it."""
+
+    def __init__(self, name: str, problem: str, keep_head: bool, instead: str = "") -> None:
+        whole = f" To take {instead}, give keep_head=True (--keep-head)." if keep_head else ""
+        alone = "For the backbone alone, give keep_head=False (--no-keep-head)."
+        super().__init__(f"Cannot load {name}: {problem}{whole} {alone}")
+        self.problem, self.keep_head = problem, keep_head
 
 
 @contextmanager
@@ -43,10 +54,11 @@ class Checkpoint:
     source: Path | None = None  # the local folder or file that it was read from
     image_record: ImageRecord | None = None
     regresses: bool = False  # its linear head gives the numbers that `labels` names
+    palette: Palette | None = None
 
     def __post_init__(self) -> None:
         self.preprocessing.check(self.config.in_channels)
-        for name, names in (("labels", self.labels), ("label_ids", self.label_ids)):
+        for name, names in (("labels", self.labels), ("label_ids", self.label_ids), ("colours", self.palette)):
             if names is not None and len(names) != self.config.num_classes:
                 raise UsageError(f"There are {len(names)} {name} for a head of {self.config.num_classes} classes.")
 
@@ -62,7 +74,7 @@ class Checkpoint:
         model.load_state_dict({key: tensor.to(dtypes[key], **copy) for key, tensor in self.state.items()}, assign=True)
         model.preprocessing, model.multi_label = self.preprocessing, self.multi_label
         model.labels, model.label_ids, model.source = self.labels, self.label_ids, self.source
-        model.task, model.image_record = self.task, self.image_record
+        model.task, model.image_record, model.palette = self.task, self.image_record, self.palette
         return model.eval()
 
     def backbone(self) -> "Checkpoint":
@@ -95,7 +107,8 @@ class Checkpoint:
         counts = model.config.num_classes, config.num_classes
         labels, label_ids = (names_of_head(names, *counts) for names in (model.labels, model.label_ids))
         checkpoint = Checkpoint(config, state, model.preprocessing, labels, label_ids, bool(model.multi_label))
-        return replace(checkpoint, image_record=model.image_record, regresses=model.task == "regress")
+        palette = validate("palette", model.palette, Palette | None)
+        return replace(checkpoint, image_record=model.image_record, regresses=model.task == "regress", palette=palette)
 
 
 def _actual_config(config: Config, layers: dict[str, nn.Module]) -> Config:

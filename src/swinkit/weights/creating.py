@@ -61,19 +61,21 @@ def _on_backbone(dense: Preset, name: Any) -> Preset:
 
 
 def _with_dense_fields(base: DenseConfig, given: dict[str, Any]) -> DenseConfig:
-    """Giving another `head` keeps the preset's values of the fields that both heads have."""
+    """Giving another `head` keeps the preset's values of the fields that both heads have, with the same default."""
     kind = config_class(base.task, given["head"]) if "head" in given and "head" in vars(base) else type(base)
     of_backbone = vars(base.backbone).keys() - {"num_classes"}
-    of_head = {f"head_{name}" if name in of_backbone else name: name for name in _field_names(kind)}
+    of_head = {f"head_{name}" if name in of_backbone else name: name for name in _defaults(kind)}
     for name in given.keys() - of_backbone - of_head.keys():
-        if not any(name in _field_names(config_class(base.task, head)) for head in heads_for(base.task)):
+        if not any(name in _defaults(config_class(base.task, head)) for head in heads_for(base.task)):
             raise UsageError(f"This model has no field {name!r:.60}.{suggest(name, [*of_backbone, *of_head])}")
         log.warning(f"{name} is a field of another head, and does nothing in this one.")
-    values = {name: value for name, value in vars(base).items() if name in of_head.values()}
+    shared = {name for name, default in _defaults(kind).items() if _defaults(type(base)).get(name, ...) == default}
+    values = {name: value for name, value in vars(base).items() if name in shared}
     values |= {of_head[name]: value for name, value in given.items() if name in of_head}
     values["backbone"] = base.backbone.with_fields({name: given[name] for name in given.keys() & of_backbone})
     return from_fields(kind, values)
 
 
-def _field_names(kind: type[DenseConfig]) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
+def _defaults(kind: type[DenseConfig]) -> dict[str, Any]:
+    """Of every field."""
+    return {field.name: field.default for field in dataclasses.fields(kind)}

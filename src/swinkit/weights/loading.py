@@ -11,7 +11,7 @@ from swinkit._files import expand_home
 from swinkit._log import log
 from swinkit.models import Network
 from swinkit.models.image_record import ImageRecord
-from swinkit.weights import adapt, formats, hub, imagenet, saved, sources
+from swinkit.weights import adapt, downloads, formats, hub, imagenet, saved, sources
 from swinkit.weights.checkpoint import Checkpoint, Unusable, unwrap
 from swinkit.weights.overrides import Overrides
 from swinkit.weights.presets import PRESETS, is_preset, suggest_preset
@@ -31,7 +31,8 @@ def load(source: Location, **overrides: Any) -> Network:
         num_classes: an untrained head of another size; 0 for none; 1000 cuts a 22K head to ImageNet-1K.
             In a segmenter or a detector, only the layers that score classes are new, and 0 leaves the backbone.
         new_head: True for an untrained head even of the same size.
-        keep_head: True for the whole UperNet in a file of mmseg's, which otherwise gives its backbone.
+        keep_head: False for only the backbone of an OpenMMLab file. True opens such a file whole even if it resizes
+            images or selects results in a way that swinkit lacks, and opens a UperNet's state dict from transformers.
         in_channels: the first layer's filters, summed or repeated.
         size: the input's side or (height, width); absolute positions are resized to it.
         window: one number, or one a stage; V1's bias tables are resized to it.
@@ -87,6 +88,11 @@ def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
             f"{name} has no published weights. Train it with `swinkit train DATA --model {name} --out RUN`, "
             f"{start}or get it untrained from swinkit.create."
         )
+    if preset.is_file:
+        path = downloads.fetch(preset.source)
+        overrides = replace(overrides, keep_head=overrides.keep_head is not False)
+        tensors, meta = sources.read_checkpoint(path)
+        return replace(formats.read(Source(name, tensors, Metadata(), overrides, meta)), source=path)
     folder = hub.folder(hub.Repository(preset.source), preset=True)
     if preset.head:  # the names of its classes come with it
         return replace(_read_folder(folder, overrides, name), preprocessing=preset.preprocessing)
@@ -131,15 +137,15 @@ def _read_local(path: Path, overrides: Overrides, name: str) -> Checkpoint:
 
 def _read_file(path: Path, overrides: Overrides, name: str) -> Checkpoint:
     """A config.json beside the file may be for other weights, so it is used only if the tensors fit it."""
-    tensors, folder = sources.read_tensors(path), sources.local_folder(path.parent)
+    (tensors, meta), folder = sources.read_checkpoint(path), sources.local_folder(path.parent)
     if config := folder("config.json"):
         try:
             if saved.is_ours(record := sources.read_json(config)):
                 return saved.with_tensors(saved.parse(record), tensors)
-            return formats.read(Source(name, tensors, formats.read_metadata(record, folder), overrides))
+            return formats.read(Source(name, tensors, formats.read_metadata(record, folder), overrides, meta))
         except (Unusable, UsageError) as error:
             log.warning(f"{name} is read without the config.json beside it, which does not fit: {error}")
-    return formats.read(Source(name, tensors, Metadata(), overrides))
+    return formats.read(Source(name, tensors, Metadata(), overrides, meta))
 
 
 def _model_folder(path: Path, quiet: bool = False) -> Path:

@@ -75,15 +75,19 @@ _PICKLE: Any = SimpleNamespace(
 )
 
 
-def read(path: Path) -> State:
-    """The state dict with the most layers, however deeply it is nested. On a tie, an EMA copy loses."""
+def read(path: Path) -> tuple[State, dict[str, Any]]:
+    """The state dict with the most layers, however deeply it is nested, and the file's `meta`.
+
+    On a tie, an EMA copy loses.
+    """
     with path.open("rb") as file:
         try:
             names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
             if any(name.endswith("constants.pkl") for name in names):  # torch.load would hand it to torch.jit.load
                 raise Unusable("it is a TorchScript program. Save the model's state_dict() instead.")
             file.seek(0)
-            found = dict(_states(torch.load(file, "cpu", _PICKLE, weights_only=False), "", set()))
+            contents = torch.load(file, "cpu", _PICKLE, weights_only=False)
+            found = dict(_states(contents, "", set()))
         except Unusable:
             raise
         except Exception as error:  # a damaged pickle can raise anything
@@ -94,7 +98,8 @@ def read(path: Path) -> State:
     chosen, *others = sorted(found, key=lambda place: (-layers[place], "ema" in place.lower()))
     if skipped := [place for place in others if layers[place]]:
         log.warning(f"{path.name} holds several sets of weights. Took {chosen}, and left {listing(skipped)}.")
-    return found[chosen]
+    meta = contents.get("meta") if isinstance(contents, dict) else None
+    return found[chosen], meta if isinstance(meta, dict) else {}
 
 
 def _states(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, State]]:

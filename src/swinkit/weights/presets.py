@@ -13,13 +13,18 @@ from swinkit.models.heads import HEADS, dense_config
 class Preset:
     backbone: BackboneConfig  # with no `head`, the whole classifier
     preprocessing: Preprocessing
-    source: str | None = None  # the Hugging Face repository with its weights, if any are published
+    source: str | None = None  # the Hugging Face repository or the URL of its weights, if any are published
     licence: str | None = None
     starts_from: str | None = None  # otherwise, the preset whose weights its backbone starts from
     head: str | None = None  # a name in `HEADS`
     head_fields: dict[str, Any] = field(default_factory=dict)
     # Counting a dense head or a ResNet imports torch's compiler, too slow for listing the presets. A test checks these.
     recorded_costs: Costs | None = None
+    scores: dict[str, float] | None = None  # as published, on the validation split, under the names that `eval` uses
+
+    @property
+    def is_file(self) -> bool:
+        return "://" in (self.source or "")
 
     @property
     def task(self) -> str:
@@ -50,6 +55,18 @@ DINOV2_PREPROCESSING = Preprocessing()  # as its authors evaluate, though its po
 _VIT_PREPROCESSING = Preprocessing(resize=248, mean=(0.5,) * 3, std=(0.5,) * 3)
 ADE20K = Preprocessing(size=(512, 512), resize=512, interpolation="bilinear")
 _COCO = Preprocessing(size=(800, 1333), resize=None, interpolation="bilinear")
+
+# OpenMMLab's published settings, which a file with no config gets too.
+MMSEG_ADE20K = replace(ADE20K, max_side=2048, interpolation="opencv")
+MMDET_COCO = replace(_COCO, resize=800, interpolation="opencv")
+MMDET_RCNN: dict[str, Any] = {
+    "anchor_offset": 0.0,
+    "level_candidates": 1000,
+    "clamp_shrinking": True,
+    "roi_samples": 0,
+    "keep_empty_boxes": True,
+}
+MMDET_CASCADE_STDS = ((0.1, 0.1, 0.2, 0.2), (0.05, 0.05, 0.1, 0.1), (0.033, 0.033, 0.067, 0.067))
 
 
 def paper_preprocessing(size: tuple[int, int]) -> Preprocessing:

@@ -15,7 +15,7 @@ from swinkit.models import BackboneConfig, Config, DenseConfig, Preprocessing
 from swinkit.models.backbones import BACKBONES
 from swinkit.models.heads import HEADS, config_class, heads_for
 from swinkit.models.image_record import ImageRecord
-from swinkit.models.network import meta_model
+from swinkit.models.network import Palette, meta_model
 from swinkit.models.scale import TrainingScale
 from swinkit.weights import sources
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable, check_tensors, listing, prefix_errors
@@ -24,7 +24,7 @@ _TASKS = (BackboneConfig.task, "regress", *dict.fromkeys(head.task for head in H
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _WEIGHTS = "model.safetensors"
 # Version 1 wrote these for every detector, though ATSS uses none of them.
 _RCNN_FIELDS_OF_VERSION_1 = {
@@ -34,6 +34,30 @@ _RCNN_FIELDS_OF_VERSION_1 = {
 }
 # The fields that version 1 lacks, with the values under which images are read as it read them.
 _PREPROCESSING_OF_VERSION_1 = dict.fromkeys(("bands", "value_type", "other_ranges", "scale")) | {"raw_integers": True}
+# The fields that version 2 lacks in each head, with the values that it computed with.
+_ANCHORS_OF_VERSION_2 = {
+    "min_score": 0.05,
+    "pad_multiple": 1,
+    "anchor_offset": 0.5,
+    "level_candidates": None,
+    "clamp_shrinking": False,
+    "box_norm_groups": None,
+}
+_RCNN_OF_VERSION_2 = _ANCHORS_OF_VERSION_2 | {
+    "anchor_ratios": (0.5, 1.0, 2.0),
+    "proposal_nms_iou": 0.7,
+    "roi_samples": 2,
+    "box_norm": "group",
+    "nms_iou": 0.5,
+    "keep_empty_boxes": False,
+    "delta_stds": [(1 / scale, 1 / scale, 2 / scale, 2 / scale) for scale in (10, 20, 30)],
+}
+_HEADS_OF_VERSION_2: dict[str, dict[str, Any]] = {
+    "upernet": {"resize_twice": False},
+    "rcnn": _RCNN_OF_VERSION_2,
+    "cascade": _RCNN_OF_VERSION_2,
+    "atss": _ANCHORS_OF_VERSION_2 | {"delta_stds": (0.1, 0.1, 0.2, 0.2), "nms_iou": 0.6, "sqrt_scores": True},
+}
 
 
 def save(model: nn.Module, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
@@ -57,6 +81,7 @@ def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
         "multi_label": checkpoint.multi_label,
         "labels": checkpoint.labels,
         "label_ids": checkpoint.label_ids,
+        "palette": checkpoint.palette,
         **({"image_record": checkpoint.image_record.to_json()} if checkpoint.image_record else {}),
     }
 
@@ -128,7 +153,8 @@ def parse(record: dict[str, Any]) -> Checkpoint:
         multi_label = validate("multi_label", record["multi_label"], bool)
         image_record = ImageRecord.from_json(record["image_record"]) if "image_record" in record else None
         checkpoint = Checkpoint(config, {}, preprocessing, labels, label_ids, multi_label)
-        return replace(checkpoint, image_record=image_record, regresses=task == "regress")
+        palette = validate("palette", record["palette"], Palette | None)
+        return replace(checkpoint, image_record=image_record, regresses=task == "regress", palette=palette)
     except KeyError as error:
         raise Unusable(f"config.json lacks {error}.") from None
     except UsageError as error:
@@ -146,6 +172,9 @@ def _migrate(record: dict[str, Any]) -> dict[str, Any]:
     preprocessing = validate("preprocessing", record["preprocessing"], dict)
     if version < 2:
         preprocessing = preprocessing | _PREPROCESSING_OF_VERSION_1
+    if version < 3:
+        architecture = architecture | _HEADS_OF_VERSION_2.get(str(architecture.get("head", architecture["type"])), {})
+        record, preprocessing = record | {"palette": None}, preprocessing | {"max_side": None}
     return record | {"architecture": architecture, "preprocessing": preprocessing}
 
 

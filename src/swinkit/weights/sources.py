@@ -54,7 +54,11 @@ def require_weights(folder: Folder, name: str) -> State:
 
 
 def read_tensors(path: Path) -> State:
-    """The format is told by the content, since `.bin` and `.pth` are used for either format."""
+    return read_checkpoint(path)[0]
+
+
+def read_checkpoint(path: Path) -> tuple[State, dict[str, Any]]:
+    """The tensors, and any `meta`. The format is told by the content, since `.bin` and `.pth` are used for either."""
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(b"version https://git-lfs"):
@@ -62,7 +66,7 @@ def read_tensors(path: Path) -> State:
     if start[8:9] != b"{" or start.startswith(b"PK\x03\x04"):
         return pickles.read(path)
     try:
-        return load_file(path)
+        return load_file(path), {}
     except SafetensorError as error:
         raise Unusable(f"{path.name} is damaged or cut off ({error}).") from error
 

@@ -34,7 +34,7 @@ class ColourFinder(Network):
         self.unused = torch.nn.Parameter(torch.zeros(1))
         self.eval()
 
-    def forward(self, x, *, min_score, paste):
+    def forward(self, x, *, min_score=0.05, paste):
         self.shapes.append(tuple(x.shape))
         return [self.find(image > 0.57, min_score) for image in x]
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.models.detection._utils import BoxCoder
 from torchvision.ops import box_iou, generalized_box_iou_loss, sigmoid_focal_loss
 
 from swinkit.models.heads.base import Count, Layers
+from swinkit.models.heads.detection.anchors import AnchorConfig, AnchorScale, DeltaCoder, Stds
 from swinkit.models.heads.detection.boxes import (
     Detections,
     Target,
@@ -22,16 +22,15 @@ from swinkit.models.heads.detection.boxes import (
     select,
     top_k,
 )
-from swinkit.models.heads.detection.detector import AnchorScale, DetectionHead, DetectorConfig, Iou
+from swinkit.models.heads.detection.detector import DetectionHead, Iou
 from swinkit.models.heads.layers import convolutions, init_small_weights
 
 _NEAREST = 9  # anchors of each level that an object considers
 _CANDIDATES = 3000  # the boxes of an image that go into NMS, or ten times the limit if that is more
-_NMS_IOU = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
-class ATSSConfig(DetectorConfig):
+class ATSSConfig(AnchorConfig):
     learns_extra_levels = True
 
     head: Literal["atss"] = "atss"
@@ -39,8 +38,11 @@ class ATSSConfig(DetectorConfig):
     max_stride: Count = 128
     anchor_scale: AnchorScale = 8.0  # an anchor's side, in strides
     box_convs: Layers = 4  # in each of the two towers
-    iou_scores: bool = False  # weight a score by its box's predicted IoU, instead of by its centredness
-    vote_iou: Iou | None = None  # box voting: a detection's box is the mean of its class's that overlap it this much
+    delta_stds: Stds = (0.1, 0.1, 0.2, 0.2)  # the unit of the deltas
+    nms_iou: Iou = 0.6
+    # A score is the square root of the class probability times the centredness, or the IoU with `iou_scores`.
+    # Without the root, candidates are picked by their class probability alone.
+    sqrt_scores: bool = True
 
     @classmethod
     def defaults(cls, head: str, light: bool) -> dict[str, Any]:
@@ -57,9 +59,9 @@ class ATSSHead(DetectionHead):
     def __init__(self, config: ATSSConfig, strides: Sequence[float]) -> None:
         super().__init__()
         self.config, self.strides = config, strides
-        self.coder = BoxCoder((10, 10, 5, 5))
-        self.class_convs = convolutions(config.width, config.box_convs, norm=True)
-        self.box_convs = convolutions(config.width, config.box_convs, norm=True)
+        self.coder = DeltaCoder(config.delta_stds, config.clamp_shrinking)
+        self.class_convs = convolutions(config.width, config.box_convs, True, config.box_norm_layer)
+        self.box_convs = convolutions(config.width, config.box_convs, True, config.box_norm_layer)
         self.classes = nn.Conv2d(config.width, config.num_classes, 3, padding=1)
         self.boxes = nn.Conv2d(config.width, 4, 3, padding=1)
         self.quality = nn.Conv2d(config.width, 1, 3, padding=1)  # a box's IoU, or its anchor's centredness
@@ -70,14 +72,28 @@ class ATSSHead(DetectionHead):
 
     def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float | Tensor, limit: int) -> Detections:
         anchors, logits, deltas, quality = self._outputs(levels)
-        all_anchors, classes = torch.cat(anchors), self.config.num_classes
-        scores = (logits.sigmoid() * quality.sigmoid()[..., None]).sqrt()
-        scores, images, at = top_k(scores.flatten(1), at_least(_CANDIDATES, 10 * limit))
-        labels, at = at % classes, at // classes
-        boxes = clip(self.coder.decode_single(deltas[images, at], all_anchors[at]), sizes[images])
+        config, scores = self.config, logits.sigmoid()
+        if config.sqrt_scores:
+            scores = (scores * quality.sigmoid()[..., None]).sqrt()
+        scores, images, at = self._candidates(scores, anchors, limit)
+        labels, at = at % config.num_classes, at // config.num_classes
+        boxes = clip(self.coder.decode_single(deltas[images, at], torch.cat(anchors)[at]), sizes[images])
+        if not config.sqrt_scores:
+            scores, min_score = (scores * quality[images, at].sigmoid()).where(scores >= min_score, -1), 0
         return select(
-            Detections(boxes, scores, labels, images), sizes, min_score, _NMS_IOU, self.config.vote_iou, limit
+            Detections(boxes, scores, labels, images), sizes, min_score, config.nms_iou, config.vote_iou, limit
         )
+
+    def _candidates(self, scores: Tensor, anchors: list[Tensor], limit: int) -> tuple[Tensor, ...]:
+        """The best of (B, A, classes), as `top_k` gives them: over all levels, or of each."""
+        if self.config.level_candidates is None:
+            return top_k(scores.flatten(1), at_least(_CANDIDATES, 10 * limit))
+        parts, start = [], 0
+        for level in scores.split([each.shape[0] for each in anchors], 1):
+            values, images, at = top_k(level.flatten(1), self.config.level_candidates)
+            parts.append((values, images, at + start))
+            start = start + level.shape[1] * level.shape[2]
+        return tuple(torch.cat(column) for column in zip(*parts, strict=True))
 
     def losses(self, levels: list[Tensor], sizes: Tensor, targets: Sequence[Target]) -> dict[str, Tensor]:
         anchors, logits, deltas, quality = self._outputs(levels)
@@ -106,7 +122,7 @@ class ATSSHead(DetectionHead):
         """Each level's anchors; then class logits (B, A, classes), deltas (B, A, 4) and quality logits (B, A)."""
         anchors, logits, deltas, quality = [], [], [], []
         for level, stride, scale in zip(levels, self.strides, self.scales, strict=True):
-            anchors.append(anchors_of(level, stride, self.config.anchor_scale))
+            anchors.append(anchors_of(level, stride, self.config.anchor_scale, offset=self.config.anchor_offset))
             logits.append(per_anchor(self.classes(self.class_convs(level)), self.config.num_classes))
             x = self.box_convs(level)
             deltas.append(per_anchor(self.boxes(x), 4) * scale)

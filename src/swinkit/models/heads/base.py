@@ -1,6 +1,6 @@
 """What every segmenter and detector has: a backbone, maps at several scales, and a head that reads them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -10,6 +10,7 @@ from swinkit._validation import Validated, require
 from swinkit.models.backbones.base import Backbone, BackboneConfig
 from swinkit.models.heads.pyramid import Pyramid
 from swinkit.models.network import Network
+from swinkit.models.preprocessing import Preprocessing
 
 Count = Annotated[int, Field(ge=1, le=100_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=100_000)]
@@ -64,6 +65,16 @@ class DenseNetwork(Network):
     def features(self, x: Tensor) -> list[Tensor]:
         """The NCHW maps that the head is given, finest first."""
         return self.pyramid(self.backbone.features(x), x.shape[2:])
+
+    def embed(self, x: Tensor) -> Tensor:
+        """The backbone's vector for each image, (B, C)."""
+        return self.backbone.embed(x)
+
+    def backbone_preprocessing(self) -> Preprocessing:
+        """For `embed` or a linear head: images are read as for this model, and resized as for a classifier."""
+        own = self.backbone.preprocessing
+        resizing = {name: getattr(own, name) for name in ("size", "resize", "max_side", "interpolation", "scale")}
+        return replace(self.preprocessing, **resizing)
 
     def run_layers(self, maps: list[Tensor]) -> None:
         """Call each layer of the head as inference on one image does, so that `info` can count multiply-adds.

@@ -1,21 +1,29 @@
 """The convolutions and norms that necks and heads are made of."""
 
 import math
+from collections.abc import Callable
 
 from torch import nn
 
 
+def usual_groups(width: int) -> int:
+    """Up to 32 groups of at least four channels."""
+    return max((n for n in range(1, min(32, width // 4) + 1) if width % n == 0), default=1)
+
+
 def group_norm(width: int) -> nn.GroupNorm:
-    """Up to 32 groups of at least four channels. Unlike a batch norm, it learns as well from two images as from 16."""
-    return nn.GroupNorm(max((n for n in range(1, min(32, width // 4) + 1) if width % n == 0), default=1), width)
+    """Unlike a batch norm, it learns as well from two images as from 16."""
+    return nn.GroupNorm(usual_groups(width), width)
 
 
-def convolutions(width: int, count: int, norm: bool) -> nn.Sequential:
+def convolutions(
+    width: int, count: int, norm: bool, norm_layer: Callable[[int], nn.Module] = group_norm
+) -> nn.Sequential:
     blocks = nn.Sequential()
     for _ in range(count):
         conv = nn.Conv2d(width, width, 3, padding=1, bias=not norm)
         nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
-        blocks.append(nn.Sequential(conv, group_norm(width) if norm else nn.Identity(), nn.ReLU()))
+        blocks.append(nn.Sequential(conv, norm_layer(width) if norm else nn.Identity(), nn.ReLU()))
     return blocks
 
 

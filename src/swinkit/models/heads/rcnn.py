@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
-from torchvision.models.detection._utils import BalancedPositiveNegativeSampler, BoxCoder
+from torchvision.models.detection._utils import BalancedPositiveNegativeSampler
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
 from swinkit._validation import require
 from swinkit.models.heads.base import Count, CountOrZero, Layers
+from swinkit.models.heads.detection.anchors import DeltaCoder, Stds
 from swinkit.models.heads.detection.boxes import (
     Detections,
     Target,
@@ -25,39 +26,37 @@ from swinkit.models.heads.detection.boxes import (
     pool,
     select,
 )
-from swinkit.models.heads.detection.detector import AnchorScale, DetectionHead, DetectorConfig, Iou
+from swinkit.models.heads.detection.detector import DetectionHead
 from swinkit.models.heads.detection.masks import MASK_SIDE, MaskHead, crop_masks
-from swinkit.models.heads.detection.proposals import ProposalNetwork
+from swinkit.models.heads.detection.proposals import ProposalConfig, ProposalNetwork
 from swinkit.models.heads.layers import convolutions, init_small_weights
 
 BOX_SIDE = 7  # of the grid that a region is pooled to for its box
 
-# For each stage: the IoU that makes a region an object, the scale of its deltas, and the weight of its losses.
-_STAGES = ((0.5, 10, 1.0), (0.6, 20, 0.5), (0.7, 30, 0.25))
+# For each stage: the IoU that makes a region an object, and the weight of its losses.
+_STAGES = ((0.5, 1.0), (0.6, 0.5), (0.7, 0.25))
+_DELTA_STDS = tuple((1 / scale, 1 / scale, 2 / scale, 2 / scale) for scale in (10, 20, 30))
 _COARSEST_POOLED = 32
-_NMS_IOU = 0.5
 _BOXES_AT_ONCE, _MASKS_AT_ONCE = 4096, 512
 _JITTER = 0.2  # the largest standard deviation of a jittered box's edges, as a fraction of its side
 
 
 @dataclass(frozen=True, kw_only=True)
-class RCNNConfig(DetectorConfig):
+class RCNNConfig(ProposalConfig):
     finds_masks = True
 
     head: Literal["rcnn", "cascade"] = "rcnn"
-    anchor_scale: AnchorScale = 8.0  # an anchor's side, in strides
-    anchor_iou: Iou = 0.7  # an anchor that overlaps an object this much learns to propose it
-    proposals: Count = 1000  # for each image
     jittered_boxes: CountOrZero = 0  # noisy copies of an image's true boxes, added to its proposals in training
     box_samples: Count = 512  # the regions of an image that each stage trains on
     positive_fraction: float = 0.25  # the largest share of those that are objects
-    box_convs: Layers = 0  # in each box head
+    roi_samples: Layers = 2  # that RoIAlign takes along each side of a bin. 0 takes one for each cell that it spans
+    box_norm: Literal["group", "batch", "none"] = "group"  # after each of a box head's `box_convs`
     box_fcs: Annotated[Layers, Field(ge=1)] = 2  # its fully connected layers
     fc_width: Count = 1024
     class_boxes: bool = True  # each class has its own box regression
     box_loss: Literal["l1", "giou"] = "l1"
-    iou_scores: bool = False  # weight a score by its box's predicted IoU
-    vote_iou: Iou | None = None  # box voting: a detection's box is the mean of its class's that overlap it this much
+    delta_stds: tuple[Stds, ...] = _DELTA_STDS  # for each stage, the unit of its deltas
+    keep_empty_boxes: bool = False  # give a detection even if clipping has left it no area
     mask_stride: Count = 4  # the finest level that masks are pooled from
     mask_cells: Count = 14  # a mask is pooled from the coarsest level where its box is this many cells across
     mask_convs: Layers = 4
@@ -73,6 +72,7 @@ class RCNNConfig(DetectorConfig):
             f"positive_fraction must leave box_samples an object and a background, not be {self.positive_fraction}",
         )
         require(self.mask_heads <= self.stages, f"mask_heads must be at most {self.stages}, one a stage")
+        require(len(self.delta_stds) >= self.stages, f"delta_stds needs four values for each of {self.stages} stages")
 
     @classmethod
     def defaults(cls, head: str, light: bool) -> dict[str, Any]:
@@ -82,6 +82,9 @@ class RCNNConfig(DetectorConfig):
 
     def build_head(self, strides: Sequence[float]) -> "RCNNHead":
         return RCNNHead(self, strides)
+
+    def box_norm_layer(self, width: int) -> nn.Module:
+        return nn.BatchNorm2d(width) if self.box_norm == "batch" else super().box_norm_layer(width)
 
     @property
     def stages(self) -> int:
@@ -136,10 +139,10 @@ class BoxStage(nn.Module):
     def __init__(self, config: RCNNConfig, index: int) -> None:
         super().__init__()
         self.config = config
-        self.min_iou, scale, self.loss_weight = _STAGES[index]
-        self.coder = BoxCoder((scale, scale, scale / 2, scale / 2))
+        self.min_iou, self.loss_weight = _STAGES[index]
+        self.coder = DeltaCoder(config.delta_stds[index], config.clamp_shrinking)
         self.sampler = BalancedPositiveNegativeSampler(config.box_samples, config.positive_fraction)
-        self.convs = convolutions(config.width, config.box_convs, norm=True)
+        self.convs = convolutions(config.width, config.box_convs, config.box_norm != "none", config.box_norm_layer)
         self.fcs = nn.Sequential()
         for layer in range(config.box_fcs):
             linear = nn.Linear(config.fc_width if layer else config.width * BOX_SIDE**2, config.fc_width)
@@ -215,7 +218,7 @@ class RCNNHead(DetectionHead):
         first_mask = level_of(config.mask_stride, strides)
         self.box_levels = slice(first, max(first, last) + 1)
         self.mask_levels = slice(first_mask, max(first_mask, last) + 1)
-        self.rpn = ProposalNetwork(config.width, strides[first:], config.anchor_scale, config.anchor_iou)
+        self.rpn = ProposalNetwork(config, strides[first:])
         self.stages = nn.ModuleList(BoxStage(config, index) for index in range(config.stages))
         self.mask_heads = nn.ModuleList(
             MaskHead(config.width, config.mask_convs, config.norm, config.num_classes)
@@ -223,14 +226,14 @@ class RCNNHead(DetectionHead):
         )
 
     def forward(self, levels: list[Tensor], sizes: Tensor, min_score: float | Tensor, limit: int) -> Detections:
-        scored = self.rpn(levels[self.box_levels.start :])
-        boxes, images = self.rpn.propose(scored, sizes, at_least(self.config.proposals, 2 * limit))
+        config, scored = self.config, self.rpn(levels[self.box_levels.start :])
+        boxes, images = self.rpn.propose(scored, sizes, self._proposal_count(limit))
         parts = [self.classify(levels, boxes[part], images[part], sizes) for part in parts_of(boxes, _BOXES_AT_ONCE)]
         boxes, scores = map(torch.cat, zip(*parts, strict=True))
-        labels = torch.arange(self.config.num_classes, device=images.device).expand_as(scores)
+        labels = torch.arange(config.num_classes, device=images.device).expand_as(scores)
         images = images[:, None].expand_as(scores)
         candidates = Detections(boxes.flatten(0, 1), scores.flatten(), labels.flatten(), images.flatten())
-        found = select(candidates, sizes, min_score, _NMS_IOU, self.config.vote_iou, limit)
+        found = select(candidates, sizes, min_score, config.nms_iou, config.vote_iou, limit, config.keep_empty_boxes)
         if not self.mask_heads:
             return found
         masks = [self._masks(levels, found.take(part)) for part in parts_of(found.boxes, _MASKS_AT_ONCE)]
@@ -279,10 +282,13 @@ class RCNNHead(DetectionHead):
         config, like = self.config, levels[0]
         self.rpn(levels[self.box_levels.start :])
         for stage in self.stages:
-            stage(like.new_empty(max(config.proposals, 2 * config.max_detections), config.width, BOX_SIDE, BOX_SIDE))
+            stage(like.new_empty(self._proposal_count(config.max_detections), config.width, BOX_SIDE, BOX_SIDE))
         for head in self.mask_heads:
             pooled = like.new_empty(config.max_detections, config.width, MASK_SIDE // 2, MASK_SIDE // 2)
             head(pooled, like.new_empty(config.max_detections, dtype=torch.long))
+
+    def _proposal_count(self, limit: int) -> int:
+        return self.config.proposals if self.config.level_candidates else at_least(self.config.proposals, 2 * limit)
 
     def _masks(self, levels: list[Tensor], found: Detections) -> Tensor:
         boxes, images, labels = (
@@ -310,11 +316,12 @@ class RCNNHead(DetectionHead):
         )
 
     def _pool_boxes(self, levels: list[Tensor], boxes: Tensor, images: Tensor) -> Tensor:
-        return pool(levels[self.box_levels], self.strides[self.box_levels], boxes, images, BOX_SIDE, 2 * BOX_SIDE)
+        which, samples = self.box_levels, self.config.roi_samples
+        return pool(levels[which], self.strides[which], boxes, images, BOX_SIDE, 2 * BOX_SIDE, samples)
 
     def _pool_masks(self, levels: list[Tensor], boxes: Tensor, images: Tensor) -> Tensor:
-        which = self.mask_levels
-        return pool(levels[which], self.strides[which], boxes, images, MASK_SIDE // 2, self.config.mask_cells)
+        which, samples = self.mask_levels, self.config.roi_samples
+        return pool(levels[which], self.strides[which], boxes, images, MASK_SIDE // 2, self.config.mask_cells, samples)
 
     def _stages(self) -> list[BoxStage]:
         return list(self.stages)  # type: ignore[arg-type]

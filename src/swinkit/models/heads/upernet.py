@@ -32,6 +32,7 @@ class UperNetConfig(DenseConfig):
     auxiliary_width: CountOrZero = 256  # 0: no auxiliary head
     norm: Literal["batch", "group"] = "batch"
     dropout: Rate = 0.1  # of whole channels, before each classifier
+    resize_twice: bool = False  # `predict` resizes logits to the model's input, and only then to the image
 
     @classmethod
     def of_width(cls, backbone: BackboneConfig, num_classes: int, width: int) -> Self:

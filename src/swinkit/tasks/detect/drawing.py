@@ -29,6 +29,7 @@ def draw_objects(
     longest: int | None = None,
     size: tuple[int, int] | None = None,
     names: Sequence[str] | None = None,
+    palette: Sequence[Colour] | None = None,
 ) -> Image.Image:
     """A copy with the objects on it, the first on top, no longer than `longest`. `faint` ones are drawn thin and pale.
 
@@ -40,9 +41,8 @@ def draw_objects(
     page = picture.convert("RGB").resize([max(round(side * scale), 1) for side in picture.size])
     corners = (np.reshape(boxes, (-1, 4)) * np.tile((page.width / width, page.height / height), 2)).round().tolist()
     pale = [False] * len(corners) if faint is None else list(faint)
-    colours = [
-        _lighten(colour_of(label)) if weak else colour_of(label) for label, weak in zip(labels, pale, strict=True)
-    ]
+    of_class = {label: palette[label] if palette else colour_of(label) for label in labels}
+    colours = [_lighten(of_class[label]) if weak else of_class[label] for label, weak in zip(labels, pale, strict=True)]
     for mask, colour in reversed(list(zip(masks or (), colours, strict=False))):
         if mask:
             _draw_mask(page, mask, colour)
@@ -54,7 +54,7 @@ def draw_objects(
     if _draw_tags(page, corners, colours, texts) or not names:
         return page
     counts = Counter(map(int, labels)).most_common()
-    return add_legend(page, [(names[label], colour_of(label), f"{count:,}") for label, count in counts])
+    return add_legend(page, [(names[label], of_class[label], f"{count:,}") for label, count in counts])
 
 
 def _lighten(colour: Colour) -> Colour:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from swinkit.data.preprocess import ImageLoader
-from swinkit.models.heads.detection.detector import MIN_SCORE
 from swinkit.tasks.detect.inference import prepare
 from swinkit.tasks.exportable import ExportRules
 
@@ -23,7 +22,7 @@ class Export(ExportRules):
     verify_with = {"min_score": 0.0}  # noqa: RUF012 (never changed)
 
     def constants(self, model: Any) -> dict[str, float]:
-        return {"min_score": MIN_SCORE, "max_detections": float(model.config.max_detections)}
+        return {"min_score": model.config.min_score, "max_detections": float(model.config.max_detections)}
 
     def output_names(self, model: Any) -> list[str]:
         return list(model.flat_outputs)

@@ -19,6 +19,7 @@ from swinkit.data.stream import Input, Outcome
 from swinkit.data.tensors import normalize
 from swinkit.data.windows import WindowedImage
 from swinkit.inference.runner import NOT_FINITE, Runner
+from swinkit.models.heads.detection.boxes import have_area
 from swinkit.models.heads.detection.detector import MIN_SCORE
 from swinkit.tasks.detect.inference import (
     Detections,
@@ -57,18 +58,19 @@ class ObjectFinder:
         self,
         runner: Runner,
         *,
-        min_score: float = MIN_SCORE,
+        min_score: float | None = None,
         max_detections: int | None = None,
         resize: int | None = None,
         tile: int | None = None,
         keeps_limit: bool = False,
     ) -> None:
-        if not 0 <= min_score <= 1:
+        if min_score is not None and not 0 <= min_score <= 1:
             raise UsageError(f"min_score must be from 0 to 1, not {min_score}.")
         if max_detections is not None and not (isinstance(max_detections, int) and max_detections >= 1):
             raise UsageError(f"max_detections must be a whole number from 1, not {max_detections!r}.")
         self.runner, self.preprocessing = runner, runner.loader.preprocessing
-        self.min_score, self.max_detections = min_score, max_detections
+        self._given_min_score, self.max_detections = min_score, max_detections
+        self.min_score = getattr(runner.model.config, "min_score", MIN_SCORE) if min_score is None else min_score
         self._wanted = 0 if keeps_limit else max_detections or math.inf
         usual = partial(usual_factor, self.preprocessing)
         self.chooser = ScaleChooser(
@@ -82,7 +84,7 @@ class ObjectFinder:
             whole = [item.value for item in batch if isinstance(item.value, PreparedImage)]
             with runner.computing():
                 whole = [PreparedImage(image.to(runner.device, runner.dtype), size) for image, size in whole]
-                found = iter(detect(runner.model, whole, self.min_score, self._wanted))
+                found = iter(detect(runner.model, whole, self._given_min_score, self._wanted))
             for item in batch:
                 name = name_of(item.input.source)
                 try:
@@ -149,6 +151,7 @@ class ObjectFinder:
         for output in run_model(self.runner.model, images, self.min_score, self._wanted, floor):
             if output is None:
                 raise InferenceError(NOT_FINITE)
+            output = {name: rows[have_area(output["boxes"])] for name, rows in output.items()}
             boxes = output["boxes"].double().numpy()
             masks = output.get("masks", torch.empty(len(boxes), 0, 0)).half().numpy()
             views = np.broadcast_to([-np.inf, -np.inf, np.inf, np.inf], boxes.shape)

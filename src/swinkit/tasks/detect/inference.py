@@ -51,7 +51,7 @@ class Detections:
 
 def usual_size(size: Size, preprocessing: Preprocessing, fixed_size: Size | None = None) -> Size:
     """What training scales an image to. `fixed_size` is all that a model exported for one size can take."""
-    fitted = fit_within(size, preprocessing.size)
+    fitted = fit_within(size, preprocessing.size, round_side=preprocessing.round_side)
     if fixed_size and (fitted[0] > fixed_size[0] or fitted[1] > fixed_size[1]):
         return fit_within(size, fixed_size, any_orientation=False)
     return fitted
@@ -69,31 +69,34 @@ def prepare(image: Tensor, preprocessing: Preprocessing, fixed_size: Size | None
 
 
 def detect(
-    model: Any, images: Sequence[PreparedImage], min_score: float = MIN_SCORE, wanted: float = 0
+    model: Any, images: Sequence[PreparedImage], min_score: float | None = None, wanted: float = 0
 ) -> list[Detections | None]:
     """The images are on the model's device. None stands for an output that is not finite."""
     outputs = zip(run_model(model, [each.image for each in images], min_score, wanted), images, strict=True)
-    return [None if output is None else _to_detections(output, each) for output, each in outputs]
+    clip = getattr(model.config, "clips_boxes", True)
+    return [None if output is None else _to_detections(output, each, clip) for output, each in outputs]
 
 
 def run_model(
-    model: Any, images: Sequence[Tensor], min_score: float, wanted: float, floor: float | None = None
+    model: Any, images: Sequence[Tensor], min_score: float | None, wanted: float, floor: float | None = None
 ) -> list[Output | None]:
     """Each image's output on the CPU, or None if not finite. The detection limit grows to find `wanted` objects.
 
-    Detections from `floor` up to `min_score` are given too, as far as there is room for them.
-    Only images of one size run together. Attention would see padding, so results would depend on the batch.
+    A `min_score` of None is the model's own. Detections from `floor` up to `min_score` are given too, as far as there
+    is room for them. Only images of one size run together: attention would see padding, and the batch would matter.
     """
     outputs: dict[int, Output] = {}
-    run = partial(model, min_score=min_score if floor is None else floor, paste=False)
+    lowest = min_score if floor is None else floor
+    run = partial(model, paste=False, **{} if lowest is None else {"min_score": lowest})
     for shape in {image.shape for image in images}:
         alike = [index for index, image in enumerate(images) if image.shape == shape]
         batch = torch.stack([images[index] for index in alike])
         outputs.update(zip(alike, run(batch), strict=True))
     results: list[Output | None] = []
+    least = min_score or 0
     for index, image in enumerate(images):
         output, limit = outputs[index], getattr(model.config, "max_detections", np.inf)
-        while len(scores := output["scores"][output["scores"] >= min_score]) < wanted and _is_crowded(scores, limit):
+        while len(scores := output["scores"][output["scores"] >= least]) < wanted and _is_crowded(scores, limit):
             limit *= _ROOM
             (output,) = run(image[None], max_detections=limit)
         is_finite = all(values.isfinite().all() for values in output.values())
@@ -105,10 +108,10 @@ def _is_crowded(scores: Tensor, limit: float) -> bool:
     return bool((scores >= MIN_SCORE).sum() > limit / _ROOM) or len(scores) == limit < _MOST_BELOW_MIN_SCORE
 
 
-def to_image_pixels(boxes: Tensor, seen: Sequence[int], size: Size) -> Tensor:
+def to_image_pixels(boxes: Tensor, seen: Sequence[int], size: Size, clip: bool = True) -> Tensor:
     """Boxes in an image of this `size`, from those in the pixels at which the model saw it."""
     shares = boxes / torch.tensor(seen[::-1]).repeat(2)
-    return shares.clamp(0, 1) * torch.tensor(size[::-1]).repeat(2)
+    return (shares.clamp(0, 1) if clip else shares) * torch.tensor(size[::-1]).repeat(2)
 
 
 def encode_mask(masks: Tensor, boxes: Tensor, size: Size) -> rle.Rle:
@@ -118,8 +121,8 @@ def encode_mask(masks: Tensor, boxes: Tensor, size: Size) -> rle.Rle:
     return encode_spans(spans, size)
 
 
-def _to_detections(output: Output, source: PreparedImage) -> Detections:
-    boxes, masks = to_image_pixels(output["boxes"].float(), source.image.shape[1:], source.size), None
+def _to_detections(output: Output, source: PreparedImage, clip: bool) -> Detections:
+    boxes, masks = to_image_pixels(output["boxes"].float(), source.image.shape[1:], source.size, clip), None
     if "masks" in output:
         masks = [encode_mask(*pair, source.size) for pair in zip(output["masks"][:, None], boxes[:, None], strict=True)]
     return Detections(source.size, boxes.numpy(), output["scores"].float().numpy(), output["labels"].numpy(), masks)

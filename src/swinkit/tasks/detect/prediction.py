@@ -55,8 +55,9 @@ class Prediction(Predictor[Detection]):
                 if out:
                     picture = picture or self._picture(item.source)
                     texts = [f"{box.label} {box.score:.0%}" for box in result.boxes]
+                    classes: dict[str, Any] = {"names": self.names, "palette": self.runner.model.palette}
                     page = draw_objects(
-                        picture, found.boxes, found.labels, texts, found.masks, size=found.size, names=self.names
+                        picture, found.boxes, found.labels, texts, found.masks, size=found.size, **classes
                     )
                     save_picture(page, out / f"{item.name}.png", overwrite)
             except (UnreadableImage, NotWritten) as error:

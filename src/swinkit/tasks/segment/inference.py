@@ -20,7 +20,7 @@ from swinkit.inference.runner import NOT_FINITE
 from swinkit.models import Preprocessing
 from swinkit.models.heads.base import SegmentationNetwork
 from swinkit.models.network import Network
-from swinkit.tasks.scale import MAX_SCALE, InferenceError, ScaleChooser, scaled_size
+from swinkit.tasks.scale import MAX_SCALE, InferenceError, ScaleChooser
 from swinkit.tasks.segment.masks import NO_DATA, MaskWindow
 from swinkit.tasks.segment.tiles import AxisResizer, BlendedStrip
 
@@ -30,7 +30,14 @@ BLOCK_SCORES = {"cpu": 2**20, "other": 2**25}  # the floats resized at once: a C
 
 def usual_factor(preprocessing: Preprocessing, size: Size) -> float:
     """By which training scales an image of this size."""
-    return preprocessing.resize / min(size) if preprocessing.resize else 1.0
+    factor = preprocessing.resize / min(size) if preprocessing.resize else 1.0
+    return min(factor, preprocessing.max_side / max(size)) if preprocessing.max_side else factor
+
+
+def usual_size(preprocessing: Preprocessing, size: Size, factor: float | None = None) -> Size:
+    """An image's size once it is scaled, by default as in training."""
+    factor = factor or usual_factor(preprocessing, size)
+    return preprocessing.round_side(size[0] * factor), preprocessing.round_side(size[1] * factor)
 
 
 class Segmenter:
@@ -97,7 +104,7 @@ class Segmenter:
     def windows(self, image: OpenImage, name: str, with_probabilities: bool = False) -> Iterator[MaskWindow]:
         """The mask of an image of any size, as squares of RASTER_TILE on a grid. `name` is for the log."""
         scene, scale = Scene(image, self.preprocessing), self.chooser.choose(image.size, image)
-        self.chooser.tell(name, scene.size, scale, self.chooser.tile_for(scaled_size(scene.size, scale.factor)))
+        self.chooser.tell(name, scene.size, scale, self.chooser.tile_for(self._scaled(scene, scale.factor)))
         views = self._views(scene, scale.factor, scene.size)
         for rows, strip in self._bands(views, scene.size, RASTER_TILE):
             missing = scene.missing(rows, strip)
@@ -164,10 +171,13 @@ class Segmenter:
             raise InferenceError(NOT_FINITE)
         return (logits.flip(3) if mirrored else logits).permute(0, 2, 3, 1)
 
+    def _scaled(self, scene: Scene, factor: float) -> Size:
+        return usual_size(self.preprocessing, scene.size, factor)
+
     def _views(self, scene: Scene, factor: float, size: Sequence[int]) -> list["_View"]:
-        tile = self.chooser.tile_for(scaled_size(scene.size, factor))
+        tile = self.chooser.tile_for(self._scaled(scene, factor))
         return [
-            _View(self, scene, scaled_size(scene.size, factor * extra), tile, mirrored, size)
+            _View(self, scene, self._scaled(scene, factor * extra), tile, mirrored, size)
             for extra in self.scales
             for mirrored in (False, True)[: 1 + self.flip]
         ]
@@ -182,7 +192,8 @@ class _View:
         self.score = partial(owner.score_tiles, scene, scaled, mirrored)
         rows, columns, *most = (-(-side // owner.stride) for side in (*scaled, *(tile or scaled)))
         self.shape, self.tile = (rows, columns), (min(most[0], rows), min(most[1], columns))
-        self.down, self.across = AxisResizer(rows, size[0], owner.device), AxisResizer(columns, size[1], owner.device)
+        steps = (self.shape, scaled, size) if getattr(owner.model.config, "resize_twice", False) else (self.shape, size)
+        self.down, self.across = (AxisResizer(lengths, owner.device) for lengths in zip(*steps, strict=True))
 
     def start(self, strip: slice) -> None:
         self.band = BlendedStrip(self.score, self.shape, self.tile, self.across.source(strip))

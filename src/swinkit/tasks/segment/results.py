@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -64,7 +64,8 @@ class Classes:
             names_of_head(names, model.config.num_classes, len(indices)) or tuple(map(str, indices))
             for names in (model.labels, model.label_ids)
         )
-        return cls.named(labels, ids)
+        classes = cls.named(labels, ids)
+        return replace(classes, colours=tuple(model.palette)) if len(model.palette or ()) == len(labels) else classes
 
     @classmethod
     def named(cls, labels: Sequence[str], ids: Sequence[str]) -> "Classes":

@@ -1,7 +1,8 @@
 """A map of class scores too large to hold: overlapping tiles, blended, and read from the top down."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -56,21 +57,39 @@ class BlendedStrip:
 
 
 class AxisResizer:
-    """Linear resizing along one axis, as `interpolate` does it, a part at a time."""
+    """Linear resizing along one axis, as `interpolate` does it, through each of `lengths`, a part at a time."""
 
-    def __init__(self, old: int, new: int, device: torch.device) -> None:
-        at = ((torch.arange(new, dtype=torch.float64) + 0.5) * (old / new) - 0.5).clamp(0, old - 1)
-        self.same, self.share = old == new, at.frac().float().to(device)
-        self.low, self.high = at.floor().long(), at.ceil().long()
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.steps = [_ResizingStep(old, new, device) for old, new in pairwise(lengths) if old != new]
 
     def source(self, part: slice) -> slice:
         """The old positions that these new ones are made from."""
-        return slice(int(self.low[part.start]), int(self.high[part.stop - 1]) + 1)
+        return self._parts(part)[0]
 
     def __call__(self, x: Tensor, axis: int, part: slice) -> Tensor:
         """`x` is (rows, columns, classes), and holds just `source(part)` along the axis."""
-        if self.same:
-            return x
+        for step, own in zip(self.steps, self._parts(part)[1:], strict=True):
+            x = step(x, axis, own)
+        return x
+
+    def _parts(self, part: slice) -> list[slice]:
+        """What is needed at each length."""
+        parts = [part]
+        for step in reversed(self.steps):
+            parts.insert(0, step.source(parts[0]))
+        return parts
+
+
+class _ResizingStep:
+    def __init__(self, old: int, new: int, device: torch.device) -> None:
+        at = ((torch.arange(new, dtype=torch.float64) + 0.5) * (old / new) - 0.5).clamp(0, old - 1)
+        self.share = at.frac().float().to(device)
+        self.low, self.high = at.floor().long(), at.ceil().long()
+
+    def source(self, part: slice) -> slice:
+        return slice(int(self.low[part.start]), int(self.high[part.stop - 1]) + 1)
+
+    def __call__(self, x: Tensor, axis: int, part: slice) -> Tensor:
         first = self.low[part.start]
         low, high = (x.index_select(axis, (ends[part] - first).to(x.device)) for ends in (self.low, self.high))
         return low.lerp_(high, self.share[part].view(-1, *[1] * (2 - axis)))

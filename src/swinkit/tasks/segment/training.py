@@ -67,7 +67,7 @@ class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
         elif not options.scratch:
             copy_backbone(start, model)
         size, resize = crop_and_resize(options, backbone, self._train, self._sizes, on_cpu)
-        preprocessing = replace(start.preprocessing, size=size, resize=resize, interpolation="bilinear")
+        preprocessing = replace(start.preprocessing, size=size, resize=resize, max_side=None, interpolation="bilinear")
         is_aerial = options.augment == "aerial"
         model.preprocessing = with_training_scale(preprocessing, self._train, self._sizes, usual_factor, is_aerial)
         model.labels, model.label_ids = classes, self.data.coding.ids

@@ -1,4 +1,4 @@
-"""Other libraries' checkpoints. Each file has one `Format`, which recognises, reads and writes that library's."""
+"""Other libraries' checkpoints. Each has one `Format`, which recognises, reads and writes that library's."""
 
 from typing import Any
 
@@ -38,10 +38,12 @@ def read_metadata(record: dict[str, Any], folder: Folder) -> Metadata:
 
 
 def read(source: Source) -> Checkpoint:
-    """The model as it was made. A dense head is read if the metadata describes it, or with `keep_head`."""
-    if source.metadata.head_fields or (source.overrides.keep_head and not source.metadata.fields):
-        heads = [layout for each in FORMATS.values() for layout in each.head_layouts]
-        return max(heads, key=lambda layout: layout.count_known(source)).read(source, _read_backbone)
+    """The model as it was made, or its backbone if no format reads it whole."""
+    for each in FORMATS.values():
+        if each.read_whole and (whole := each.read_whole(source, _read_backbone)):
+            return whole
+    if source.overrides.keep_head and source.overrides.num_classes != 0 and not source.metadata.fields:
+        raise Unusable("`keep_head` is for a detector or a segmenter, and this has no decode_head or detector's head.")
     return _read_backbone(source)
 
 

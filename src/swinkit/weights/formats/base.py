@@ -3,15 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from swinkit._log import log
 from swinkit._validation import validate
 from swinkit.models import BackboneConfig, SwinConfig
 from swinkit.models.backbones.transformer import TransformerConfig
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable
 from swinkit.weights.sources import Folder
-from swinkit.weights.state_dicts.layout import HeadLayout, Layout
-from swinkit.weights.state_dicts.source import Metadata
+from swinkit.weights.state_dicts.layout import Layout, refuse
+from swinkit.weights.state_dicts.source import Metadata, Source
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Converted:
     constructor: str
     arguments: dict[str, Any]
     records: dict[str, dict[str, Any]] = field(default_factory=dict)  # a folder's JSON files, by name
+    meta: dict[str, Any] | None = None  # the config and classes that a pickled file keeps beside the state dict
 
 
 # Takes a checkpoint and its config. It refuses a model that the library would compute differently at the model's size.
@@ -31,7 +33,8 @@ Writer = Callable[[Checkpoint, Any], Converted]
 @dataclass(frozen=True, kw_only=True)
 class Format:
     layouts: Sequence[Layout]  # its names for each backbone's tensors, by which a file is also recognised
-    head_layouts: Sequence[HeadLayout] = ()  # the same for segmenters' and detectors' heads
+    # A segmenter or a detector, given a reader of its backbone. It gives None for any other file.
+    read_whole: Callable[[Source, Callable[[Source], Checkpoint]], Checkpoint | None] | None = None
     # From a folder's config.json and the folder. It gives None for another library's config.
     read_metadata: Callable[[dict[str, Any], Folder], Metadata | None] | None = None
 
@@ -92,12 +95,11 @@ def require_multiple(config: BackboneConfig, stride: int) -> None:
         refuse(f"needs sides that are multiples of {stride}, and the model's size is {config.image_size}")
 
 
-def require_fields(config: object, **needed: Any) -> None:
-    """Each field must have the given value, or one of those in a list."""
-    for name, choices in needed.items():
-        if getattr(config, name) not in (choices if isinstance(choices, list) else [choices]):
-            refuse(f"cannot express {name}={getattr(config, name)!r}")
-
-
-def refuse(reason: str) -> NoReturn:
-    raise Unusable(f"its class {reason}.")
+def require_same_shift(config: SwinConfig, library: str) -> None:
+    """For a library whose backbones always keep the shift."""
+    if config.keep_shift:
+        return
+    if min(last := config.map_sizes(config.image_size)[-1]) <= config.window[-1]:
+        refuse(f"shifts even a map of {last}, and this model does not. Give a larger size, or keep_shift")
+    side = config.crop_multiple
+    log.warning(f"On an image with a side of {side} or less, {library} will shift where this model does not.")

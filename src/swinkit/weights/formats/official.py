@@ -8,9 +8,9 @@ from dataclasses import replace
 from swinkit.models import SwinConfig, ViTConfig
 from swinkit.weights.checkpoint import Checkpoint
 from swinkit.weights.formats import timm
-from swinkit.weights.formats.base import Converted, Format, refuse, require_fields, require_multiple, single_window
+from swinkit.weights.formats.base import Converted, Format, require_multiple, single_window
 from swinkit.weights.state_dicts.dinov2 import DINOV2_BLOCK, DINOV2_RULES, Dinov2Layout
-from swinkit.weights.state_dicts.layout import same
+from swinkit.weights.state_dicts.layout import refuse, require_fields, same
 from swinkit.weights.state_dicts.swin import SWIN_BLOCK, SWIN_RULES, SwinLayout, derived_buffers, merging_rules
 
 SWIN = SwinLayout(

@@ -13,10 +13,10 @@ from swinkit.models import Dinov2Config, Preprocessing, ResNetConfig, SwinConfig
 from swinkit.models.backbones.transformer import TransformerConfig
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable
 from swinkit.weights.formats import base, torchvision
-from swinkit.weights.formats.base import Converted, Format, refuse, require_fields, require_setting
+from swinkit.weights.formats.base import Converted, Format, require_setting
 from swinkit.weights.sources import Folder
 from swinkit.weights.state_dicts.dinov2 import DINOV2_BLOCK, DINOV2_RULES, Dinov2Layout
-from swinkit.weights.state_dicts.layout import BLOCK, same
+from swinkit.weights.state_dicts.layout import BLOCK, refuse, require_fields, same
 from swinkit.weights.state_dicts.source import Metadata, Renamed
 from swinkit.weights.state_dicts.swin import SWIN_BLOCK, SWIN_RULES, SwinLayout, merging_rules
 from swinkit.weights.state_dicts.vit import ViTLayout

@@ -9,8 +9,9 @@ from swinkit.models import Preprocessing, ResNetConfig, SwinConfig, ViTConfig
 from swinkit.models.backbones.transformer import TransformerConfig
 from swinkit.weights.checkpoint import Checkpoint, State
 from swinkit.weights.formats import base
-from swinkit.weights.formats.base import Code, Converted, Format, refuse, require_fields
+from swinkit.weights.formats.base import Code, Converted, Format
 from swinkit.weights.presets import paper_preprocessing
+from swinkit.weights.state_dicts.layout import refuse, require_fields
 from swinkit.weights.state_dicts.resnet import RESNET_BLOCK, ResNetLayout
 from swinkit.weights.state_dicts.swin import SWIN_BLOCK, SWIN_RULES, SwinLayout, derived_buffers, merging_rules
 from swinkit.weights.state_dicts.vit import ViTLayout

@@ -9,13 +9,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from swinkit.models import BackboneConfig, Preprocessing
 from swinkit.models.backbones.base import MAX_BLOCKS
 from swinkit.weights.checkpoint import Checkpoint, State, Unusable
 from swinkit.weights.presets import paper_preprocessing
-from swinkit.weights.state_dicts.source import Renamed, Source
+from swinkit.weights.state_dicts.source import Renamed
 
 
 def same(*names: str) -> dict[str, str]:
@@ -76,25 +76,6 @@ class Layout(ABC):
         return {rename(key, names) or key: tensor for key, tensor in state.items()}
 
 
-@dataclass(frozen=True)
-class HeadLayout(ABC):
-    """One dense head in one library."""
-
-    rules: dict[str, str]  # the library's name for each of our modules
-
-    @abstractmethod
-    def read(self, source: Source, read_backbone: Callable[[Source], Checkpoint]) -> Checkpoint:
-        """The whole model."""
-
-    def their_key(self, key: str) -> str:
-        return rename(key, self.rules) or key
-
-    def count_known(self, source: Source) -> int:
-        """How many of the source's tensors it has names for."""
-        ends = tuple(f".{theirs}" for theirs in self.rules.values())
-        return sum(f".{key}".rpartition(".")[0].endswith(ends) for key in source.tensors)
-
-
 def rename(key: str, names: dict[str, str]) -> str | None:
     """By the rule for the tensor itself, or else by the rule for its module."""
     module, _, leaf = key.rpartition(".")
@@ -125,3 +106,14 @@ def recognise(keys: Sequence[str], layouts: Sequence[Layout]) -> Match:
             f"transformers or OpenMMLab. The first is {next(iter(keys), None)!r:.80}."
         )
     return best
+
+
+def require_fields(config: object, **needed: Any) -> None:
+    """Each field must have the given value, or one of those in a list."""
+    for name, choices in needed.items():
+        if getattr(config, name) not in (choices if isinstance(choices, list) else [choices]):
+            refuse(f"cannot express {name}={getattr(config, name)!r}")
+
+
+def refuse(reason: str) -> NoReturn:
+    raise Unusable(f"its class {reason}.")

@@ -56,11 +56,15 @@ class BackboneReader:
             assumptions.append("that its one output is scored by a sigmoid (for a regression, call the model)")
         if self.skipped:
             taken = self.prefix.rstrip(".") or "the model"
-            hint = " For a whole UperNet, give `keep_head`." if "decode_head" in self.skipped else ""
+            hint = " For a whole UperNet, give `keep_head`." * self._is_head_unasked()
             log.warning(f"{self.source.name}: took {taken}, and left {listing(self.skipped, 10)}.{hint}")
         if assumptions:
             log.warning(f"{self.source.name} ({self.layout.library} layout): assumed {'; '.join(assumptions)}.")
         return Checkpoint(config, self.layout.to_ours(state), preprocessing, labels, label_ids, multi_label)
+
+    def _is_head_unasked(self) -> bool:
+        overrides = self.source.overrides
+        return "decode_head" in self.skipped and overrides.keep_head is None and overrides.num_classes != 0
 
     def _original_key(self, key: str) -> str:
         """The file's name for one of our tensors. A missing one gets the spelling that the other blocks use."""

@@ -33,6 +33,7 @@ class Source:
     tensors: State  # under the library's names
     metadata: Metadata
     overrides: Overrides  # used here only where they tell what the file cannot
+    meta: dict[str, Any] = field(default_factory=dict)  # what a pickled file has under that key, as OpenMMLab's do
 
     def describe_normalisation(self, guess: Preprocessing) -> list[str]:
         """For a warning: the guessed mean and std, but for those that the user gave."""

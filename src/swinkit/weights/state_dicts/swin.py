@@ -168,6 +168,12 @@ def _find_final_norm(renamed: Renamed, config: SwinConfig) -> None:
         renamed.assumptions.append("a plain norm before pooling, since it has none (features() is not affected)")
 
 
+def with_last_output_norm(state: State, config: SwinConfig) -> State:
+    """With `norm` under the name that a detection backbone's rules know it by."""
+    last = f"output_norms.{len(config.depths) - 1}"
+    return {last + key.removeprefix("norm") if key.startswith("norm.") else key: t for key, t in state.items()}
+
+
 def derived_buffers(config: SwinConfig, masks: bool) -> State:
     """What the authors' classes need in a file that they load strictly. torchvision's need all but the masks."""
     buffers: State = {}

@@ -38,14 +38,18 @@ def level_of(stride: float, strides: Sequence[float]) -> int:
     return min(range(len(strides)), key=lambda level: abs(math.log(strides[level] / stride)))
 
 
-def anchors_of(level: Tensor, stride: float, scale: float, ratios: Sequence[float] = (1,)) -> Tensor:
-    """(rows * columns * ratios, 4): for each cell, a box about its centre of each ratio of height to width.
+def anchors_of(
+    level: Tensor, stride: float, scale: float | Sequence[float], ratios: Sequence[float] = (1,), offset: float = 0.5
+) -> Tensor:
+    """(rows * columns * ratios * scales, 4): for each cell, a box of each ratio of height to width and each scale.
 
+    The boxes are centred `offset` strides from the cell's corner.
     torchvision's generator infers strides from the image's size, which is wrong unless the image is padded.
     """
-    y, x = ((torch.arange(side, device=level.device, dtype=torch.float32) + 0.5) * stride for side in level.shape[2:])
-    y, x = torch.meshgrid(y, x, indexing="ij")
-    halves = [(stride * scale / 2 / ratio**0.5, stride * scale / 2 * ratio**0.5) for ratio in ratios]
+    cells = (torch.arange(side, device=level.device, dtype=torch.float32) for side in level.shape[2:])
+    y, x = torch.meshgrid(*((each + offset) * stride for each in cells), indexing="ij")
+    sides = [stride * each for each in (scale if isinstance(scale, Sequence) else [scale])]
+    halves = [(side / 2 / ratio**0.5, side / 2 * ratio**0.5) for ratio in ratios for side in sides]
     corners = torch.tensor([(-w, -h, w, h) for w, h in halves], device=level.device, dtype=torch.float32)
     return (torch.stack((x, y, x, y), -1)[:, :, None] + corners).flatten(0, 2)
 
@@ -103,12 +107,18 @@ def _bounded(rows: Tensor) -> Tensor:
 
 
 def select(
-    candidates: Detections, sizes: Tensor, min_score: float | Tensor, iou: float, vote_iou: float | None, limit: int
+    candidates: Detections,
+    sizes: Tensor,
+    min_score: float | Tensor,
+    iou: float,
+    vote_iou: float | None,
+    limit: int,
+    keep_empty: bool = False,
 ) -> Detections:
     """The candidates that reach `min_score` and survive NMS. `vote_iou` refines their boxes by box voting."""
     boxes, scores, labels, images, _ = candidates
     valid = have_area(boxes)
-    at = (valid & (scores >= min_score)).nonzero()[:, 0]
+    at = (scores >= min_score if keep_empty else valid & (scores >= min_score)).nonzero()[:, 0]
     kept = candidates.take(at[suppress(boxes[at], scores[at], labels[at], images[at], sizes, iou, limit)])
     if vote_iou is None:
         return kept
@@ -134,7 +144,13 @@ def _vote(kept: Detections, voters: Detections, iou: float) -> Tensor:
 
 
 def pool(
-    levels: Sequence[Tensor], strides: Sequence[float], boxes: Tensor, images: Tensor, side: int, cells: int
+    levels: Sequence[Tensor],
+    strides: Sequence[float],
+    boxes: Tensor,
+    images: Tensor,
+    side: int,
+    cells: int,
+    samples: int = 2,
 ) -> Tensor:
     """(N, C, side, side) by RoIAlign, each box from the coarsest level where its side covers that many `cells`.
 
@@ -148,7 +164,7 @@ def pool(
     pooled = boxes.new_zeros(boxes.shape[0], side, side, levels[0].shape[1])
     for index, (level, stride) in enumerate(zip(levels, strides, strict=True)):
         rows = (chosen == index).nonzero()[:, 0]
-        pooled[rows] = ops.roi_align(level, regions[rows], side, 1 / stride)
+        pooled[rows] = ops.roi_align(level, regions[rows], side, 1 / stride, samples)
     return pooled.permute(0, 3, 1, 2).to(levels[0].dtype)
 
 

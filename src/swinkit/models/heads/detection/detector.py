@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from swinkit._validation import require
 from swinkit.models.backbones.base import Backbone
+from swinkit.models.backbones.layers import pad_to_multiple
 from swinkit.models.heads.base import Count, DenseConfig, DenseNetwork
 from swinkit.models.heads.detection.boxes import Detections, Target, have_area
 from swinkit.models.heads.detection.masks import paste_masks
@@ -22,7 +23,7 @@ Images = Tensor | Sequence[Tensor]
 Sizes = Tensor | Sequence[Sequence[int]] | None
 
 Iou = Annotated[float, Field(gt=0, lt=1)]
-AnchorScale = Annotated[float, Field(ge=1, le=100_000)]
+Score = Annotated[float, Field(ge=0, le=1)]
 
 MIN_SCORE = 0.05
 
@@ -71,6 +72,8 @@ class DetectorConfig(DenseConfig, ABC):
     min_stride: Count = 4  # the finest level that finds boxes
     max_stride: Count = 64  # levels are added to the backbone's until one is this coarse
     max_detections: Count = 100  # for each image, unless a call asks for another number
+    min_score: Score = MIN_SCORE  # likewise
+    pad_multiple: Annotated[int, Field(ge=1, le=1024)] = 1  # images get zeros at the right and bottom, to reach one
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,6 +95,11 @@ class DetectorConfig(DenseConfig, ABC):
     def finest_stride(self) -> int:
         """Of any level that the head reads."""
         return self.min_stride
+
+    @property
+    def clips_boxes(self) -> bool:
+        """If not, a box may reach beyond its image."""
+        return True
 
     def with_room_for(self, objects: int) -> Self:
         """With its limits raised, if they are too low for an image with so many objects."""
@@ -126,7 +134,7 @@ class Detector(DenseNetwork):
         x: Images,
         sizes: Sizes = None,
         *,
-        min_score: float = MIN_SCORE,
+        min_score: float | None = None,
         max_detections: int | None = None,
         paste: bool = True,
     ) -> list[dict[str, Tensor]]:
@@ -139,9 +147,10 @@ class Detector(DenseNetwork):
         if not len(x):
             return []
         found = self._detect(x, sizes, min_score, max_detections)
+        wanted = ~(found.scores < (min_score or 0))  # a head may have applied it to one factor of the score
         results = []
         for image, size in enumerate(sizes.long().tolist()):
-            own = found.images == image
+            own = wanted & (found.images == image)
             result = {name: getattr(found, name)[own] for name in self.flat_outputs if name != "images"}
             if paste and self.config.masks:
                 result["masks"] = paste_masks(result["masks"], result["boxes"], size)
@@ -149,7 +158,7 @@ class Detector(DenseNetwork):
         return results
 
     def flat(
-        self, x: Tensor, *, min_score: float | Tensor = MIN_SCORE, max_detections: int | Tensor | None = None
+        self, x: Tensor, *, min_score: float | Tensor | None = None, max_detections: int | Tensor | None = None
     ) -> tuple[Tensor, ...]:
         """A whole batch's detections as the tensors that `flat_outputs` names, masks unpasted. This is what exports."""
         found = self._detect(x, _full_sizes(x), min_score, max_detections)
@@ -162,16 +171,22 @@ class Detector(DenseNetwork):
         targets = [
             _checked_target(*pair, self.config.num_classes) for pair in zip(targets, sizes.tolist(), strict=True)
         ]
-        return self.head.losses(self.neck(self.features(x)), sizes, targets)
+        return self.head.losses(self._levels(x), sizes, targets)
 
     def run_layers(self, maps: list[Tensor]) -> None:
         self.head.run_layers(self.neck(maps))
 
+    def _levels(self, x: Tensor) -> list[Tensor]:
+        if self.config.pad_multiple > 1:
+            x = pad_to_multiple(x, self.config.pad_multiple, channels_last=False)
+        return self.neck(self.features(x))
+
     def _detect(
-        self, x: Tensor, sizes: Tensor, min_score: float | Tensor, max_detections: int | Tensor | None
+        self, x: Tensor, sizes: Tensor, min_score: float | Tensor | None, max_detections: int | Tensor | None
     ) -> Detections:
         """During export, `min_score` and `max_detections` are inputs of the graph."""
         limit: Any = self.config.max_detections if max_detections is None else max_detections
+        min_score = self.config.min_score if min_score is None else min_score
         if not isinstance(min_score, Tensor):
             require(0 <= min_score <= 1, f"min_score must be from 0 to 1, not {min_score}")
         if isinstance(limit, Tensor):
@@ -180,7 +195,7 @@ class Detector(DenseNetwork):
             torch._check(limit < 2**24)
         else:
             require(limit >= 1, f"max_detections must be at least 1, not {limit}")
-        levels = self.neck(self.features(x))
+        levels = self._levels(x)
         return _mark_overflows(self.head(levels, sizes, min_score, limit), levels[0])
 
 

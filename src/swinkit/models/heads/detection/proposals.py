@@ -1,20 +1,37 @@
 """The region proposal network (Ren et al. 2015), from torchvision's head, matcher, sampler and box coder."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor
-from torchvision.models.detection._utils import BalancedPositiveNegativeSampler, BoxCoder, Matcher
+from torchvision.models.detection._utils import BalancedPositiveNegativeSampler, Matcher
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import box_iou
 
+from swinkit.models.heads.base import Count
+from swinkit.models.heads.detection.anchors import AnchorConfig, AnchorScale, DeltaCoder
 from swinkit.models.heads.detection.boxes import Target, anchors_of, clip, have_area, per_anchor, suppress, top_k
+from swinkit.models.heads.detection.detector import Iou
 
-_RATIOS = (0.5, 1, 2)
 _BACKGROUND_IOU = 0.3
-_NMS_IOU = 0.7
+_FEW = Field(min_length=1, max_length=32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProposalConfig(AnchorConfig):
+    anchor_scale: AnchorScale | Annotated[tuple[AnchorScale, ...], _FEW] = 8.0  # an anchor's side, in strides
+    anchor_ratios: Annotated[tuple[Annotated[float, Field(gt=0)], ...], _FEW] = (0.5, 1.0, 2.0)  # height over width
+    anchor_iou: Iou = 0.7  # an anchor that overlaps an object this much learns to propose it
+    proposals: Count = 1000  # for each image
+    proposal_nms_iou: Iou = 0.7
+
+    @property
+    def anchor_scales(self) -> tuple[float, ...]:
+        return self.anchor_scale if isinstance(self.anchor_scale, tuple) else (self.anchor_scale,)
 
 
 class ScoredAnchors(NamedTuple):
@@ -24,31 +41,30 @@ class ScoredAnchors(NamedTuple):
 
 
 class ProposalNetwork(RPNHead):
-    def __init__(self, width: int, strides: Sequence[float], anchor_scale: float, anchor_iou: float) -> None:
-        super().__init__(width, len(_RATIOS))
-        self.strides, self.anchor_scale = strides, anchor_scale
-        self.coder = BoxCoder((1, 1, 1, 1))
-        self.matcher = Matcher(anchor_iou, min(anchor_iou, _BACKGROUND_IOU), True)
+    def __init__(self, config: ProposalConfig, strides: Sequence[float]) -> None:
+        super().__init__(config.width, len(config.anchor_ratios) * len(config.anchor_scales))
+        self.config, self.strides = config, strides
+        self.coder = DeltaCoder((1, 1, 1, 1), config.clamp_shrinking)
+        self.matcher = Matcher(config.anchor_iou, min(config.anchor_iou, _BACKGROUND_IOU), True)
         self.sampler = BalancedPositiveNegativeSampler(256, 0.5)
 
     def forward(self, levels: list[Tensor]) -> list[ScoredAnchors]:
+        shapes = self.config.anchor_scales, self.config.anchor_ratios, self.config.anchor_offset
         return [
-            ScoredAnchors(
-                anchors_of(x, stride, self.anchor_scale, _RATIOS), per_anchor(x, 1)[..., 0], per_anchor(deltas, 4)
-            )
+            ScoredAnchors(anchors_of(x, stride, *shapes), per_anchor(x, 1)[..., 0], per_anchor(deltas, 4))
             for stride, x, deltas in zip(self.strides, *super().forward(levels), strict=True)
         ]
 
     def propose(self, scored: list[ScoredAnchors], sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Up to `count` boxes for each image, from the best `count` of each level; and each box's image."""
+        """Up to `count` boxes for each image, from the best of each level; and each box's image."""
         parts = []
         for level, (anchors, logits, deltas) in enumerate(scored):
-            scores, images, at = top_k(logits.detach(), count)
+            scores, images, at = top_k(logits.detach(), self.config.level_candidates or count)
             boxes = self.coder.decode_single(deltas.detach()[images, at], anchors[at])
             parts.append((clip(boxes, sizes[images]), scores, torch.full_like(images, level), images))
         boxes, scores, groups, images = (torch.cat(column) for column in zip(*parts, strict=True))
         at = have_area(boxes).nonzero()[:, 0]
-        at = at[suppress(boxes[at], scores[at], groups[at], images[at], sizes, _NMS_IOU, count)]
+        at = at[suppress(boxes[at], scores[at], groups[at], images[at], sizes, self.config.proposal_nms_iou, count)]
         return boxes[at], images[at]
 
     def assign(self, anchors: Tensor, boxes: Tensor) -> Tensor:

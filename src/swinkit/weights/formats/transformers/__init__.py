@@ -8,7 +8,7 @@ FORMAT = Format(
         *(names.layout_of(kind, has_head=True) for kind in names.MODEL_TYPES),
         *(names.layout_of(kind, has_head=False) for kind in ("swin", "vit", "dinov2", "resnet")),
     ],
-    head_layouts=[names.UPERNET],
+    read_whole=reading.read_whole,
     read_metadata=reading.read_metadata,
     writers={
         "swin": writing.write_swin,

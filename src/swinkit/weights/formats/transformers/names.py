@@ -25,7 +25,7 @@ VIT_FIELDS = {
     "norm_eps": "layer_norm_eps",
 }
 INTERPOLATIONS = ["nearest", "lanczos", "bilinear", "bicubic"]  # in the order of Pillow's numbers
-UPERNET = UperNetLayout.spelled(norm="batch_norm", classifier="classifier")
+UPERNET = UperNetLayout(norm="batch_norm", classifier="classifier")
 
 
 def _split_qkv(state: State) -> State:

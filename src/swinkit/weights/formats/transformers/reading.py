@@ -1,24 +1,28 @@
 """What transformers' config.json and preprocessor_config.json say of a model."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit._validation import from_fields, to_tuple, validate
 from swinkit.models import Preprocessing, ResNetConfig
 from swinkit.models.heads.upernet import UperNetConfig
-from swinkit.weights.checkpoint import Unusable
+from swinkit.weights.checkpoint import BACKBONE, Checkpoint, Unusable
 from swinkit.weights.formats import base
 from swinkit.weights.formats.base import require_setting
 from swinkit.weights.formats.transformers.names import (
     INTERPOLATIONS,
     MODEL_TYPES,
     SWIN_FIELDS,
+    UPERNET,
     VIT_FIELDS,
 )
 from swinkit.weights.presets import ADE20K
 from swinkit.weights.sources import Folder, read_json
-from swinkit.weights.state_dicts.source import Metadata
+from swinkit.weights.state_dicts.settings import Settings
+from swinkit.weights.state_dicts.source import Metadata, Source
 
 
 def read_metadata(record: dict[str, Any], folder: Folder) -> Metadata | None:
@@ -33,6 +37,41 @@ def read_metadata(record: dict[str, Any], folder: Folder) -> Metadata | None:
     if path := folder("preprocessor_config.json"):
         metadata = replace(metadata, preprocessing=_read_processor(read_json(path), record["model_type"]))
     return replace(metadata, multi_label=record.get("problem_type") == "multi_label_classification")
+
+
+def read_whole(source: Source, read_backbone: Callable[[Source], Checkpoint]) -> Checkpoint | None:
+    """A UperNet, if its config says so or with `keep_head`."""
+    metadata = source.metadata
+    prefix = next((key.partition("decode_head.")[0] for key in source.tensors if "decode_head." in key), None)
+    if not metadata.head_fields and (prefix is None or metadata.fields or not source.overrides.keep_head):
+        return None
+    tensors = {key.removeprefix(prefix or ""): tensor for key, tensor in source.tensors.items()}
+    of_backbone = {key: tensors.pop(key) for key in list(tensors) if key.startswith(BACKBONE)}
+    if not metadata.preprocessing:
+        assumed = [f"a short side of {ADE20K.resize} (size)", *source.describe_normalisation(ADE20K)]
+        log.warning(f"{source.name}: assumed {', '.join(assumed)}.")
+        metadata = replace(metadata, preprocessing=ADE20K)
+    try:
+        backbone = _with_dense_size(read_backbone(replace(source, tensors=of_backbone, metadata=metadata)))
+        fields = UPERNET.infer_fields(tensors, Settings(), backbone.config.backbone) | metadata.head_fields
+        config = from_fields(UperNetConfig, fields | {"backbone": backbone.config, "resize_twice": False})
+    except UsageError as error:
+        raise Unusable(f"its config does not fit. {error}") from None
+    state = UPERNET.read(tensors, config)
+    if not metadata.head_fields:
+        log.warning(f"{source.name}: assumed pools of {config.pool_sizes} and no align_corners, as in the Swin paper.")
+    head = Checkpoint(config, state, backbone.preprocessing, metadata.labels, metadata.label_ids)
+    return head.with_backbone(backbone)
+
+
+def _with_dense_size(backbone: Checkpoint) -> Checkpoint:
+    """The backbone at the size of the training crop. Absolute positions keep theirs, and are resized at each call."""
+    config = backbone.config.backbone
+    if not config.is_hierarchical or config != config.headless():
+        raise Unusable("its backbone is not a Swin that hands every stage's normalised map to the head.")
+    if "pos_embed" in backbone.state:
+        return backbone
+    return replace(backbone, config=replace(config, image_size=backbone.preprocessing.size))
 
 
 def _read_backbone(record: dict[str, Any]) -> Metadata:

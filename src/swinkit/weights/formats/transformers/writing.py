@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from swinkit._log import log
 from swinkit.models import Dinov2Config, Preprocessing, ResNetConfig, SwinConfig, ViTConfig
 from swinkit.models.backbones.transformer import TransformerConfig
 from swinkit.models.heads.upernet import UperNetConfig
 from swinkit.weights.checkpoint import BACKBONE, Checkpoint, State
 from swinkit.weights.formats import base
-from swinkit.weights.formats.base import Converted, refuse, require_fields, require_multiple
+from swinkit.weights.formats.base import Converted, require_multiple
 from swinkit.weights.formats.transformers.names import (
     INTERPOLATIONS,
     SWIN_FIELDS,
@@ -20,6 +19,8 @@ from swinkit.weights.formats.transformers.names import (
     VIT_FIELDS,
     layout_of,
 )
+from swinkit.weights.state_dicts.layout import refuse, require_fields
+from swinkit.weights.state_dicts.swin import with_last_output_norm
 
 _OPTIONAL_POOLER = ("Swin", "Swinv2", "ViT", "DeiT")
 
@@ -89,9 +90,8 @@ def write_upernet(checkpoint: Checkpoint, config: UperNetConfig) -> Converted:
     state, backbone_record = _write_swin_backbone(checkpoint.backbone())
     channels = config.backbone.feature_channels
     auxiliary = config.auxiliary_width > 0 and len(channels) > 2  # theirs always reads the third map
-    for key, tensor in checkpoint.state.items():
-        if key.startswith("head.") or (auxiliary and key.startswith("auxiliary_head.")):
-            state[UPERNET.their_key(key)] = tensor.float() if tensor.is_floating_point() else tensor
+    heads = UPERNET.write(checkpoint.state, config)
+    state |= {key: tensor for key, tensor in heads.items() if auxiliary or not key.startswith("auxiliary_head.")}
     name = "UperNetForSemanticSegmentation"
     record: dict[str, Any] = {"model_type": "upernet", "architectures": [name], "backbone_config": backbone_record}
     record |= {"hidden_size": config.width, "pool_scales": config.pool_sizes, "use_auxiliary_head": auxiliary}
@@ -115,13 +115,8 @@ def _write_swin_backbone(backbone: Checkpoint) -> tuple[State, dict[str, Any]]:
     stages, window = range(len(config.depths)), config.window[0]
     require_fields(config, output_norms=tuple(stages))
     record = _swin_record(config) | {"window_size": window, "out_features": [f"stage{s + 1}" for s in stages]}
-    if not config.keep_shift:
-        if min(last := config.map_sizes(config.image_size)[-1]) <= window:
-            refuse(f"shifts even a map of {last}, and this model does not. Give a larger size, or keep_shift")
-        side = config.crop_multiple
-        log.warning(f"On an image with a side of {side} or less, transformers will shift where this model does not.")
-    last_norm = f"output_norms.{stages[-1]}"
-    state = {last_norm + key[4:] if key.startswith("norm.") else key: t for key, t in backbone.state.items()}
+    base.require_same_shift(config, "transformers")
+    state = with_last_output_norm(backbone.state, config)
     written = layout_of("swin", has_head=False).write(replace(backbone, state=state))
     return {BACKBONE + key: tensor for key, tensor in written.items()}, record
 
@@ -160,7 +155,7 @@ def _processor_record(preprocessing: Preprocessing) -> dict[str, Any]:
     if preprocessing.resize:
         record = {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": preprocessing.resize}}
         record |= {"do_center_crop": True, "crop_size": size, "do_convert_rgb": len(preprocessing.mean) == 3}
-    resample = INTERPOLATIONS.index(preprocessing.interpolation)
+    resample = INTERPOLATIONS.index(preprocessing.pillow_filter)
     return record | {"resample": resample, "image_mean": preprocessing.mean, "image_std": preprocessing.std}
 
 

@@ -1,0 +1,20 @@
+"""mmdet and mmseg, 2.x and 3.x, and the Swin authors' forks of them: whole detectors and segmenters, or a backbone."""
+
+from functools import partial
+
+from swinkit.weights.formats.base import Format
+from swinkit.weights.formats.openmmlab import backbone, reading, writing
+from swinkit.weights.state_dicts.atss import ATSSLayout
+from swinkit.weights.state_dicts.rcnn import RCNNLayout
+from swinkit.weights.state_dicts.upernet import UperNetLayout
+
+HEAD_LAYOUTS = [RCNNLayout(), ATSSLayout(), UperNetLayout()]
+
+_write_whole = partial(writing.write_whole, HEAD_LAYOUTS)
+
+FORMAT = Format(
+    layouts=[backbone.SWIN],
+    read_whole=partial(reading.read_whole, HEAD_LAYOUTS),
+    writers={"swin": writing.write_backbone, "upernet": _write_whole, "detector": _write_whole},
+    file_key="state_dict",
+)
