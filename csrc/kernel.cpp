@@ -4,9 +4,9 @@
 #include "attention_backward.h"
 #include "cpu_features.h"
 #include "linear.h"
-#include "linear_backward.h"
 #include "norm.h"
 #include "roi_align.h"
+#include "training/gemm.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -47,20 +47,8 @@ ENTRY(mlp, MlpJob) {
 // Whether there are enough tiles to keep every thread busy with whole MLPs. If not, two linear calls are faster.
 EXPORT Index swinkit_mlp_suits(Index tokens, Index threads) { return count_tiles(tokens, threads) % threads == 0; }
 
-ENTRY(transpose, TransposeJob) {
-    return run_tasks<TransposeWorker>(*threads, *job, ceil_div(job->rows, TransposeWorker::BAND));
-}
-
-// How many parts to cut the tokens into, so that every thread has several blocks.
-EXPORT Index swinkit_weight_grad_parts(Index tokens, Index outputs, Index inputs, Index threads) {
-    const Index blocks = WeightGradWorker::blocks(outputs) * WeightGradWorker::blocks(inputs);
-    return blocks % threads ? least(ceil_div(4 * threads, blocks), ceil_div(tokens, WeightGradWorker::STEP)) : 1;
-}
-
-ENTRY(weight_grad, WeightGradJob) {
-    const Index blocks = WeightGradWorker::blocks(job->outputs) * WeightGradWorker::blocks(job->inputs);
-    return run_tasks<WeightGradWorker>(*threads, *job, blocks * job->parts);
-}
+using training::GemmJob;
+ENTRY(gemm, GemmJob) { return training::run_gemm<packed::Fp32>(*threads, *job); }
 
 ENTRY(attention, AttentionJob) {
     return run_tasks<AttentionWorker>(*threads, *job, job->runs * job->heads);
@@ -70,4 +58,7 @@ ENTRY(attention_backward, AttentionBackwardJob) {
     return run_tasks<AttentionBackwardWorker>(*threads, *job, job->forward.runs * job->forward.heads);
 }
 
-ENTRY(roi_align, RoiAlignJob) { return run_tasks<RoiAlignWorker>(*threads, *job, job->count); }
+ENTRY(roi_align, RoiAlignJob) {
+    const RoiAlignPlan plan(*job, threads->count);
+    return run_tasks<RoiAlignWorker>(*threads, plan, plan.tasks());
+}

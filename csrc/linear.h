@@ -1,7 +1,7 @@
-// Linear layers and the whole MLP, over tiles of tokens that stay in cache.
+// Linear layers and the whole MLP for inference, over tiles of tokens that stay in cache.
 //
 // A tile is transposed on the way in, so that its tokens are the lanes, and back on the way out. The norm happens
-// during the first move; the bias, drop path and the residual sum during the second.
+// during the first move; the bias and the residual sum during the second.
 #pragma once
 
 #include <initializer_list>
@@ -60,35 +60,24 @@ inline void read_tile(const float* x, Index width, const Tile tile, const Norm n
     }
 }
 
-// Where a tile's results go, and what happens to them on the way.
 struct Output {
     float* out;
-    Residual residual;
-    const float* gelu_input;  // backward: multiply by GELU's slope at this map; or null
+    const float* base;  // that the results are added to, or null
 };
 
 // One vector's worth of tokens. WHOLE says that all of them exist, which leaves the loops without branches.
 template <bool WHOLE>
 void write_tokens(const float* column, Index token, Index tokens, const Layer layer, Index first, Index channels,
-                         const Output to) {
+                  const Output to) {
     constexpr int N = LANES;
     Index row[N];
-    float keep[N];
     EACH row[i] = (token + (WHOLE || i < tokens ? i : 0)) * layer.outputs + first;
-    EACH keep[i] = to.residual.factor(token + (WHOLE || i < tokens ? i : 0));
     each_vector(channels, [&](Index c, Index n) __attribute__((always_inline)) {
         Vec y[N], bias = layer.bias ? load(layer.bias + first + c, n) : Vec{};
         EACH y[i] = i < n ? load(column + (c + i) * PANEL) : Vec{};
         transpose(y);
         EACH y[i] += bias;
-        if (to.residual.base) EACH y[i] = y[i] * keep[i] + load(to.residual.base + row[i] + c, n);
-        if (to.gelu_input) UNROLL for (int group = 0; group < LANES; group += SEVERAL) {
-            constexpr int N = SEVERAL;
-            Vec slope[N];
-            EACH slope[i] = load(to.gelu_input + row[group + i] + c, n);
-            gelu_slope(slope);
-            EACH y[group + i] *= slope[i];
-        }
+        if (to.base) EACH y[i] += load(to.base + row[i] + c, n);
         EACH if (WHOLE || i < tokens) store(to.out + row[i] + c, y[i], n);
     });
 }
@@ -104,7 +93,7 @@ inline void write_tile(Panels from, Tile tile, const Layer& layer, Index first, 
 // Queues the memory that write_tile will touch.
 inline void expect(Upcoming& upcoming, Tile tile, const Layer& layer, Index first, Index channels, const Output& to) {
     upcoming.clear();
-    for (const float* map : {static_cast<const float*>(to.out), to.residual.base, to.gelu_input})
+    for (const float* map : {static_cast<const float*>(to.out), to.base})
         for (Index t = tile.tokens - 1; map && t >= 0; t--)
             upcoming.add(map + (tile.first + t) * layer.outputs + first, channels);
 }
@@ -147,7 +136,7 @@ struct LinearJob {
     Index tokens;
     Norm norm;
     Layer layer;
-    Index gelu;  // of the result; no Output extra applies then
+    Index gelu;  // of the result
     Output output;
 };
 
@@ -174,7 +163,7 @@ struct LinearWorker {
 
     LinearWorker(const LinearPlan& job, Scratch& scratch)
         : job(job), input(take_tile(scratch, job.layer.inputs)), result(take_tile(scratch, CHUNK)),
-          upcoming(scratch, 3 * TILE) {}
+          upcoming(scratch, 2 * TILE) {}
 
     void run(Index task) {
         const Index index = task / job.splits, split = task % job.splits, units = ceil_div(job.layer.outputs, UNIT);
@@ -204,14 +193,13 @@ inline Index count_tiles(Index tokens, Index threads) {
     return tokens >= even * TILE / 2 ? even : fewest;
 }
 
-// out = residual + fc2(gelu(fc1(norm(x)))). The hidden map leaves the cache only if the backward pass wants it.
+// out = base + fc2(gelu(fc1(norm(x)))). The hidden map never leaves the cache.
 struct MlpJob {
     const float* x;
     Index tokens;
     Norm norm;
     Layer fc1, fc2;
     Output output;
-    float* hidden;  // fc1's result, or null
 };
 
 struct MlpPlan : MlpJob {
@@ -225,17 +213,16 @@ struct MlpWorker {
 
     MlpWorker(const MlpPlan& job, Scratch& scratch)
         : job(job), input(take_tile(scratch, job.fc1.inputs)), hidden(take_tile(scratch, DEPTH)),
-          result(take_tile(scratch, job.fc2.outputs)), upcoming(scratch, 3 * TILE) {}
+          result(take_tile(scratch, job.fc2.outputs)), upcoming(scratch, 2 * TILE) {}
 
     void run(Index index) {
         const Tile tile(job.tokens, job.tiles, index);
         const Layer &fc1 = job.fc1, &fc2 = job.fc2;
         read_tile(job.x, fc1.inputs, tile, job.norm, input);
+        upcoming.clear();
         for (Index first = 0; first < fc1.outputs; first += DEPTH) {
             const Index channels = least(DEPTH, fc1.outputs - first);
-            expect(upcoming, tile, fc1, first, channels, {job.hidden, {}, nullptr});
             apply(fc1, first, channels, input, tile, hidden, upcoming);
-            if (job.hidden) write_tile(hidden, tile, fc1, first, channels, {job.hidden, {}, nullptr});
             add_bias_and_gelu(hidden, tile.vectors, fc1.bias ? fc1.bias + first : nullptr, channels);
             if (first + channels == fc1.outputs) expect(upcoming, tile, fc2, 0, fc2.outputs, job.output);
             multiply_tile(fc2.weight + first, fc2.inputs, fc2.outputs, channels, hidden, tile, result, first > 0,

@@ -1,6 +1,9 @@
 // LayerNorm over rows, forward and backward.
 #pragma once
 
+#include <initializer_list>
+
+#include "map.h"
 #include "threads.h"
 
 struct Norm {
@@ -28,23 +31,15 @@ INLINE Moments moments(const float* row, Index width, float eps) {
     return {mean, 1 / __builtin_sqrtf(mean_of([=](Vec x) { return (x - mean) * (x - mean); }) + eps)};
 }
 
-// What a residual branch is added to: out = base + keep[image] * branch.
-struct Residual {
-    const float *base, *keep;  // null: zeros; ones
-    Index image_tokens;
-
-    float factor(Index token) const { return keep ? keep[token / image_tokens] : 1; }
-};
-
 constexpr Index NORM_ROWS = 64;  // of one task
 
-// out = residual + norm(x). `out` may be `x`.
+// out = base + factor * norm(x). `out` may be `x`.
 struct NormJob {
     const float* x;
-    Index tokens, width;
+    Index tokens;
     Norm norm;
-    Residual residual;
-    float* out;
+    const float* base;  // in the layout of `out`; or null
+    Map out;
 };
 
 struct NormWorker {
@@ -52,28 +47,30 @@ struct NormWorker {
     NormWorker(const NormJob& job, Scratch&) : job(job) {}
 
     void run(Index task) {
+        const Index width = job.out.width;
         for (Index token = task * NORM_ROWS; token < least((task + 1) * NORM_ROWS, job.tokens); token++) {
-            const Index at = token * job.width;
-            const Moments m = moments(job.x + at, job.width, job.norm.eps);
-            const float keep = job.residual.factor(token);
-            each_vector(job.width, [&](Index c, Index n) {
-                Vec y = (load(job.x + at + c, n) - m.mean) * m.inverse_deviation;
-                y = (y * load(job.norm.weight + c, n) + load(job.norm.bias + c, n)) * keep;
-                store(job.out + at + c, job.residual.base ? y + load(job.residual.base + at + c, n) : y, n);
+            const float *x = job.x + token * width, *base = job.base ? job.base + job.out.row(token) * width : nullptr;
+            float* out = job.out.at(token);
+            const Moments m = moments(x, width, job.norm.eps);
+            const float factor = job.out.factor(token);
+            each_vector(width, [&](Index c, Index n) {
+                Vec y = (load(x + c, n) - m.mean) * m.inverse_deviation;
+                y = (y * load(job.norm.weight + c, n) + load(job.norm.bias + c, n)) * factor;
+                store(out + c, base ? y + load(base + c, n) : y, n);
             });
         }
     }
 };
 
 struct NormBackwardJob {
-    const float *x, *grad;
-    Index tokens, width;
+    Map x, grad;
+    Index tokens;
     Norm norm;
     const float* bypass;  // a gradient that reached x around the norm, or null
     Index parts;
-    float* grad_x;
+    float* grad_x;           // it and `bypass` are in the layout of `x`
     float* grad_parameters;  // (parts, 2, width), zeroed: weight and bias, to be summed over the parts
-    float* y;                // norm(x) again, or null; it may be `grad`
+    Index recompute;         // overwrite `grad` with norm(x)
 };
 
 struct NormBackwardWorker {
@@ -81,27 +78,35 @@ struct NormBackwardWorker {
     NormBackwardWorker(const NormBackwardJob& job, Scratch&) : job(job) {}
 
     void run(Index part) {
-        const Index width = job.width, end = share(job.tokens, job.parts, part + 1);
+        const Index width = job.x.width, end = share(job.tokens, job.parts, part + 1);
+        const Norm norm = job.norm;
         float *grad_weight = job.grad_parameters + 2 * part * width, *grad_bias = grad_weight + width;
         for (Index token = share(job.tokens, job.parts, part); token < end; token++) {
-            const Index at = token * width;
-            const Moments m = moments(job.x + at, width, job.norm.eps);
-            auto unit = [&](Index c, Index n) { return (load(job.x + at + c, n) - m.mean) * m.inverse_deviation; };
+            const Index at = job.x.row(token) * width;
+            const float *x = job.x.at(token), *bypass = job.bypass ? job.bypass + at : nullptr;
+            float *grad_y = job.grad.at(token), *grad_x = job.grad_x + at;
+            const float factor = job.grad.factor(token);
+            const Moments m = moments(x, width, norm.eps);
+            auto unit = [=](Index c, Index n) { return (load(x + c, n) - m.mean) * m.inverse_deviation; };
             Vec total{}, along{};
-            each_vector(width, [&](Index c, Index n) {
-                Vec grad = load(job.grad + at + c, n), u = unit(c, n), scaled = grad * load(job.norm.weight + c, n);
+            each_vector(width, [&](Index c, Index n) __attribute__((always_inline)) {
+                UNROLL for (const float* next : {x, (const float*)grad_y, (const float*)grad_x, bypass ? bypass : x})
+                    __builtin_prefetch(next + c + AHEAD);
+                Vec grad = load(grad_y + c, n) * factor, u = unit(c, n), scaled = grad * load(norm.weight + c, n);
                 store(grad_weight + c, load(grad_weight + c, n) + grad * u, n);
                 store(grad_bias + c, load(grad_bias + c, n) + grad, n);
                 total += scaled;
                 along += scaled * u;
             });
             const float mean = sum(total) / width, slope = sum(along) / width;
-            each_vector(width, [&](Index c, Index n) {
-                Vec u = unit(c, n), weight = load(job.norm.weight + c, n);
-                Vec grad = (load(job.grad + at + c, n) * weight - mean - u * slope) * m.inverse_deviation;
-                store(job.grad_x + at + c, job.bypass ? grad + load(job.bypass + at + c, n) : grad, n);
-                if (job.y) store(job.y + at + c, u * weight + load(job.norm.bias + c, n), n);
+            each_vector(width, [&, recompute = job.recompute](Index c, Index n) __attribute__((always_inline)) {
+                Vec u = unit(c, n), weight = load(norm.weight + c, n);
+                Vec grad = (load(grad_y + c, n) * factor * weight - mean - u * slope) * m.inverse_deviation;
+                store(grad_x + c, bypass ? grad + load(bypass + c, n) : grad, n);
+                if (recompute) store(grad_y + c, u * weight + load(norm.bias + c, n), n);
             });
         }
     }
+
+    static constexpr Index AHEAD = 768;  // floats; the processor's own prefetching stops at the end of each page
 };

@@ -4,6 +4,7 @@
 #include "packed/pack.h"
 #include "packed/patches.h"
 #include "packed/upsampled_taps.h"
+#include "training/gemm.h"
 
 using namespace packed;
 
@@ -28,3 +29,14 @@ EXPORT Index swinkit_blocks_workspace(const BlocksJob* job, Index threads) {
 
 // Each task is a place in the team.
 ENTRY(blocks, BlocksJob) { return run_tasks<BlocksWorker>(*threads, BlocksPlan(*job, threads->count), threads->count); }
+
+// Training's bf16 product needs the same instructions, so it is compiled here. kernel.cpp has the fp32 one.
+#ifdef HAS_BF16
+EXPORT int swinkit_gemm_bf16(const Threads* threads, const training::GemmJob* job) {
+#ifdef HAS_TILES
+    return training::run_gemm<Bf16, training::InTiles>(*threads, *job);
+#else
+    return training::run_gemm<Bf16>(*threads, *job);
+#endif
+}
+#endif

@@ -43,8 +43,8 @@ public:
     void clear() { count = 0; }
     void add(const float* row, Index length) { rows[count++] = {row, row + length}; }
 
-    INLINE void request() {
-        for (int lines = 0; lines < 8 && count > 0; lines++) {
+    template <int LINES = 8> INLINE void request() {
+        for (int lines = 0; lines < LINES && count > 0; lines++) {
             Row& row = rows[count - 1];
             __builtin_prefetch(row.at, 0, 2);
             if (row.end - row.at > LINE) row.at += LINE;

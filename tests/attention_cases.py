@@ -104,3 +104,18 @@ def norm_linear_cases(draw):
     inputs, outputs = draw(st.integers(3, 900)), draw(st.integers(3, 500))
     x = _strided(draw, randn, 1, 1, draw(st.integers(1, 400)), inputs)
     return x, _norm(randn, outputs if post_norm else inputs), _linear(draw, randn, inputs, outputs), post_norm
+
+
+def random_layer(outputs, inputs):
+    return Linear(torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs))
+
+
+def random_norm(width):
+    return Norm(1 + 0.3 * torch.randn(width), 0.3 * torch.randn(width), 1e-3)
+
+
+def random_block(width, heads, window, post_norm=False):
+    table = window and torch.randn(window.table_rows, heads)
+    qkv, proj = random_layer(3 * width, width), random_layer(width, width)
+    fc1, fc2 = random_layer(4 * width, width), random_layer(width, 4 * width)
+    return Block(random_norm(width), qkv, proj, random_norm(width), fc1, fc2, heads, window, table, None, post_norm)

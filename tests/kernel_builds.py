@@ -23,6 +23,7 @@ EMULATED_MACROS = {
     "avx_vnni": ["__AVX2__", "__AVXVNNI__"],
     "avx512": ["__AVX2__", "__AVX512F__"],
     "avx512_bf16": ["__AVX2__", "__AVX512F__", "__AVX512VNNI__", "__AVX512BF16__"],  # its int8 is avx512_vnni's
+    "amx": ["__AVX2__", "__AVX512F__", "__AVX512VNNI__", "__AVX512BF16__", "__AMX_BF16__"],
 }
 
 INSTALLED = list(runnable())
@@ -37,8 +38,8 @@ class RemoteKernel(Kernel):
     def __init__(self, name, server):
         self.name, self.server = name, server
 
-    def empty(self, *shape):
-        return torch.full(shape, torch.nan)
+    def empty(self, *shape, dtype=torch.float32):
+        return torch.full(shape, torch.nan, dtype=dtype)
 
     def run(self, job, count=None):
         threads = structs.Threads(parallel_for=1 << 63, count=count or torch.get_num_threads())

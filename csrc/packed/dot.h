@@ -15,6 +15,16 @@
 typedef uint8_t LaneBytes __attribute__((vector_size(LANES), aligned(1)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
+// In an unrolled loop, GCC picks forms of this instruction that overwrite a factor, and then moves and spills the sums.
+INLINE Vec dot_floats(Vec sum, Vec a, Vec w) {
+#if defined(__AVX512VL__) || (defined(__FMA__) && !defined(__AVX512F__))
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(w));
+    return sum;
+#else
+    return sum + a * w;
+#endif
+}
+
 // Stores the lowest byte of each lane. GCC makes scalar code of a conversion straight from 32 bits to 8.
 INLINE void store_low_bytes(char* to, Bits v) {
 #if defined(__AVX512F__)
@@ -75,4 +85,26 @@ INLINE Bits dot_bytes(Bits sum, Bits a, Bits w) {
 INLINE Vec dot_bfloat16(Vec sum, Bits a, Bits w) {
     return (Vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)w);
 }
+
+// Each lane's word holds that lane of both. Rounding is to nearest, ties to even, and NaN stays NaN.
+INLINE Vec pair_bfloat16(Vec low, Vec high) {
+    const Bits order = lane_numbers(EachLane{}) * 0x10001 + (LANES << 16);
+    return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh((__m512)high, (__m512)low));
+}
+
+// These two touch only the first `count` values.
+INLINE void store_bfloat16(uint16_t* to, Vec v, Index count = LANES) {
+    const __m256bh halves = _mm512_cvtneps_pbh((__m512)v);
+    memcpy(to, &halves, 2 * count);
+}
+
+INLINE Vec load_bfloat16(const uint16_t* from, Index count) {
+    __m256i halves{};
+    memcpy(&halves, from, 2 * count);
+    return (Vec)((Unsigned)_mm512_maskz_cvtepu16_epi32(0xffff, halves) << 16);
+}
+#endif
+
+#if defined(__AMX_BF16__) || defined(__AMXBF16__)  // GCC's name, and Clang's
+#define HAS_TILES
 #endif

@@ -11,8 +11,14 @@ namespace packed {
 
 constexpr Index CHUNK = 384;  // channels
 constexpr Index GROUP_WORDS = 4;
-constexpr Index PADDING = 16;  // a chunk is padded with zeros to a multiple of this, so it holds whole groups of words
-static_assert(CHUNK % PANEL == 0 && CHUNK % PADDING == 0 && PADDING % LANES == 0);
+static_assert(CHUNK % PANEL == 0 && CHUNK % 64 == 0);
+
+// A chunk is padded with zeros to a multiple of this, so that it holds whole groups of words, or whole tiles.
+#ifdef HAS_TILES
+template <class F> constexpr Index PADDING = 64 / sizeof(typename F::Value);
+#else
+template <class F> constexpr Index PADDING = 16;
+#endif
 
 // Rows of floats.
 struct Rows {
@@ -24,9 +30,9 @@ struct Rows {
 };
 
 // Calls write(offset, vector) for each vector of a chunk, including its padding.
-template <class Write> INLINE void each_padded_vector(const float* x, Index count, Write write) {
+template <class F, class Write> INLINE void each_padded_vector(const float* x, Index count, Write write) {
     each_vector(count, [&](Index c, Index n) __attribute__((always_inline)) { write(c, load(x + c, n)); });
-    for (Index c = round_up(count, LANES); c < round_up(count, PADDING); c += LANES) write(c, Vec{});
+    for (Index c = round_up(count, LANES); c < round_up(count, PADDING<F>); c += LANES) write(c, Vec{});
 }
 
 // Each format has:
@@ -44,10 +50,10 @@ struct Fp32 {
 
     static void encode(Rows x, Index rows, Index count, char* to) {
         for (Index r = 0; r < rows; r++, to += ROW)
-            each_padded_vector(x[r], count, [&](Index c, Vec v) { store(reinterpret_cast<float*>(to) + c, v); });
+            each_padded_vector<Fp32>(x[r], count, [&](Index c, Vec v) { store((float*)to + c, v); });
     }
 
-    static INLINE Sum dot(Sum sum, Bits a, Bits w) { return sum + (Vec)a * (Vec)w; }
+    static INLINE Sum dot(Sum sum, Bits a, Bits w) { return dot_floats(sum, (Vec)a, (Vec)w); }
 };
 
 #ifdef HAS_BF16
@@ -56,17 +62,12 @@ struct Bf16 {
     using Sum = Vec;
     static constexpr Index ROW = 2 * CHUNK + 64;
 
-    // Rounds to nearest, ties to even. NaN stays NaN.
     static void encode(Rows x, Index rows, Index count, char* to) {
-        typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2)));
         for (Index r = 0; r < rows; r++, to += ROW)
-            each_padded_vector(x[r], count, [&](Index c, Vec v) {
-                const Unsigned bits = (Unsigned)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-                *reinterpret_cast<Halves*>(to + 2 * c) =
-                    __builtin_convertvector(v == v ? rounded : Unsigned{} + 0x7fc0, Halves);
-            });
+            each_padded_vector<Bf16>(x[r], count, [&](Index c, Vec v) { store_bfloat16((uint16_t*)to + c, v); });
     }
 
+    static INLINE Vec pair(Vec low, Vec high) { return pair_bfloat16(low, high); }
     static INLINE Sum dot(Sum sum, Bits a, Bits w) { return dot_bfloat16(sum, a, w); }
 };
 #endif
@@ -107,7 +108,7 @@ struct Int8 {
         for (Index r = 0; r < rows; r++, to += ROW) {
             scale(to) = {step[r], zero[r]};
             const Vec factor = splat(inverse_step[r]), offset = splat(ROUNDER + zero[r]);
-            each_padded_vector(x[r], count, [=](Index c, Vec v) {
+            each_padded_vector<Int8>(x[r], count, [=](Index c, Vec v) {
                 store_low_bytes(to + c, (Bits)(v * factor + offset));
             });
         }
@@ -145,7 +146,7 @@ struct Layer {
     Index channels(Index chunk) const { return least(CHUNK, inputs - chunk * CHUNK); }
 
     template <class F> Index words(Index chunk) const {
-        return round_up(channels(chunk), PADDING) * sizeof(typename F::Value) / 4;
+        return round_up(channels(chunk), PADDING<F>) * sizeof(typename F::Value) / 4;
     }
     template <class F> Index panel_bytes(Index chunk) const {
         return sizeof(PanelHeader) + words<F>(chunk) * 4 * PANEL;
@@ -164,6 +165,9 @@ struct Operand {
     Index rows;
 
     static Index bytes(const Layer& layer, Index rows) {
+#ifdef HAS_TILES
+        rows += rows ? 15 : 0;  // the last tile is loaded whole
+#endif
         return layer.chunks() * rows * with_format(layer.precision, []<class F>(F) { return F::ROW; });
     }
     template <class F> char* at(Index chunk, Index row) const { return data + (chunk * rows + row) * F::ROW; }

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "formats.h"
+#include "tiles.h"
 
 namespace packed {
 
@@ -47,6 +48,18 @@ template <class F, int R, int V> INLINE void add_group(typename F::Sum (&sums)[R
 constexpr Index GROUP_BYTES = GROUP_WORDS * PANEL * 4;
 constexpr Index PREFETCHED = GROUP_BYTES > 256 ? 128 : 64;  // bytes for each group: a few blocks fetch the next panel
 
+// One token's sums as floats, with the bias. `lane` is the first one's place in its panel.
+template <class F> INLINE Vec finish(typename F::Sum sums, char* token, const char* panel, Index lane) {
+    const PanelHeader& header = *reinterpret_cast<const PanelHeader*>(panel);
+    if constexpr (std::is_same_v<F, Int8>) {
+        const Int8::Scale scale = Int8::scale(token);
+        const Vec exact = __builtin_convertvector(sums, Vec) - scale.zero * load(header.sum + lane);
+        return load(header.bias + lane) + exact * (scale.step * load(header.step + lane));
+    } else {
+        return load(header.bias + lane) + sums;
+    }
+}
+
 // out (+)= one chunk of R tokens times one panel. It prefetches weights from `ahead` on.
 template <class F, int R, int V>
 __attribute__((noinline)) void multiply_block(char* tokens, const char* panel, Index groups, Rows out, bool add,
@@ -58,18 +71,8 @@ __attribute__((noinline)) void multiply_block(char* tokens, const char* panel, I
         UNROLL for (int byte = 0; byte < PREFETCHED; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
         add_group<F>(sums, a, w);
     }
-    const PanelHeader& header = *reinterpret_cast<const PanelHeader*>(panel);
     Vec y[R][V];
-    EACH_SUM {
-        y[r][v] = load(header.bias + v * LANES);
-        if constexpr (std::is_same_v<F, Int8>) {
-            const Int8::Scale scale = Int8::scale(tokens + r * F::ROW);
-            const Vec exact = __builtin_convertvector(sums[r][v], Vec) - scale.zero * load(header.sum + v * LANES);
-            y[r][v] += exact * (scale.step * load(header.step + v * LANES));
-        } else {
-            y[r][v] += sums[r][v];
-        }
-    }
+    EACH_SUM y[r][v] = finish<F>(sums[r][v], tokens + r * F::ROW, panel, v * LANES);
     if (add) EACH_SUM y[r][v] += load(out[r] + v * LANES);
     EACH_SUM store(out[r] + v * LANES, y[r][v]);
 }
@@ -107,9 +110,59 @@ template <class F> void multiply(const Layer& layer, Operand x, Range rows, Rang
     }
 }
 
+#ifdef HAS_TILES
+template <class F>
+void multiply_on_tiles(const Layer& layer, Operand x, Range rows, Range columns, Rows out, bool add) {
+    constexpr Index SIDE = 2 * TILE_SIDE;
+    const Index lines = ceil_div(SIDE, ceil_div(rows.count, SIDE));  // so the rows together prefetch SIDE columns
+    const TileSetup setup;
+    for (Index chunk = 0; chunk < layer.chunks(); chunk++, add = true) {
+        const Index words = layer.words<F>(chunk);
+        auto panel_of = [&](Index chunk, Index column) {
+            return layer.data + layer.offset<F>(chunk, (columns.first + column) / PANEL);
+        };
+        for (Index column = 0; column < columns.count; column += SIDE) {
+            const char *panels[2], *weights[2];
+            for (Index v = 0, c = column; v < 2; v++, c += LANES) {
+                panels[v] = panel_of(chunk, c);
+                weights[v] = panels[v] + sizeof(PanelHeader) + 4 * (c % PANEL);
+            }
+            const bool wraps = column + 2 * SIDE >= columns.count && chunk + 1 < layer.chunks();
+            const Index later = most<Index>(column + 2 * SIDE - wraps * columns.count, 0);
+            const char* ahead = panel_of(chunk + wraps, 0) + later * layer.panel_bytes<F>(chunk + wraps) / PANEL;
+            for (Index row = 0; row < rows.count; row += SIDE) {
+                const Index height = least(SIDE, rows.count - row), width = least(SIDE, columns.count - column);
+                char* tokens = x.at<F>(chunk, rows.first + row);
+                typename F::Sum sums[SIDE][2];
+                with_shape<2, 2>(ceil_div(height, TILE_SIDE), ceil_div(width, LANES), [&]<int R, int V>() {
+                    multiply_tiles<F, R, V>(tokens, weights, 4 * PANEL, words, sums, sizeof(sums[0]), false, [&] {
+                        for (Index line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+                    });
+                });
+                each_vector(width, [&](Index c, Index n) __attribute__((always_inline)) {
+                    const char* panel = panels[c / LANES];
+                    const Index lane = (column + c) % PANEL;
+                    for (Index r = 0; r < height; r++) {
+                        float* to = out[row + r] + column + c;
+                        const Vec y = finish<F>(sums[r][c / LANES], tokens + r * F::ROW, panel, lane);
+                        store(to, add ? y + load(to, n) : y, n);
+                    }
+                });
+            }
+        }
+    }
+}
+#endif
+
 // out (+)= some tokens times some output channels, which start on a panel. `out` starts at the first of each.
 inline void multiply(const Layer& layer, Operand x, Range rows, Range columns, Rows out, bool add) {
-    with_format(layer.precision, [&]<class F>(F) { multiply<F>(layer, x, rows, columns, out, add); });
+    with_format(layer.precision, [&]<class F>(F) {
+#ifdef HAS_TILES
+        if constexpr (!std::is_same_v<F, Fp32>) multiply_on_tiles<F>(layer, x, rows, columns, out, add);
+        else
+#endif
+            multiply<F>(layer, x, rows, columns, out, add);
+    });
 }
 
 // Stores some channels of some tokens in the layer's format. The channels start on a chunk, and `x` at the first.

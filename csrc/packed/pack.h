@@ -56,8 +56,8 @@ struct PackWorker {
         auto* header = reinterpret_cast<PanelHeader*>(layer.data + layer.offset<F>(chunk, panel));
         header->bias[lane] = job.bias && chunk == 0 ? job.bias[output] : 0;
         if constexpr (std::is_same_v<F, Int8>) {
-            Fp32::encode(weights, 1, count, floats);
-            round_to_bytes(round_up(count, PADDING), header->step[lane], header->sum[lane]);
+            each_padded_vector<F>(weights.data, count, [&](Index c, Vec v) { store((float*)floats + c, v); });
+            round_to_bytes(round_up(count, PADDING<F>), header->step[lane], header->sum[lane]);
         } else {
             F::encode(weights, 1, count, encoded);
         }

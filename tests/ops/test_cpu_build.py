@@ -35,6 +35,8 @@ def test_the_features_are_those_that_linux_reports():
         ("AVX2 AVX512 AVX512_VNNI", None, "avx512_vnni"),
         ("AVX2 AVX_VNNI AVX512 AVX512_VNNI AVX512_BF16", None, "avx512_bf16"),
         ("AVX2 AVX512 AVX512_VNNI AVX512_BF16", "avx512_bf16", "avx512_vnni"),
+        ("AVX2 AVX512 AVX512_VNNI AVX512_BF16 AMX_BF16", None, "amx"),
+        ("AVX2 AVX512 AVX512_VNNI AVX512_BF16 AMX_BF16", "amx", "avx512_bf16"),
         ("NEON_DOT", None, "neon_dot"),
         ("", None, "portable"),
     ],

@@ -4,11 +4,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from attention_cases import AttentionCase, as_leaves, attention_cases, block_cases, norm_linear_cases, tensors
+from attention_cases import (
+    AttentionCase,
+    as_leaves,
+    attention_cases,
+    block_cases,
+    norm_linear_cases,
+    random_block,
+    tensors,
+)
 from hypothesis import given, settings
 from kernel_builds import INSTALLED, SANITISED, open_build
 
 from swinkit.ops import Linear, Norm, Window, reference
+from swinkit.ops.cpu.gemm import Gemm
+from swinkit.ops.cpu.maps import Map
+from swinkit.ops.cpu.roi_align import roi_align
 from swinkit.ops.cpu.steps import CpuSteps
 
 
@@ -103,6 +114,30 @@ def test_block(steps, case):
     check_step(steps.block, reference.block, case, without_drop_path)
 
 
+@pytest.mark.parametrize("post_norm", [False, True])
+@pytest.mark.parametrize("keep", [(0, 1.5, 0, 1.5), (0, 0, 0, 0)])
+def test_a_dropped_image_is_skipped(steps, keep, post_norm):
+    """Its NaNs would reach every gradient if it were computed, and then multiplied by zero."""
+    keep, x = torch.tensor(keep).float(), torch.randn(4, 5, 6, 16)
+    block = random_block(16, 2, Window.square(4, 2), post_norm)._replace(keep1=keep, keep2=keep)
+    spoilt = as_leaves((torch.where(keep[:, None, None, None] == 0, torch.nan, x), block), torch.float32)
+    clean, grad = as_leaves((x, block), torch.float64), torch.randn(x.shape)
+    for got, wanted in zip(
+        torch.autograd.grad(steps.block(*spoilt), without_drop_path(spoilt), grad),
+        torch.autograd.grad(reference.block(*clean), without_drop_path(clean), grad.double()),
+        strict=True,
+    ):
+        assert_near(got, wanted)
+
+
+def test_biases_train_under_frozen_weights(steps):
+    keep = torch.tensor([2.0, 0, 2])
+    x, block = torch.randn(3, 4, 4, 16), random_block(16, 2, Window.square(4))._replace(keep1=keep, keep2=keep)
+    biases = [layer.bias.requires_grad_() for layer in (block.qkv, block.proj, block.fc1, block.fc2)]
+    ours, exact = (torch.autograd.grad(run(x, block).square().sum(), biases) for run in (steps.block, reference.block))
+    assert_near(torch.cat(ours), torch.cat(exact))
+
+
 @settings(max_examples=25)
 @given(case=norm_linear_cases())
 def test_norm_linear(steps, case):
@@ -135,13 +170,13 @@ def test_gelu_and_its_slope_over_the_whole_range(kernel):
     exact, identity = x.double().requires_grad_(), Linear(torch.ones(1, 1), None)
     F.gelu(exact).sum().backward()
     torch.testing.assert_close(kernel.linear(x, identity, gelu=True).double(), F.gelu(exact), atol=4e-7, rtol=2e-7)
-    slope = kernel.linear(torch.ones_like(x), identity, gelu_input=x)
+    slope = Gemm(kernel, torch.float32).input_gradient(Map(torch.ones_like(x)), identity, gelu_input=x)
     torch.testing.assert_close(slope.double(), exact.grad, atol=5e-7, rtol=0)
 
 
 def test_norm_is_exact_far_from_zero(kernel):
     x, norm = 1000 + torch.randn(9, 100), Norm(torch.ones(100), torch.zeros(100), 1e-5)
-    assert (kernel.norm(x, norm, None, in_place=False) - F.layer_norm(x.double(), (100,))).abs().max() < 5e-4
+    assert (kernel.norm(x, norm) - F.layer_norm(x.double(), (100,))).abs().max() < 5e-4
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -153,18 +188,24 @@ def test_a_bad_value_spoils_its_window_and_no_other(kernel, bad):
     assert spoilt.sum() == spoilt[0, :4, :4].sum()
 
 
-@pytest.mark.parametrize(("shape", "count"), [((2, 19, 9, 14), 200), ((1, 3, 1, 1), 20), ((1, 8, 4, 4), 0)])
-def test_roi_align_matches_torchvision(kernel, shape, count):
-    x, corners = torch.randn(shape), 70 * torch.rand(count, 2) - 12  # some regions reach past the map
+@pytest.mark.parametrize("samples", [2, 0, 3])
+@pytest.mark.parametrize(("shape", "count"), [((2, 83, 9, 14), 100), ((1, 3, 1, 1), 20), ((1, 8, 4, 4), 0)])
+def test_roi_align_and_its_gradient_match_torchvision(kernel, shape, count, samples):
+    x, corners = torch.randn(shape, requires_grad=True), 70 * torch.rand(count, 2) - 12  # some reach past the map
     sides = 30 * torch.rand(count, 2) * (torch.rand(count, 2) > 0.1)
-    regions = torch.cat([torch.randint(len(x), (count, 1)), corners, corners + sides], 1)
-    expected = torchvision.ops.roi_align(x, regions, 7, 0.25, 2, aligned=True).permute(0, 2, 3, 1)
-    torch.testing.assert_close(kernel.roi_align(x.permute(0, 2, 3, 1), regions, 7, 0.25), expected, atol=2e-5, rtol=0)
+    margins = 200 * torch.rand(count, 2) * (torch.rand(count, 1) > 0.7)
+    regions = torch.cat([torch.randint(len(x), (count, 1)), corners - margins, corners + sides + margins], 1)
+    expected = torchvision.ops.roi_align(x, regions, 7, 0.25, samples, aligned=True).permute(0, 2, 3, 1)
+    pooled, grad = roi_align(kernel, x.permute(0, 2, 3, 1), regions, 7, 0.25, samples), torch.randn(expected.shape)
+    torch.testing.assert_close(pooled, expected, atol=2e-5, rtol=0)
+    assert_near(*(torch.autograd.grad(result, x, grad)[0] for result in (pooled, expected)))
 
 
-def test_roi_align_reads_nothing_for_a_region_that_is_not_finite(kernel):
-    regions = torch.tensor([[0, torch.nan, 0, 3, 3], [0, 0, -torch.inf, 3, torch.inf], [0, 1e30, 0, 2e30, 3]])
-    assert not kernel.roi_align(torch.ones(1, 4, 4, 5), regions, 2, 1).any()
+@pytest.mark.parametrize("samples", [2, 0])
+def test_roi_align_reads_nothing_for_a_region_that_is_huge_or_not_finite(kernel, samples):
+    edges = [[torch.nan, 0, 3, 3], [0, -torch.inf, 3, torch.inf], [1e30, 0, 2e30, 3], [-1e12, 0, 1e12, 3]]
+    regions = F.pad(torch.tensor(edges), (1, 0))
+    assert not roi_align(kernel, torch.ones(1, 4, 4, 5), regions, 2, 1, samples).any()
 
 
 def test_operands_that_do_not_fit_are_refused(kernel):
@@ -177,7 +218,10 @@ def test_operands_that_do_not_fit_are_refused(kernel):
         lambda: kernel.attention(qkv.half(), None, None, None, 2, Window.square(4)),
         lambda: kernel.linear(x, Linear(torch.randn(4, 9), None)),
         lambda: kernel.linear(x, Linear(torch.randn(4, 8), torch.randn(3))),
-        lambda: kernel.roi_align(qkv, torch.tensor([[1.0, 0, 0, 2, 2]]), 2, 1),
+        lambda: Gemm(kernel, torch.float32).linear(Map(x), Linear(torch.randn(4, 9), None)),
+        lambda: Gemm(kernel, torch.float32).linear(Map(x.bfloat16()), Linear(torch.randn(4, 8), None)),
+        lambda: Gemm(kernel, torch.float32).layer_gradients(Map(x), Map(x[:2])),
+        lambda: roi_align(kernel, qkv, torch.tensor([[1.0, 0, 0, 2, 2]]), 2, 1),
     ]
     for call in calls:
         with pytest.raises(RuntimeError, match=r"expected|Cannot attend"):

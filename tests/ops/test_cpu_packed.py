@@ -4,13 +4,13 @@ import pytest
 import rounding
 import torch
 import torch.nn.functional as F
-from attention_cases import block_cases
+from attention_cases import block_cases, random_block, random_layer, random_norm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_builds import ARM, EMULATED, INSTALLED, SANITISED, open_build
 from torch.utils._pytree import tree_map_only
 
-from swinkit.ops import Block, Linear, Norm, Window, reference
+from swinkit.ops import Linear, Window, reference
 from swinkit.ops.cpu.builds import BUILDS
 from swinkit.ops.cpu.packed import BlockPrecisions, PackedBlocks, PackedPatches, Patch, add_upsampled_taps
 
@@ -27,21 +27,6 @@ def precisions_of(kernel):
 
 def double(operands):
     return tree_map_only(torch.Tensor, torch.Tensor.double, operands)
-
-
-def random_layer(outputs, inputs):
-    return Linear(torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs))
-
-
-def random_norm(width):
-    return Norm(1 + 0.3 * torch.randn(width), 0.3 * torch.randn(width), 1e-3)
-
-
-def random_block(width, heads, window, post_norm=False):
-    table = window and torch.randn(window.table_rows, heads)
-    qkv, proj = random_layer(3 * width, width), random_layer(width, width)
-    fc1, fc2 = random_layer(4 * width, width), random_layer(width, 4 * width)
-    return Block(random_norm(width), qkv, proj, random_norm(width), fc1, fc2, heads, window, table, None, post_norm)
 
 
 def pack(kernel, blocks, precision):

@@ -12,8 +12,9 @@ from image_files import picture, write_images
 import swinkit
 from swinkit.cli import main
 from swinkit.ops import cpu
+from swinkit.ops.cpu import builds
 from swinkit.ops.cpu.builds import Feature
-from swinkit.optimizing import describe_precisions, plan_for, plans
+from swinkit.optimizing import describe_precisions, plan_for
 
 CPU = torch.device("cpu")
 
@@ -22,7 +23,7 @@ CPU = torch.device("cpu")
 def pretend(monkeypatch):
     def pretend(build, features=Feature(0)):  # noqa: B008
         monkeypatch.setattr(cpu, "active_kernel", lambda: build and SimpleNamespace(name=build))
-        monkeypatch.setattr(plans, "cpu_features", lambda: features)
+        monkeypatch.setattr(builds, "cpu_features", lambda: features)
 
     return pretend
 
@@ -33,6 +34,7 @@ def pretend(monkeypatch):
         ("avx2", "bf16", "fp32", True),
         ("avx512_vnni", "bf16", "fp32", True),
         ("avx512_bf16", "BF16", "bf16", True),
+        ("amx", "bf16", "bf16", True),
         ("neon_dot", "int8", "int8", True),
         ("neon_dot", "fp32", "fp32", False),
         ("portable", "int8", "fp32", False),
@@ -47,7 +49,7 @@ def test_a_precision_that_is_no_faster_gives_way_with_a_notice(pretend, build, a
     assert describe_precisions(CPU)[asked.lower()]["runs"] == runs
 
 
-def test_with_amx_bf16_runs_on_torch(pretend):
+def test_bf16_runs_on_torch_if_the_build_lacks_the_cpus_instructions(pretend):
     model, x, seen = tiny_swin(), torch.randn(1, 3, 32, 32), []
     model.head.register_forward_hook(lambda *call: seen.append(call[2].dtype))
     pretend("avx512_bf16", Feature.AMX_BF16)

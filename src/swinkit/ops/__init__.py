@@ -5,6 +5,7 @@ from torch import Tensor
 
 from swinkit.ops import cpu, gpu, reference
 from swinkit.ops.contract import Block, Linear, Norm, Steps, Window
+from swinkit.ops.cpu.roi_align import roi_align as cpu_roi_align
 from swinkit.ops.selection import REQUESTED, needs_standard_ops
 
 __all__ = ["Block", "Linear", "Norm", "Steps", "Window", "kernel_name", "roi_align", "steps_for", "window_attention"]
@@ -23,14 +24,13 @@ def window_attention(
 
 
 def roi_align(x: Tensor, regions: Tensor, side: int, scale: float, samples: int = 2) -> Tensor:
-    """RoIAlign from an NCHW map and regions (N, 5) to fp32 (N, side, side, C).
+    """RoIAlign, from an NCHW map and regions (N, 5) to fp32 (N, side, side, C).
 
-    A bin takes `samples` along each axis or, with 0, as many as the cells that it spans, rounded up.
+    `samples` is the number along each side of a bin. With 0, there is one for each cell that the side spans.
     """
     traced = torch.compiler.is_compiling() or needs_standard_ops()
-    needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    if samples == 2 and x.is_cpu and not (traced or needs_gradient) and (kernel := cpu.active_kernel()):
-        return kernel.roi_align(x.float().permute(0, 2, 3, 1), regions.float(), side, scale)
+    if x.is_cpu and not traced and (kernel := cpu.active_kernel()):
+        return cpu_roi_align(kernel, x.float().permute(0, 2, 3, 1), regions.float(), side, scale, samples)
     import torchvision  # slow to import, and only detectors need it
 
     return torchvision.ops.roi_align(x.float(), regions, side, scale, samples, aligned=True).permute(0, 2, 3, 1)

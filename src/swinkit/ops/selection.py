@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 
 from swinkit._errors import UsageError
 
-_CPU_BUILDS = ("portable", "neon_dot", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16")
+_CPU_BUILDS = ("portable", "neon_dot", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx")
 _NAMES = ("auto", "reference", *_CPU_BUILDS, "sdpa", "triton")
 
 REQUESTED = os.environ.get("SWINKIT_KERNEL", "").strip().lower() or "auto"

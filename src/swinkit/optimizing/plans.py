@@ -7,7 +7,7 @@ import torch
 from swinkit._device import pick_device
 from swinkit._errors import UsageError
 from swinkit.ops import cpu
-from swinkit.ops.cpu.builds import BUILDS, Feature, cpu_features
+from swinkit.ops.cpu.builds import BUILDS, lacks_bf16
 from swinkit.ops.cpu.library import Library
 
 PRECISIONS = ("fp32", "bf16", "int8")
@@ -44,8 +44,8 @@ def plan_for(precision: str, device: str | torch.device | None) -> Plan:
             "int8 needs swinkit's CPU kernel, which is not in use. Unset SWINKIT_KERNEL if it is set; otherwise "
             "install swinkit again on a machine with GCC or Clang."
         )
-    if asked == "bf16" and Feature.AMX_BF16 in cpu_features():
-        return Plan(asked, asked, chosen, None, "AMX, through torch")
+    if asked == "bf16" and kernel and lacks_bf16(kernel.name):
+        return Plan(asked, asked, chosen, None, "torch")
     instructions = BUILDS[kernel.name].instructions if kernel else {}
     for candidate in (asked, "fp32"):
         if candidate in instructions:

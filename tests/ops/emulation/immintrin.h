@@ -1,9 +1,10 @@
-// Stands in for the compiler's header, so that the AVX-512 and VNNI builds of csrc/packed.cpp run on any x86 processor.
-// Each function does, a lane at a time, what Intel's manual says of its instruction.
+// Stands in for the compiler's header, so that the AVX-512, VNNI and AMX builds of csrc/packed.cpp run on any x86
+// processor. Each function does, a lane at a time, what Intel's manual says of its instruction.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 typedef int32_t __m128i __attribute__((vector_size(16)));
@@ -11,6 +12,7 @@ typedef int32_t __m256i __attribute__((vector_size(32)));
 typedef int32_t __m512i __attribute__((vector_size(64)));
 typedef float __m512 __attribute__((vector_size(64)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
+typedef uint16_t __m256bh __attribute__((vector_size(32)));
 
 #define EMULATED static __attribute__((noinline, unused))
 
@@ -59,9 +61,77 @@ EMULATED __m128i _mm512_maskz_cvtepi32_epi8(uint16_t mask, __m512i a) {
 }
 
 EMULATED __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
-    auto widened = [](uint16_t half) { return element<float>(uint32_t(half) << 16, 0); };
-    for (int i = 31; i >= 0; i--) sum[i / 2] = std::fma(widened(a[i]), widened(b[i]), sum[i / 2]);
-    return sum;
+    sum += (__m512)((__m512i)a & -65536) * (__m512)((__m512i)b & -65536);  // these products are exact
+    return sum + (__m512)((__m512i)a << 16) * (__m512)((__m512i)b << 16);
+}
+
+// To nearest, ties to even. A denormal becomes zero, and NaN stays NaN.
+static uint16_t to_bfloat16(float value) {
+    const uint32_t bits = element<uint32_t>(value, 0);
+    if (std::isnan(value)) return bits >> 16 | 0x40;
+    return bits & 0x7f800000 ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 & 0x8000;
+}
+
+EMULATED __m256bh _mm512_cvtneps_pbh(__m512 a) {
+    __m256bh halves;
+    for (int i = 0; i < 16; i++) halves[i] = to_bfloat16(a[i]);
+    return halves;
+}
+
+EMULATED __m512bh _mm512_cvtne2ps_pbh(__m512 upper, __m512 lower) {
+    __m512bh halves;
+    for (int i = 0; i < 16; i++) halves[i] = to_bfloat16(lower[i]), halves[16 + i] = to_bfloat16(upper[i]);
+    return halves;
+}
+
+EMULATED __m512i _mm512_permutexvar_epi16(__m512i order, __m512i a) {
+    return (__m512i)__builtin_shuffle((__m512bh)a, (__m512bh)order);
+}
+
+EMULATED __m512i _mm512_maskz_cvtepu16_epi32(uint16_t mask, __m256i a) {
+    __m512i words;
+    for (int lane = 0; lane < 16; lane++) words[lane] = mask >> lane & 1 ? element<uint16_t>(a, lane) : 0;
+    return words;
+}
+
+// AMX, with tiles of 16 rows of 64 bytes only. As on the processor, using one that is not configured is fatal.
+static thread_local struct {
+    bool configured;
+    __m512i rows[8][16];
+} tiles;
+
+static __m512i* tile_rows(int tile) { return tiles.configured ? tiles.rows[tile] : (abort(), nullptr); }
+
+EMULATED void _tile_loadconfig(const void* config) {
+    uint8_t wanted[64] = {1};
+    for (int tile = 0; tile < 8; tile++) wanted[16 + 2 * tile] = 64, wanted[48 + tile] = 16;
+    tiles.configured = memcmp(config, wanted, 64) == 0;
+}
+
+EMULATED void _tile_release() { tiles.configured = false; }
+EMULATED void _tile_zero(int tile) { memset(tile_rows(tile), 0, 16 * 64); }
+
+EMULATED void _tile_loadd(int tile, const void* from, int64_t stride) {
+    for (int row = 0; row < 16; row++) memcpy(tile_rows(tile) + row, (const char*)from + row * stride, 64);
+}
+
+EMULATED void _tile_stored(int tile, void* to, int64_t stride) {
+    for (int row = 0; row < 16; row++) memcpy((char*)to + row * stride, tile_rows(tile) + row, 64);
+}
+
+EMULATED void _tile_dpbusd(int sums, int a, int b) {
+    __m512i *to = tile_rows(sums), *left = tile_rows(a), *right = tile_rows(b);
+    for (int row = 0; row < 16; row++)
+        for (int k = 0; k < 16; k++) to[row] = _mm512_dpbusd_epi32(to[row], __m512i{} + left[row][k], right[k]);
+}
+
+EMULATED void _tile_dpbf16ps(int sums, int a, int b) {
+    __m512i *to = tile_rows(sums), *left = tile_rows(a), *right = tile_rows(b);
+    for (int row = 0; row < 16; row++)
+        for (int k = 0; k < 16; k++) {
+            const __m512i word = __m512i{} + left[row][k];
+            to[row] = (__m512i)_mm512_dpbf16_ps((__m512)to[row], (__m512bh)word, (__m512bh)right[k]);
+        }
 }
 
 // The AVX2 instructions that the AVX-VNNI build also uses.

@@ -33,8 +33,10 @@ class PatchEmbed(nn.Module):
             patches = x.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5).flatten(3)
             proj = ops.Linear(self.proj.weight.flatten(1), self.proj.bias)
             return steps.norm_linear(patches, fusion.norm(self.norm), proj, True)
-        x = self._project(x).permute(0, 2, 3, 1)
-        return self.norm(x) if self.norm else x
+        tokens = self._project(x).permute(0, 2, 3, 1)
+        if torch.is_autocast_enabled("cpu") and (weight := getattr(self.norm, "weight", None)) is not None:
+            tokens = tokens.to(weight.dtype)  # unlike CUDA's, this autocast would leave all the residual sums in bf16
+        return self.norm(tokens) if self.norm else tokens
 
     def _project(self, x: Tensor) -> Tensor:
         return self.proj(x)

@@ -9,9 +9,9 @@ from swinkit._errors import UsageError
 from swinkit.ops import reference
 from swinkit.ops.autograd import gradients_by_reference
 from swinkit.ops.contract import Steps, Window
-from swinkit.ops.cpu.builds import BUILDS, runnable
+from swinkit.ops.cpu.builds import BUILDS, lacks_bf16, runnable
 from swinkit.ops.cpu.kernel import Kernel
-from swinkit.ops.cpu.steps import CpuSteps
+from swinkit.ops.cpu.steps import AutocastSteps, CpuSteps
 from swinkit.ops.selection import REQUESTED
 
 
@@ -37,9 +37,12 @@ def takes_attention(qkv: Tensor) -> bool:
 
 
 def steps_for(x: Tensor) -> Steps | None:
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling() or not x.is_cpu:
         return None
-    return _STEPS if x.is_cpu and x.dtype == torch.float32 else None
+    if not torch.is_autocast_enabled("cpu"):
+        return _STEPS if x.dtype == torch.float32 else None
+    is_bf16 = torch.get_autocast_dtype("cpu") == torch.bfloat16 and x.dtype in (torch.float32, torch.bfloat16)
+    return _AUTOCAST_STEPS if is_bf16 else None
 
 
 def window_attention(
@@ -55,9 +58,17 @@ def _attention_in_step(*arguments: Any) -> Tensor:
         return torch.ops.swinkit.window_attention.default(*arguments[:-1], *arguments[-1])
 
 
+def _fused_steps(kernel: Kernel | None) -> tuple[Steps | None, Steps | None]:
+    """For fp32, and for autocast to bf16. Where torch's own matrix products are faster, only attention is replaced."""
+    if kernel is None or "fp32" not in (precisions := BUILDS[kernel.name].instructions):
+        return None, None
+    dtype = torch.bfloat16 if "bf16" in precisions else torch.float32  # fp32 is faster than emulated bf16
+    autocast = None if lacks_bf16(kernel.name) else AutocastSteps(CpuSteps(kernel, _attention_in_step, dtype))
+    return CpuSteps(kernel, _attention_in_step), autocast
+
+
 _KERNEL = _open()
-# Where torch's own matrix products are the faster ones, only attention is replaced.
-_STEPS = CpuSteps(_KERNEL, _attention_in_step) if _KERNEL and "fp32" in BUILDS[_KERNEL.name].instructions else None
+_STEPS, _AUTOCAST_STEPS = _fused_steps(_KERNEL)
 
 _WINDOW = "int height, int width, int down, int right, bool keep_shift, bool shift_first, float mask"
 _OPERANDS = f"Tensor qkv, Tensor? pad, Tensor? table, Tensor? scale, int heads, {_WINDOW}"

@@ -27,8 +27,10 @@ class Build(NamedTuple):
 
 
 _AVX2, _AVX512, _VNNI = {"fp32": "AVX2 FMA"}, {"fp32": "AVX-512 FMA"}, {"int8": "AVX-512 VNNI"}
+_BF16 = Feature.AVX512_VNNI | Feature.AVX512_BF16
 BUILDS = {  # fastest first
-    "avx512_bf16": Build(Feature.AVX512_VNNI | Feature.AVX512_BF16, _AVX512 | _VNNI | {"bf16": "AVX-512 BF16"}),
+    "amx": Build(_BF16 | Feature.AMX_BF16, _AVX512 | {"int8": "AMX", "bf16": "AMX"}),
+    "avx512_bf16": Build(_BF16, _AVX512 | _VNNI | {"bf16": "AVX-512 BF16"}),
     "avx512_vnni": Build(Feature.AVX512_VNNI, _AVX512 | _VNNI),
     "avx512": Build(Feature.AVX512, _AVX512 | {"int8": "AVX-512 byte multiply-add"}),
     "avx_vnni": Build(Feature.AVX_VNNI, _AVX2 | {"int8": "AVX-VNNI"}),
@@ -54,3 +56,8 @@ def cpu_features() -> Feature:
 def runnable() -> dict[str, str]:
     """The file of each build that is installed and that this processor can run, fastest first."""
     return {name: path for name, path in installed().items() if BUILDS[name].needs in cpu_features()}
+
+
+def lacks_bf16(build: str) -> bool:
+    """Whether this processor has bf16 instructions that the build cannot use. Torch's products are then faster."""
+    return cpu_features() & (Feature.AVX512_BF16 | Feature.AMX_BF16) not in BUILDS[build].needs

@@ -8,13 +8,7 @@ from torch import Tensor
 from swinkit.ops.contract import Linear, Norm, Window
 from swinkit.ops.cpu import structs
 from swinkit.ops.cpu.library import Library, checked, norm_struct
-
-
-class Residual(NamedTuple):
-    """What a result is added to: base + keep[image] * result."""
-
-    base: Tensor
-    keep: Tensor | None = None
+from swinkit.ops.cpu.maps import Map
 
 
 class AttentionGradients(NamedTuple):
@@ -26,15 +20,9 @@ class AttentionGradients(NamedTuple):
 
 class Kernel(Library):
     def linear(
-        self,
-        x: Tensor,
-        layer: Linear,
-        norm: Norm | None = None,
-        residual: Residual | None = None,
-        gelu: bool = False,
-        gelu_input: Tensor | None = None,
+        self, x: Tensor, layer: Linear, norm: Norm | None = None, base: Tensor | None = None, gelu: bool = False
     ) -> Tensor:
-        """layer(norm(x)), then one of: a residual sum, GELU, or the product with GELU's slope at `gelu_input`."""
+        """base + layer(norm(x)), or GELU of that layer's result."""
         out, width = self.empty(*x.shape[:-1], layer.weight.shape[0]), x.shape[-1]
         job = structs.LinearJob(
             x=x.contiguous(),
@@ -42,89 +30,62 @@ class Kernel(Library):
             norm=norm_struct(norm, width),
             layer=_layer(layer, width),
             gelu=gelu,
-            output=structs.Output(
-                out=out, residual=_residual(residual, out), gelu_input=checked(gelu_input, *out.shape)
-            ),
+            output=structs.Output(out=out, base=checked(base, *out.shape)),
         )
         self.run(job)
         return out
 
-    def mlp(
-        self, x: Tensor, fc1: Linear, fc2: Linear, norm: Norm | None, residual: Residual | None, keep_hidden: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """residual + fc2(gelu(fc1(norm(x)))), and fc1's result if it is asked for."""
-        if not (keep_hidden or self.ask("mlp_suits", _tokens(x), torch.get_num_threads())):
-            return self.linear(self.linear(x, fc1, norm, gelu=True), fc2, residual=residual), None
+    def mlp(self, x: Tensor, fc1: Linear, fc2: Linear, norm: Norm | None, base: Tensor | None) -> Tensor:
+        """base + fc2(gelu(fc1(norm(x))))"""
+        if not self.ask("mlp_suits", _tokens(x), torch.get_num_threads()):
+            return self.linear(self.linear(x, fc1, norm, gelu=True), fc2, base=base)
         out = self.empty(*x.shape[:-1], fc2.weight.shape[0])
-        hidden = self.empty(*x.shape[:-1], fc1.weight.shape[0]) if keep_hidden else None
         job = structs.MlpJob(
             x=x.contiguous(),
             tokens=_tokens(x),
             norm=norm_struct(norm, x.shape[-1]),
             fc1=_layer(fc1, x.shape[-1]),
             fc2=_layer(fc2, fc1.weight.shape[0]),
-            output=structs.Output(out=out, residual=_residual(residual, out)),
-            hidden=hidden,
-        )
-        self.run(job)
-        return out, hidden
-
-    def norm(self, x: Tensor, norm: Norm, residual: Residual | None, in_place: bool) -> Tensor:
-        out, width = x if in_place else self.empty(*x.shape), x.shape[-1]
-        job = structs.NormJob(
-            x=x, tokens=_tokens(x), width=width, norm=norm_struct(norm, width), residual=_residual(residual, x), out=out
+            output=structs.Output(out=out, base=checked(base, *out.shape)),
         )
         self.run(job)
         return out
 
+    def norm(self, x: Tensor, norm: Norm, base: Map | None = None, in_place: bool = False) -> Tensor:
+        """norm(x), added to the images of `base` that count. `in_place` is for a base without drop path."""
+        out = base.successor(self) if base and not in_place else Map(x if in_place else self.empty(*x.shape))
+        job = structs.NormJob(
+            x=checked(x, *out.shape),
+            tokens=_tokens(x),
+            norm=norm_struct(norm, x.shape[-1]),
+            base=base and checked(base.tensor, *out.tensor.shape),
+            out=out.struct(),
+        )
+        self.run(job)
+        return out.tensor
+
     def norm_backward(
-        self, x: Tensor, norm: Norm, grad: Tensor, bypass: Tensor | None = None, recompute: bool = False
+        self, x: Map, norm: Norm, grad: Map, bypass: Tensor | None = None, recompute: bool = False
     ) -> tuple[Tensor, Norm]:
         """The gradients of x, plus `bypass`, and of the norm. With `recompute`, `grad` is overwritten by norm(x)."""
-        tokens, width = _tokens(x), x.shape[-1]
-        parts = min(-(-tokens // 64), 64)
-        grad_x, sums = self.empty(*x.shape), self.empty(parts, 2, width).zero_()
+        tokens, width = x.tokens, x.shape[-1]
+        parts = min(-(-tokens // 16), 64)
+        grad_x = self.empty(*x.shape) if bypass is None else x._replace(tensor=bypass).successor(self).tensor
+        sums = self.empty(parts, 2, width).zero_()
         job = structs.NormBackwardJob(
-            x=x.contiguous(),
-            grad=checked(grad, *x.shape),
+            x=x.struct(),
+            grad=grad.struct(x.shape),
             tokens=tokens,
-            width=width,
             norm=norm_struct(norm, width),
-            bypass=checked(bypass, *x.shape),
+            bypass=checked(bypass, *x.tensor.shape),
             parts=parts,
-            grad_x=grad_x,
+            grad_x=checked(grad_x, *x.tensor.shape),
             grad_parameters=sums,
-            y=grad if recompute else None,
+            recompute=recompute,
         )
         self.run(job)
         weight, bias = sums.sum(0)
         return grad_x, Norm(weight, bias, norm.eps)
-
-    def transposed(self, layer: Linear) -> Linear:
-        """The layer that carries gradients back through this one."""
-        outputs, inputs = layer.weight.shape
-        weight = self.empty(inputs, outputs)
-        self.run(structs.TransposeJob(x=layer.weight.contiguous(), rows=outputs, columns=inputs, out=weight))
-        return Linear(weight, None)
-
-    def layer_gradients(self, x: Tensor, grad: Tensor, gelu: bool = False) -> Linear:
-        """The gradients of a linear layer whose input was x, or gelu(x)."""
-        tokens, outputs, inputs = _tokens(x), grad.shape[-1], x.shape[-1]
-        parts = self.ask("weight_grad_parts", tokens, outputs, inputs, torch.get_num_threads())
-        weight, bias = self.empty(parts, outputs, inputs), self.empty(parts, outputs)
-        job = structs.WeightGradJob(
-            grad=checked(grad.reshape(-1, outputs), tokens, outputs),
-            x=x.contiguous(),
-            tokens=tokens,
-            outputs=outputs,
-            inputs=inputs,
-            gelu=gelu,
-            parts=parts,
-            grad_weight=weight,
-            grad_bias=bias,
-        )
-        self.run(job)
-        return Linear(weight.sum(0), bias.sum(0)) if parts > 1 else Linear(weight[0], bias[0])
 
     def attention(
         self, qkv: Tensor, pad: Tensor | None, table: Tensor | None, scale: Tensor | None, heads: int, window: Window
@@ -153,26 +114,6 @@ class Kernel(Library):
         )
         self.run(job)
         return AttentionGradients(grad_qkv, *(part.sum(0) for part in sums))
-
-    def roi_align(self, x: Tensor, regions: Tensor, side: int, scale: float) -> Tensor:
-        """From a map (B, H, W, C) and regions (N, 5), as torchvision takes them, to (N, side, side, C)."""
-        (batch, height, width, channels), count = x.shape, len(regions)
-        if height * width == 0 or not ((regions[:, 0] >= 0) & (regions[:, 0] < batch)).all():
-            raise RuntimeError(f"The CPU kernel expected regions inside a batch of shape {tuple(x.shape)}.")
-        out = self.empty(count, side, side, channels)
-        job = structs.RoiAlignJob(
-            x=checked(x, *x.shape),
-            height=height,
-            width=width,
-            channels=channels,
-            regions=checked(regions, count, 5),
-            count=count,
-            side=side,
-            scale=scale,
-            out=out,
-        )
-        self.run(job)
-        return out
 
 
 def check_attention(channels: int, heads: int, window: Window | None) -> None:
@@ -214,10 +155,3 @@ def _layer(layer: Linear, inputs: int) -> structs.Struct:
     outputs = layer.weight.shape[0]
     weight, bias = checked(layer.weight, outputs, inputs), checked(layer.bias, outputs)
     return structs.Layer(weight=weight, bias=bias, outputs=outputs, inputs=inputs)
-
-
-def _residual(residual: Residual | None, out: Tensor) -> structs.Struct | None:
-    if residual is None:
-        return None
-    base, keep = checked(residual.base, *out.shape), checked(residual.keep, out.shape[0])
-    return structs.Residual(base=base, keep=keep, image_tokens=out.shape[1:-1].numel())

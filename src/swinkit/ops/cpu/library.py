@@ -41,8 +41,8 @@ class Library:
         function.restype = ctypes.c_int64
         return function(*(ctypes.c_int64(a) if isinstance(a, int) else ctypes.byref(a) for a in arguments))
 
-    def empty(self, *shape: int) -> Tensor:
-        tensor = torch.empty(shape, dtype=torch.float32, device=_CPU)
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=_CPU)
         if tensor.nbytes >= 2 * _HUGE_PAGE:
             self._library.swinkit_use_huge_pages(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes))
         return tensor

@@ -46,27 +46,35 @@ Threads = _struct("Threads", parallel_for=Pointer, count=Index)
 # csrc/kernel.cpp
 Norm = _struct("Norm", weight=Pointer, bias=Pointer, eps=Double)
 Layer = _struct("Layer", weight=Pointer, bias=Pointer, outputs=Index, inputs=Index)
-Residual = _struct("Residual", base=Pointer, keep=Pointer, image_tokens=Index)
-Output = _struct("Output", out=Pointer, residual=Residual, gelu_input=Pointer)
-NormJob = _struct("NormJob", x=Pointer, tokens=Index, width=Index, norm=Norm, residual=Residual, out=Pointer)
+Map = _struct(
+    "Map", data=Pointer, **_all(Index, "width is_bf16"), **_all(Pointer, "images factors"), image_tokens=Index
+)
+Output = _struct("Output", out=Pointer, base=Pointer)
+NormJob = _struct("NormJob", x=Pointer, tokens=Index, norm=Norm, base=Pointer, out=Map)
 NormBackwardJob = _struct(
     "NormBackwardJob",
-    **_all(Pointer, "x grad"),
-    **_all(Index, "tokens width"),
+    **_all(Map, "x grad"),
+    tokens=Index,
     norm=Norm,
     bypass=Pointer,
     parts=Index,
-    **_all(Pointer, "grad_x grad_parameters y"),
+    **_all(Pointer, "grad_x grad_parameters"),
+    recompute=Index,
 )
 LinearJob = _struct("LinearJob", x=Pointer, tokens=Index, norm=Norm, layer=Layer, gelu=Index, output=Output)
-MlpJob = _struct("MlpJob", x=Pointer, tokens=Index, norm=Norm, fc1=Layer, fc2=Layer, output=Output, hidden=Pointer)
-TransposeJob = _struct("TransposeJob", x=Pointer, rows=Index, columns=Index, out=Pointer)
-WeightGradJob = _struct(
-    "WeightGradJob",
-    **_all(Pointer, "grad x"),
-    **_all(Index, "tokens outputs inputs gelu parts"),
-    **_all(Pointer, "grad_weight grad_bias"),
+MlpJob = _struct("MlpJob", x=Pointer, tokens=Index, norm=Norm, fc1=Layer, fc2=Layer, output=Output)
+Operand = _struct("Operand", map=Map, norm=Norm, gelu=Index, sums_tokens=Index)
+GemmJob = _struct(
+    "GemmJob",
+    **_all(Operand, "left right"),
+    **_all(Index, "rows columns depth parts"),
+    bias=Pointer,
+    gelu_input=Map,
+    base=Pointer,
+    out=Map,
+    left_totals=Pointer,
 )
+Bf16GemmJob = type("GemmJob", (GemmJob,), {"__slots__": ()})
 Window = _struct("Window", **_all(Index, "height width down right keep_shift shift_first"), mask=Double)
 AttentionJob = _struct(
     "AttentionJob",
@@ -81,12 +89,13 @@ AttentionBackwardJob = _struct(
 )
 RoiAlignJob = _struct(
     "RoiAlignJob",
-    x=Pointer,
-    **_all(Index, "height width channels"),
+    map=Pointer,
+    **_all(Index, "batch height width channels"),
     regions=Pointer,
-    **_all(Index, "count side"),
+    **_all(Index, "count side samples"),
     scale=Double,
-    out=Pointer,
+    pooled=Pointer,
+    backward=Index,
 )
 
 # csrc/packed.cpp
@@ -125,8 +134,8 @@ ENTRY_POINTS = {
     NormBackwardJob: "norm_backward",
     LinearJob: "linear",
     MlpJob: "mlp",
-    TransposeJob: "transpose",
-    WeightGradJob: "weight_grad",
+    GemmJob: "gemm",
+    Bf16GemmJob: "gemm_bf16",
     AttentionJob: "attention",
     AttentionBackwardJob: "attention_backward",
     RoiAlignJob: "roi_align",
