@@ -47,7 +47,7 @@ class BlobFinder(Network):
     def __init__(self, scale=None, size=(64, 64), masks=False, limit=100):
         backbone = SwinConfig().headless()
         fields = {"image_size": size, "in_channels": 3, "num_classes": 1, "max_detections": limit, "masks": masks}
-        super().__init__(SimpleNamespace(backbone=backbone, **fields))
+        super().__init__(SimpleNamespace(backbone=backbone, scales_with_input=False, **fields))
         self.labels, self.inputs, self.unused = ("roof",), [], torch.nn.Parameter(torch.zeros(1))
         self.preprocessing = Preprocessing(
             size=size, resize=None, interpolation="bilinear", mean=(0,) * 3, std=(1,) * 3, scale=scale

@@ -6,11 +6,20 @@ from swinkit.models import SwinConfig
 from swinkit.models.heads import dense_config
 
 SWIN = SwinConfig(width=8, depths=(1, 1, 1, 1), heads=(1, 1, 2, 2), window=(4, 4, 4, 4))
-KINDS = [("rcnn", False), ("rcnn", True), ("cascade", True), ("atss", False), ("reppoints-v2", False)]
+KINDS = [
+    ("rcnn", False),
+    ("rcnn", True),
+    ("cascade", True),
+    ("atss", False),
+    ("reppoints-v2", False),
+    ("sparse-rcnn", False),
+]
 
 
 def tiny_detector(head="rcnn", masks=False, backbone=SWIN, light=True, num_classes=2, **fields):
     small = {"width": 8, "max_detections": 10}
+    if head == "sparse-rcnn":
+        small |= {"proposals": 30, "stages": 2, "attention_heads": 2, "dynamic_width": 4, "mlp_width": 16}
     if head == "reppoints-v2":
         small |= {"corner_width": 8}
     if head in ("rcnn", "cascade"):

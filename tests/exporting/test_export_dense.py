@@ -52,15 +52,22 @@ def test_a_segmenter_takes_any_size_and_matches_the_source_model(backbone, tmp_p
         assert (run_recipe("segmenter", path, result.path)["mask"] == result.array).mean() > 0.99
 
 
-@pytest.mark.parametrize(("head", "masks", "min_stride"), [("atss", False, 4), ("rcnn", True, 8)])
-def test_a_detector_matches_the_source_model(head, masks, min_stride, tmp_path):
+@pytest.mark.parametrize(
+    ("head", "masks", "fields"),
+    [
+        ("atss", False, {"min_stride": 4, "box_convs": 1}),
+        ("rcnn", True, {"box_convs": 1}),
+        ("sparse-rcnn", False, {"box_layers": 0}),
+    ],
+)
+def test_a_detector_matches_the_source_model(head, masks, fields, tmp_path):
     # Tracing takes seconds for each pyramid level, so there are only two stages and one level added by the neck.
     backbone = SwinConfig(width=8, depths=(1, 1), heads=(1, 1), window=(4, 4))
-    model = tiny_detector(head, masks, backbone, num_classes=3, min_stride=min_stride, max_stride=16, box_convs=1)
+    model = tiny_detector(head, masks, backbone, num_classes=3, max_stride=16, **fields)
     model, path = model.eval(), tmp_path / "model.onnx"
     with torch.no_grad():  # fresh scores are all alike, so rounding would decide their order
         for name, parameter in model.named_parameters():
-            if parameter.ndim > 1 and not name.startswith("backbone"):
+            if parameter.ndim > 1 and not name.startswith(("backbone", "head.proposal_boxes")):
                 parameter.normal_(std=parameter[0].numel() ** -0.5)
     model.labels, model.preprocessing = ("green", "blue", "red"), Preprocessing(size=(64, 96), resize=None)
     swinkit.export(model, path)

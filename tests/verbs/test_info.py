@@ -69,6 +69,7 @@ def test_classifier_multiply_adds_match_the_torch_flop_counter(make):
         ("cascade_mask_rcnn_swin_t", (800, 1280), 86, 745),
         ("cascade_mask_rcnn_swin_b", (800, 1280), 145, 982),
         ("atss_swin_t", (800, 1280), 36, 215),
+        ("sparse_rcnn_swin_t", (800, 1280), 110, 172),
     ],
 )
 def test_segmenter_and_detector_counts_match_the_papers(name, size, millions, billions):

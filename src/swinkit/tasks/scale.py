@@ -6,14 +6,14 @@ ground at their resolution. A photo is shrunk, and a scene keeps the scale of tr
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from swinkit._errors import SwinkitError, UsageError
 from swinkit._log import log
 from swinkit.data.images import UnreadableImage
 from swinkit.data.readers.base import MAX_PIXELS, Size
 from swinkit.data.scenes import OpenImage
-from swinkit.models import Network, Preprocessing
+from swinkit.models import DenseConfig, Network, Preprocessing
 from swinkit.models.preprocessing import MAX_SIDE
 from swinkit.models.scale import TrainingScale
 
@@ -78,7 +78,8 @@ class ScaleChooser:
         if self.fixed_size and tile is not None and not 0 < tile <= min(self.fixed_size):
             raise UsageError(f"This file was exported for tiles of at most {min(self.fixed_size)} pixels, not {tile}.")
         self.preprocessing, self.usual = preprocessing, usual
-        self._always_tiled = bool(self.fixed_size or model.config.backbone.prefers_training_size)
+        config = cast(DenseConfig, model.config)
+        self._always_tiled = bool(self.fixed_size or config.backbone.prefers_training_size or config.scales_with_input)
         self.resize, self.tile, self.can_try_both = resize, tile, can_try_both
         self._told: set[str] = set()
 

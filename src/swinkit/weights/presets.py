@@ -169,6 +169,7 @@ PRESETS = {
     "cascade_mask_rcnn_swin_b": _detector(_B, "swin_b", "cascade", Costs(144_977_002, 985_142_870_272)),
     "atss_swin_t": _detector(_T, "swin_t", "atss", Costs(35_734_548, 220_197_580_800), masks=False),
     "reppoints_v2_swin_t": _detector(_T, "swin_t", "reppoints-v2", Costs(44_916_394, 279_214_869_504), masks=False),
+    "sparse_rcnn_swin_t": _detector(_T, "swin_t", "sparse-rcnn", Costs(109_741_154, 178_357_478_400), masks=False),
 }
 
 

@@ -49,13 +49,15 @@ def test_every_weight_gets_a_gradient_whatever_the_batch_holds(head, masks, ligh
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
-@pytest.mark.parametrize(("head", "masks"), [("rcnn", True), ("atss", False), ("reppoints-v2", False)])
+@pytest.mark.parametrize(
+    ("head", "masks"), [("rcnn", True), ("atss", False), ("reppoints-v2", False), ("sparse-rcnn", False)]
+)
 def test_any_backbone(backbone, head, masks):
     model, (image, target) = tiny_detector(head, masks, BACKBONES[backbone]), scene(*OBJECTS, (61, 83))
     check_step(model, [image], [target])
     levels = model.fpn_backbone()(image[None]).values()
     assert [level.shape[2:] for level in levels] == [(-(-61 // s), -(-83 // s)) for s in model.neck.strides]
-    assert model.neck.strides[-1] in (56, 64)
+    assert model.neck.strides[-1] / model.config.max_stride in (7 / 8, 1)
     assert len(model.eval()([image], min_score=0)[0]["boxes"]) == 10
 
 
@@ -117,8 +119,8 @@ def test_the_global_seed_decides_the_losses():
 @pytest.mark.parametrize(("head", "masks"), KINDS[1:])
 def test_it_learns_two_images(head, masks):
     backbone = SwinConfig(width=16, depths=(1, 1), heads=(1, 2), window=(4, 4))
-    sampling = {"box_samples": 24} if masks else {}
-    model = tiny_detector(head, masks, backbone, width=16, max_stride=32, box_convs=1, **sampling)
+    fields = {"proposals": 12} if head == "sparse-rcnn" else {"box_convs": 1} | ({"box_samples": 24} if masks else {})
+    model = tiny_detector(head, masks, backbone, width=16, max_stride=32, **fields)
     images, targets = zip(scene(*OBJECTS), scene([[10, 30, 44, 60], [50, 4, 72, 40]], [1, 0]), strict=True)
     optimizer = torch.optim.AdamW(model.parameters(), 8e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 120)

@@ -104,11 +104,17 @@ def test_explicit_options_override_the_defaults():
 def test_a_head_states_its_own_training_defaults(monkeypatch):
     data = stats((4000, 6000), small=0.004, large=0.02)
     usual = recipe(data)
-    needs = TrainingNeeds(length=2, head_lr=0.5, whole_images=True, options={"clip": 1.0, "warmup_epochs": 3.0})
+    needs = TrainingNeeds(length=2, head_lr=0.5, options={"clip": 1.0, "warmup_epochs": 3.0})
     monkeypatch.setattr(type(MODEL.config), "training_needs", needs)
     own = recipe(data)
     assert (own.epochs, own.head_lr, own.clip, own.warmup_epochs) == (2 * usual.epochs, usual.head_lr / 2, 1, 3)
-    assert own.crop_scale == 0.7 and math.prod(fit_within(data.size, own.size)) < 550_000
     assert recipe(data, clip=9).clip == 9
     monkeypatch.setattr(MODEL, "source", "runs/earlier")
     assert recipe(data).epochs == usual.epochs
+
+
+def test_a_head_whose_proposals_stretch_trains_on_nearly_whole_images(monkeypatch):
+    monkeypatch.setattr(type(MODEL.config), "scales_with_input", True)
+    data = stats((4000, 6000), small=0.004, large=0.02)
+    options = recipe(data)
+    assert options.crop_scale == 0.7 and math.prod(fit_within(data.size, options.size)) < 550_000

@@ -10,6 +10,7 @@ import torch
 from helpers import tiny_vit
 from object_files import read_objects
 from shapes import edit_coco, save_backbone, write_coco
+from tiny_detectors import tiny_detector
 from training_helpers import (
     assert_same_run,
     before_call,
@@ -162,6 +163,23 @@ def test_pretrained_head_rows_are_reused_by_class_name(tmp_path):
 
     fewer = initial_model(write_coco(tmp_path / "red", names=["red"], train=2, val=1), model=old)
     assert torch.equal(fewer.head.stages[0].classes.weight, old.head.stages[0].classes.weight[2:])
+
+
+def test_crowded_data_adds_proposals_to_a_trained_sparse_rcnn(boxes):
+    old = tiny_detector("sparse-rcnn", proposals=4)
+    new = initial_model(boxes, model=old)
+    assert new.config.proposals == 6  # three for each of an image's two objects
+    for name in "proposal_boxes", "proposal_vectors":
+        assert torch.equal(getattr(new.head, name)[:4], getattr(old.head, name))
+
+
+def test_sparse_rcnn_trains_and_resumes_bit_for_bit(fit, boxes, tmp_path, monkeypatch):
+    options = {"head": "sparse-rcnn", "save_minutes": 0, "resume": True}
+    whole = fit(boxes, **options).out
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        before_call(patch, Training, "loss", 2, lambda: 1 / 0)
+        fit(boxes, tmp_path, **options)
+    assert_same_run(fit(boxes, tmp_path, **options).out, whole)
 
 
 def test_masks_can_be_added_to_a_detector_or_left_out(data, boxes, plain, plain_boxes):

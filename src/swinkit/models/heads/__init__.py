@@ -22,6 +22,7 @@ HEADS = {
     "cascade": Head("detect", "rcnn", "RCNNConfig"),
     "atss": Head("detect", "atss", "ATSSConfig"),
     "reppoints-v2": Head("detect", "reppoints.head", "RepPointsConfig"),
+    "sparse-rcnn": Head("detect", "sparse_rcnn", "SparseRCNNConfig"),
 }
 
 

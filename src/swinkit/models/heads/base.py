@@ -25,6 +25,8 @@ class DenseConfig(Validated):
     task: ClassVar[str]
     kind: ClassVar[str]  # its `type` in config.json
     row_outputs: ClassVar[tuple[str, ...]] = ()  # if the model gives a row for each object, what every row has
+    # If its proposals stretch to fit any input, it cannot train on small crops, and must see large images in tiles.
+    scales_with_input: ClassVar[bool] = False
 
     backbone: BackboneConfig
     num_classes: Annotated[int, Field(ge=1, le=10**7)]

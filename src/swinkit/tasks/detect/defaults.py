@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -78,8 +78,8 @@ def image_size(stats: DatasetStats, options: FlatOptions, on_cpu: bool) -> Size:
     """Just large enough for the small objects, within the device's budget."""
     budget, (short, long) = _budget(stats, on_cpu), stats.size
     needed = min(budget.object_side / stats.small, 2 * short)  # more than doubling an image shows nothing new
-    needs = cast(type[DetectorConfig], config_class("detect", options.head or DEFAULT_HEAD)).training_needs
-    pixels = budget.image_pixels if _crops(options) and not needs.whole_images else 2 * budget.crop_pixels
+    takes_small_crops = _crops(options) and not config_class("detect", options.head or DEFAULT_HEAD).scales_with_input
+    pixels = budget.image_pixels if takes_small_crops else 2 * budget.crop_pixels
     affordable = math.sqrt(pixels * short / long)
     side = 32 * max(round(min(max(needed, np.clip(short, *budget.short_sides)), affordable) / 32), 1)
     size = side, 32 * math.ceil(side * stats.elongation / 32)
@@ -121,7 +121,7 @@ def detector_defaults(options: FlatOptions, model: Detector, stats: DatasetStats
     if _crops(options):
         affordable = budget.crop_pixels / math.prod(fit_within(stats.size, options.size))
         # A crop keeps up to twice this share, and must be able to hold a large object.
-        share = 1 if needs.whole_images else max(affordable / 1.5, stats.large**2)
+        share = 1 if model.config.scales_with_input else max(affordable / 1.5, stats.large**2)
         options = options.with_defaults(crop_scale=min(round_to_two_digits(share), _CROP_SCALE))
     if options.tune == "all" and not options.scratch:
         # Fresh heads need a high learning rate, but only those with norm layers are stable at it.

@@ -2,6 +2,7 @@
 
 import re
 
+import torch
 from torch import Tensor
 
 from swinkit._errors import quote_some
@@ -23,10 +24,16 @@ def reuse_heads(old: Detector, new: Detector) -> bool:
         if unknown := [name for name, match in zip(new.labels or (), matches, strict=True) if match is None]:
             log.info(f"The model has no class called {quote_some(unknown)}, so it learns those from the start.")
         kept |= transfer_rows(before, state, new.config, matches)
+        kept |= {key: _with_fresh_rows(kept[key], state[key]) for key in state if key in kept}
     else:
         log.warning("The model's own head is of another kind or width, so this one starts fresh.")
     new.load_state_dict({key: kept.get(key, tensor) for key, tensor in state.items()})
     return same_head
+
+
+def _with_fresh_rows(old: Tensor, fresh: Tensor) -> Tensor:
+    """A head with a row for each proposal gets more of them for crowded images."""
+    return old if old.shape == fresh.shape else torch.cat((old, fresh[len(old) :]))
 
 
 def _renumber_neck(state: dict[str, Tensor], shift: int) -> dict[str, Tensor]:

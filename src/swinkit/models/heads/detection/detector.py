@@ -50,7 +50,6 @@ class TrainingNeeds:
 
     length: float = 1  # multiplies the epochs, unless the head is already trained
     head_lr: float = 1  # multiplies the head's learning rate
-    whole_images: bool = False  # it cannot learn from small crops what to do with a whole image
     options: Mapping[str, Any] = field(default_factory=dict)  # defaults for any other training options
 
 
