@@ -13,7 +13,7 @@ import swinkit
 from swinkit.data.objects import rle
 
 FOLDER = Path(__file__).parents[4] / "shared" / "data" / "openmmlab-checkpoints"
-DETECTORS = ["mask_rcnn", "mask_rcnn.authors", "cascade_mask_rcnn", "cascade_mask_rcnn.authors", "atss"]
+DETECTORS = ["mask_rcnn", "mask_rcnn.authors", "cascade_mask_rcnn", "cascade_mask_rcnn.authors", "atss", "sparse_rcnn"]
 
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="openmmlab-checkpoints is not in ../shared/data")
 

@@ -6,9 +6,10 @@ from swinkit.weights.formats.base import Format
 from swinkit.weights.formats.openmmlab import backbone, reading, writing
 from swinkit.weights.state_dicts.atss import ATSSLayout
 from swinkit.weights.state_dicts.rcnn import RCNNLayout
+from swinkit.weights.state_dicts.sparse_rcnn import SparseRCNNLayout
 from swinkit.weights.state_dicts.upernet import UperNetLayout
 
-HEAD_LAYOUTS = [RCNNLayout(), ATSSLayout(), UperNetLayout()]
+HEAD_LAYOUTS = [RCNNLayout(), ATSSLayout(), SparseRCNNLayout(), UperNetLayout()]
 
 _write_whole = partial(writing.write_whole, HEAD_LAYOUTS)
 
