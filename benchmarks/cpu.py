@@ -131,9 +131,11 @@ def register_limit(rounds: int) -> Iterator[Row]:
             yield case, rates[0], "registers only", rates[1], f"{rate / float(limit):.0%} of it"
 
 
-def step(model: nn.Module, x: Tensor) -> None:
+def step(model: nn.Module, x: Tensor, bf16: bool) -> None:
     model.zero_grad()
-    nn.functional.cross_entropy(model(x), torch.arange(len(x))).backward()
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        loss = nn.functional.cross_entropy(model(x), torch.arange(len(x)))
+    loss.backward()
 
 
 def kept_bytes(model: nn.Module, x: Tensor) -> int:
@@ -153,8 +155,9 @@ def kept_bytes(model: nn.Module, x: Tensor) -> int:
 def training(rounds: int) -> Iterator[Row]:
     x, models = torch.randn(8, 3, 224, 224), {"swinkit": peers.ours("swin_t"), **peers.eager("swin_t", 224)}
     case = describe("swin_t", 224, 8)
-    steps = {name: partial(step, model.train(), x) for name, model in models.items()}
-    yield from race(case, {"forward and backward": steps.pop("swinkit")}, steps, rounds)
+    for precision in ("fp32", *{"bf16"}.intersection(own_precisions())):
+        steps = {name: partial(step, model.train(), x, precision == "bf16") for name, model in models.items()}
+        yield from race(case, {f"forward and backward in {precision}": steps.pop("swinkit")}, steps, rounds)
     kept = {name: kept_bytes(model, x) / len(x) / 1e6 for name, model in models.items()}
     ours, leanest = kept.pop("swinkit"), min(kept, key=kept.__getitem__)
     yield (
@@ -234,12 +237,14 @@ def main() -> None:
         "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}, figure; all by default"
     )
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for every contender")
     parser.add_argument("--figure", type=Path, default=Path("scaling.png"), help="where the figure goes")
     arguments = parser.parse_args()
     sections = arguments.sections or [*SECTIONS, "figure"]
     if unknown := set(sections) - {*SECTIONS, "figure"}:
         parser.error(f"no section is named {unknown.pop()!r}")
 
+    torch.set_num_threads(arguments.threads)
     print(machine())
     if "runtimes" in sections:
         print(", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf")))
