@@ -120,7 +120,9 @@ def test_dense_head_multiply_adds_match_the_torch_flop_counter(backbone, design)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset.recorded_costs])
+@pytest.mark.parametrize(  # presets that differ only in their weights are counted once
+    "name", [*{preset.recorded_costs: name for name, preset in PRESETS.items() if preset.recorded_costs}.values()]
+)
 def test_recorded_costs_match_the_counted_ones(name):
     preset = PRESETS[name]
     assert preset.recorded_costs == model_costs(preset.config, preset.preprocessing.size)[0]

@@ -4,6 +4,8 @@ import swinkit
 from swinkit.cli import options, output
 from swinkit.tasks import TASKS
 
+_SCORE_NAMES = {"box_ap": "box AP", "mask_ap": "mask AP", "miou": "mIoU"}
+
 
 @options.with_flags(options.OVERRIDES)
 def info(
@@ -23,6 +25,7 @@ def info(
     framing = task.sizing_with_resize.format(resize) if resize else task.sizing
     facts = {
         "model": report["model"] + (f" ({report['source']}, {report['licence']})" if report["source"] else ""),
+        **({"published": _scores(report["scores"])} if report["scores"] else {}),
         "task": report["task"],
         "input": f"{_shape((len(preprocessing['mean']), *report['size']))} "
         f"({framing}, {preprocessing['interpolation']})",
@@ -40,12 +43,18 @@ def info(
     print()
     header = ["stage", "output", "stride", "blocks", "heads", "window", "multiply-adds"]
     output.print_table(header, [[number, *_stage_cells(stage)] for number, stage in enumerate(report["stages"], 1)])
-    row = "{:<26}{:>8}{:>12}{:>15}  {:<12}{}".format  # unlike a table, it never wraps a source, so that can be copied
-    print("\n" + row("preset", "size", "parameters", "multiply-adds", "licence", "source"))
+    row = "{:<33}{:>8}{:>12}{:>15}  {:<27}{:<14}{}".format  # unlike a table, it never wraps a source, which is copied
+    print("\n" + row("preset", "size", "parameters", "multiply-adds", "published score", "licence", "source"))
     for preset in report["presets"]:
         counts = output.large(preset["parameters"]), output.large(preset["multiply_adds"])
         size = "x".join(map(str, dict.fromkeys(preset["size"])))
-        print(row(preset["name"], size, *counts, preset["licence"] or "", preset["source"] or "no published weights"))
+        origin = preset["licence"] or "", preset["source"] or "no published weights"
+        print(row(preset["name"], size, *counts, _scores(preset["scores"] or {}), *origin))
+
+
+def _scores(scores: dict[str, float]) -> str:
+    """Out of 100, as papers give them."""
+    return ", ".join(f"{_SCORE_NAMES[name]} {round(100 * value, 2)}" for name, value in scores.items())
 
 
 def _stage_cells(stage: dict[str, Any]) -> list[Any]:

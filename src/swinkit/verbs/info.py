@@ -33,6 +33,7 @@ def info(
         "model": type(model).__name__ if isinstance(model, nn.Module) else str(model),
         "source": preset and preset.source,
         "licence": preset and preset.licence,
+        "scores": preset and preset.scores,
         "task": outline.task,
         "architecture": saved.describe(config),
         "preprocessing": asdict(preprocessing),
@@ -51,6 +52,7 @@ def info(
                 **preset.costs._asdict(),
                 "source": preset.source,
                 "licence": preset.licence,
+                "scores": preset.scores,
             }
             for name, preset in PRESETS.items()
         ],

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator
 from http.client import HTTPException
 from pathlib import Path
+from urllib.error import URLError
 from urllib.request import urlopen
 
 from swinkit._errors import SwinkitError
@@ -57,7 +58,7 @@ def _chunks(url: str) -> Iterator[bytes]:
             if response.length:  # what is left of the length that the server stated
                 raise Unusable("the connection closed early")
     except (OSError, HTTPException) as error:
-        raise Unusable(str(getattr(error, "reason", None) or error)) from error
+        raise Unusable(str(error.reason if type(error) is URLError else error)) from error
 
 
 def _failure(url: str, path: Path, cause: str) -> SwinkitError:

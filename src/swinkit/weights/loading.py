@@ -84,9 +84,10 @@ def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
         log.warning(f"{name} means the preset. For the file or folder of that name, write ./{name}.")
     if preset.source is None:
         start = f"which starts its backbone from {preset.starts_from}, " if preset.starts_from else ""
+        trained = f" For one trained on COCO, load {name}_coco." if is_preset(f"{name}_coco") else ""
         raise UsageError(
             f"{name} has no published weights. Train it with `swinkit train DATA --model {name} --out RUN`, "
-            f"{start}or get it untrained from swinkit.create."
+            f"{start}or get it untrained from swinkit.create.{trained}"
         )
     if preset.is_file:
         path = downloads.fetch(preset.source)

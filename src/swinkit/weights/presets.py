@@ -172,6 +172,60 @@ PRESETS = {
     "sparse_rcnn_swin_t": _detector(_T, "swin_t", "sparse-rcnn", Costs(109_741_154, 178_357_478_400), masks=False),
 }
 
+_AUTHORS = "https://github.com/SwinTransformer/storage/releases/download"
+_MMSEG = "https://download.openmmlab.com/mmsegmentation/v0.5/swin"
+
+
+def _published(like: Preset, url: str, preprocessing: Preprocessing, fields: dict[str, Any], **scores: float) -> Preset:
+    """An OpenMMLab checkpoint, whose model is another preset's but for these fields."""
+    preset = replace(like, preprocessing=preprocessing, head_fields=like.head_fields | fields, starts_from=None)
+    return replace(preset, source=url, licence="Apache-2.0", scores=scores)
+
+
+def _coco(untrained: str, schedule: str, box_ap: float, mask_ap: float) -> Preset:
+    """The authors' weights for one of the presets above, trained for 12 epochs ("1x") or for 36 ("3x")."""
+    preset, (model, _, letter) = PRESETS[untrained], untrained.rpartition("_")
+    stem = f"{model}_{_SIZE_NAMES[letter]}_patch4_window7"
+    url = f"{_AUTHORS}/v1.0.3/{stem}_1x.pth" if schedule == "1x" else f"{_AUTHORS}/v1.0.2/{stem}.pth"
+    stages = 3 if preset.head == "cascade" else 1
+    fields = MMDET_RCNN | {"pad_multiple": 32, "delta_stds": MMDET_CASCADE_STDS[:stages]}
+    fields["box_norm"] = "batch" if stages > 1 else "none"
+    return _published(preset, url, MMDET_COCO, fields, box_ap=box_ap, mask_ap=mask_ap)
+
+
+def _ade20k(like: Preset, url: str, miou: float) -> Preset:
+    return _published(like, url, MMSEG_ADE20K, {"resize_twice": True}, miou=miou)
+
+
+def _authors_upernet(size: str) -> str:
+    return f"{_AUTHORS}/v1.0.1/upernet_swin_{size}_patch4_window7_512x512.pth"
+
+
+def _mmseg_upernet(window: int, side: int, stamp: str) -> str:
+    stem = f"upernet_swin_base_patch4_window{window}_512x512_160k_ade20k_pretrain_{side}x{side}_22K"
+    return f"{_MMSEG}/{stem}/{stem}_{stamp}.pth"
+
+
+_SIZE_NAMES = {"t": "tiny", "s": "small", "b": "base"}
+_UPERNET_B7 = _upernet(_B, 7, "base", Costs(121_279_716, 292_754_030_592))
+
+PRESETS |= {
+    "mask_rcnn_swin_t_coco": _coco("mask_rcnn_swin_t", "3x", 0.460, 0.416),
+    "mask_rcnn_swin_t_coco_1x": _coco("mask_rcnn_swin_t", "1x", 0.437, 0.398),
+    "mask_rcnn_swin_s_coco": _coco("mask_rcnn_swin_s", "3x", 0.485, 0.433),
+    "cascade_mask_rcnn_swin_t_coco": _coco("cascade_mask_rcnn_swin_t", "3x", 0.504, 0.437),
+    "cascade_mask_rcnn_swin_t_coco_1x": _coco("cascade_mask_rcnn_swin_t", "1x", 0.481, 0.417),
+    "cascade_mask_rcnn_swin_s_coco": _coco("cascade_mask_rcnn_swin_s", "3x", 0.519, 0.450),
+    "cascade_mask_rcnn_swin_b_coco": _coco("cascade_mask_rcnn_swin_b", "3x", 0.519, 0.450),
+    "upernet_swin_t_ade20k": _ade20k(PRESETS["upernet_swin_t"], _authors_upernet("tiny"), 0.4451),
+    "upernet_swin_s_ade20k": _ade20k(PRESETS["upernet_swin_s"], _authors_upernet("small"), 0.4764),
+    "upernet_swin_b_ade20k": _ade20k(_UPERNET_B7, _authors_upernet("base"), 0.4813),
+    "upernet_swin_b_22k_ade20k": _ade20k(_UPERNET_B7, _mmseg_upernet(7, 224, "20210526_211650-762e2178"), 0.5013),
+    "upernet_swin_b_384_22k_ade20k": _ade20k(
+        PRESETS["upernet_swin_b"], _mmseg_upernet(12, 384, "20210531_125459-429057bf"), 0.5076
+    ),
+}
+
 
 def is_preset(name: object) -> bool:
     """A `Path` is never a preset: it means the file or folder of that name."""
@@ -192,6 +246,6 @@ def suggest_preset(name: str) -> str:
     """A sentence for the error about a name that is no preset. It knows the presets by timm's names too."""
     name = name.lower().replace("-", "_")
     for ours, preset in PRESETS.items():
-        if preset.source and preset.source.partition("/")[2].replace("-", "_").startswith(name) and "_" in name:
+        if preset.source and preset.source.rpartition("/")[2].replace("-", "_").startswith(name) and "_" in name:
             return f" Did you mean {ours!r}?"
     return suggest(name, PRESETS)

@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from openmmlab_files import model_of
 from torch import nn
 
+import swinkit
 from swinkit._errors import UsageError
 from swinkit.models import DenseConfig, Network, Preprocessing, SwinConfig, ViTConfig
 from swinkit.models.heads.upernet import UperNet, UperNetConfig
@@ -173,3 +175,14 @@ def test_an_image_that_gets_no_mask_says_why():
 def test_an_invalid_option_is_refused(options):
     with pytest.raises(UsageError, match=next(iter(options))[:5]):
         Segmenter(Plain(), **options)
+
+
+@torch.no_grad()
+def test_logits_can_be_resized_to_the_input_and_then_to_the_image():
+    model, image = model_of("upernet"), torch.randint(256, (3, 70, 101), dtype=torch.uint8)
+    logits = model(swinkit.transform(model)(image.permute(1, 2, 0).numpy())[None])
+    expected = torch.nn.functional.interpolate(logits, (70, 101), mode="bilinear")[0].permute(1, 2, 0)
+    segmenter = Segmenter(model)
+    segmenter._block_side = 16
+    for rows, columns, found in segmenter.scores(image):
+        torch.testing.assert_close(found, expected[rows, columns], atol=1e-4, rtol=0)

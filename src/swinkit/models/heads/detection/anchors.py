@@ -11,7 +11,7 @@ from torchvision.models.detection._utils import BoxCoder
 from swinkit._validation import require
 from swinkit.models.heads.base import Count, Layers
 from swinkit.models.heads.detection.detector import DetectorConfig, Iou
-from swinkit.models.heads.layers import usual_groups
+from swinkit.models.heads.layers import GroupNorm, usual_groups
 
 AnchorScale = Annotated[float, Field(ge=1, le=100_000)]
 Std = Annotated[float, Field(ge=1e-6, le=1e6)]
@@ -40,7 +40,7 @@ class AnchorConfig(DetectorConfig):
         return self.box_norm_groups or usual_groups(self.width)
 
     def box_norm_layer(self, width: int) -> nn.Module:
-        return nn.GroupNorm(self.box_groups, width)
+        return GroupNorm(self.box_groups, width)
 
     def with_room_for(self, objects: int) -> Self:
         candidates = self.level_candidates and max(self.level_candidates, 10 * objects)

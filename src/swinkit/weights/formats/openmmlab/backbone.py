@@ -51,7 +51,9 @@ def describe(config: Any) -> dict[str, Any]:
         "depths": config.depths,
         "num_heads": config.heads,
         "window_size": config.window[0],
-        "mlp_ratio": Free(config.mlp_ratio),
+        "mlp_ratio": Free(
+            config.mlp_ratio if config.mlp_ratio % 1 else int(config.mlp_ratio)
+        ),  # mmdet takes only an int
         "qkv_bias": config.qkv_bias,
         "patch_norm": config.patch_norm,
         "use_abs_pos_embed": config.position == "both",

@@ -12,7 +12,7 @@ from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit._validation import validate
 from swinkit.models.network import Palette
-from swinkit.weights.formats.openmmlab.pipeline import test_data
+from swinkit.weights.formats.openmmlab.pipeline import listed_steps, test_data
 from swinkit.weights.state_dicts.settings import Settings
 from swinkit.weights.state_dicts.source import Source
 
@@ -36,6 +36,19 @@ def read_labels(source: Source, config: Settings, task: str, count: int) -> tupl
     if len(names) < count:  # its head was left at the size of another data set
         log.warning(f"{source.name} names only the first {len(names)} of its {count} classes. The rest are numbered.")
     return names + tuple(map(str, range(len(names), count)))
+
+
+def read_mask_values(source: Source, config: Settings, count: int) -> tuple[str, ...] | None:
+    """With `reduce_zero_label`, a segmenter's masks count its classes from 1. `eval` knows ADE20K's by their names."""
+    data = test_data(config)
+    places = Settings(source.meta)["dataset_meta"], data, *listed_steps(config["train_pipeline"])
+    if data["type"].value == "ADE20KDataset" or not any(place["reduce_zero_label"].value is True for place in places):
+        return None
+    return counted_from_one(count)
+
+
+def counted_from_one(count: int) -> tuple[str, ...]:
+    return tuple(str(index + 1) for index in range(count))
 
 
 def read_palette(source: Source, config: Settings, count: int) -> Palette | None:

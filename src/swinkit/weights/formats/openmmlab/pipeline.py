@@ -127,7 +127,7 @@ def _read_sizes(pipeline: Pipeline, steps: dict[str, Settings], config: Settings
 
     known = pipeline.preprocessing
     if task == "segment":
-        crops = (step["crop_size"] for step in _listed(config["train_pipeline"]) if step["crop_size"])
+        crops = (step["crop_size"] for step in listed_steps(config["train_pipeline"]) if step["crop_size"])
         crop = config["model.data_preprocessor.size"] or next(crops, Settings())
         known = replace(known, size=to_tuple(crop.path, crop.value, 2) if crop else known.size)
     if resize and scale:
@@ -144,7 +144,7 @@ def _read_sizes(pipeline: Pipeline, steps: dict[str, Settings], config: Settings
     pipeline.preprocessing = known
 
 
-def _listed(pipeline: Settings) -> list[Settings]:
+def listed_steps(pipeline: Settings) -> list[Settings]:
     return [pipeline[str(index)] for index in range(len(pipeline.value))] if isinstance(pipeline.value, tuple) else []
 
 

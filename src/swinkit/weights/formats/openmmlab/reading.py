@@ -101,7 +101,8 @@ def _read(layouts: Sequence[HeadLayout], source: Source, config: Settings, read_
 
     labels = classes.read_labels(source, config, task, dense.num_classes)
     palette = classes.read_palette(source, config, dense.num_classes)
-    return Checkpoint(dense, state, body.preprocessing, labels, palette=palette).with_backbone(body)
+    values = classes.read_mask_values(source, config, dense.num_classes) if task == "segment" else None
+    return Checkpoint(dense, state, body.preprocessing, labels, values, palette=palette).with_backbone(body)
 
 
 def _choose_layout(layouts: Sequence[HeadLayout], tensors: State, model: Settings) -> HeadLayout:
