@@ -28,7 +28,7 @@ from swinkit.models.heads.detection.boxes import (
     select,
     top_k,
 )
-from swinkit.models.heads.detection.detector import DetectionHead, DetectorConfig, Iou
+from swinkit.models.heads.detection.detector import DetectionHead, DetectorConfig, Iou, TrainingNeeds
 from swinkit.models.heads.layers import convolutions, init_small_weights
 from swinkit.models.heads.pyramid import Pyramid
 from swinkit.models.heads.reppoints.assigners import OBJECT_CELLS, assign_corners, assign_initial, foreground_weights
@@ -42,11 +42,12 @@ _CORNER_CHANNELS = 6
 _POINT_GRADIENT = 0.1  # the share of their gradient that the deformable convolutions pass on to the initial points
 _CELLS_AT_ONCE = 8192
 _CANDIDATES = 3000  # the boxes of an image that go into NMS, or ten times the limit if that is more
-_NMS_IOU = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
 class RepPointsConfig(DetectorConfig):
+    training_needs = TrainingNeeds(length=1.2, head_lr=2)  # the scores of a small, rare class are slow to rise
+
     head: Literal["reppoints-v2"] = "reppoints-v2"
     min_stride: Count = 8
     max_stride: Count = 128
@@ -55,6 +56,7 @@ class RepPointsConfig(DetectorConfig):
     corner_width: Annotated[int, Field(ge=2, le=16_384)] = 64  # channels in corner pooling
     initial_cells: Count = 1  # that learn each object's initial points
     snap_corners: bool = True  # move boxes' corners to the heat maps' peaks
+    nms_iou: Iou = 0.6
     vote_iou: Iou | None = None  # box voting: a detection's box is the mean of its class's that overlap it this much
 
     @classmethod
@@ -76,6 +78,7 @@ _LIGHT = {
     "box_convs": 1,
     "corner_width": 32,
     "initial_cells": 4,
+    "snap_corners": False,  # after a short run, the heat maps place a corner less well than the points do
     "vote_iou": 0.6,
 }
 
@@ -118,9 +121,8 @@ class RepPointsHead(DetectionHead):
         boxes = clip(self._refined_boxes(cells, outputs, images, at), sizes[images])
         if self.config.snap_corners:
             boxes = clip(snap_to_corners(boxes, images, at, cells, outputs.corners), sizes[images])
-        return select(
-            Detections(boxes, scores, labels, images), sizes, min_score, _NMS_IOU, self.config.vote_iou, limit
-        )
+        candidates = Detections(boxes, scores, labels, images)
+        return select(candidates, sizes, min_score, self.config.nms_iou, self.config.vote_iou, limit)
 
     def losses(self, levels: list[Tensor], sizes: Tensor, targets: Sequence[Target]) -> dict[str, Tensor]:
         cells, outputs = Cells(levels, self.strides), self._outputs(levels)
