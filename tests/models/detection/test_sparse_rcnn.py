@@ -87,12 +87,12 @@ def test_a_stage_learns_only_its_own_step():
     outputs = model.head.stage_outputs(model.neck(model.features(image[None])), torch.tensor([[64.0, 80]]))
     sum(part.sum() for part in outputs[-1]).backward()
     assert model.head.stages[0].boxes.weight.grad is None and model.head.proposal_boxes.grad is None
-    assert model.head.stages[0].mlp[0].weight.grad.any()
+    assert model.head.stages[0].dynamic.kernels.weight.grad.any()
 
 
 def test_an_overflow_in_the_head_alone_is_not_taken_for_an_empty_image():
     model = lively()
-    model.head.stages[0].mlp[0].bias.fill_(torch.inf)
+    model.head.stages[0].mlp[2].bias.fill_(torch.inf)
     assert model(torch.randn(1, 3, 40, 40))[0]["scores"].isnan().any()
 
 

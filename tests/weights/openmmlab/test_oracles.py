@@ -62,3 +62,15 @@ def test_upernet_gives_openmmlabs_results(name, caplog):
     torch.testing.assert_close(logits, load_file(FOLDER / "upernet.safetensors")["raw.logits"], atol=1e-3, rtol=0)
     (result,) = swinkit.predict(model, FOLDER / "image.png")
     assert (result.array != np.array(Image.open(FOLDER / record["pipeline"]["label_map"]))).sum() <= 2
+
+
+@torch.no_grad()
+def test_sparse_rcnn_gives_mmdets_losses():
+    """The figures are from mmdet 3.3's `SparseRCNN.loss` in eval mode, summed over the stages."""
+    x = torch.sin(torch.arange(2 * 3 * 96 * 128, dtype=torch.float64) ** 2 % 1009).float().view(2, 3, 96, 128)
+    objects = ([[5, 9, 60, 70], [40, 20, 120, 90], [90, 3, 101, 17]], [0, 3, 3]), ([[12, 30, 55, 75]], [2])
+    targets = [{"boxes": torch.tensor(boxes), "labels": torch.tensor(labels)} for boxes, labels in objects]
+    losses = oracle("sparse_rcnn")[0].losses(x, [(96, 128), (80, 70)], targets)
+    assert [losses[name].item() for name in ("class", "l1", "box")] == pytest.approx(
+        [167.878, 16.0416, 9.432], rel=1e-4
+    )

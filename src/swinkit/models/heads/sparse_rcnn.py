@@ -28,7 +28,7 @@ _MOST_GROWTH = math.log(1000 / 16)  # of a side, in one stage
 class SparseRCNNConfig(DetectorConfig):
     scales_with_input = True
     # Weight decay would pull the learned boxes towards the image's top left corner.
-    training_needs = TrainingNeeds(length=2.5, options={"clip": 1.0, "head_weight_decay": 1e-4})
+    training_needs = TrainingNeeds(length=2, options={"clip": 1.0, "head_weight_decay": 1e-4})
 
     head: Literal["sparse-rcnn"] = "sparse-rcnn"
     max_stride: Count = 32
@@ -39,7 +39,7 @@ class SparseRCNNConfig(DetectorConfig):
     mlp_width: Count = 2048
     class_layers: Layers = 1  # hidden ones, before the class logits
     box_layers: Layers = 3
-    spread_proposals: bool = False  # fresh proposals tile the image and share a vector, instead of each filling it
+    fast_init: bool = False  # fresh proposals tile the image, and are judged by their regions instead of their vectors
     early_matches: Count = 1  # the proposals that learn each object in every stage but the last, where one does
     # The last stage's logits lose this times the squared IoU of their box with a better one, in training too.
     duplicate_penalty: Annotated[float, Field(ge=0, le=100)] = 0.0
@@ -75,7 +75,7 @@ _LIGHT = {
     "dynamic_width": 16,
     "mlp_width": 256,
     "box_layers": 1,
-    "spread_proposals": True,
+    "fast_init": True,
     "early_matches": 4,
     "duplicate_penalty": 8.0,
 }
@@ -85,10 +85,12 @@ class SparseRCNNHead(DetectionHead):
     def __init__(self, config: SparseRCNNConfig, strides: Sequence[float]) -> None:
         super().__init__()
         self.config, self.strides = config, strides
-        count, spread = config.proposals, config.spread_proposals
-        boxes = spread_boxes(count) if spread else torch.tensor([0.5, 0.5, 1, 1]).repeat(count, 1)
+        count = config.proposals
+        if config.fast_init:  # with one vector for all, what any proposal learns serves the others
+            boxes, vectors = spread_boxes(count), torch.randn(config.width).repeat(count, 1)
+        else:
+            boxes, vectors = torch.tensor([0.5, 0.5, 1, 1]).repeat(count, 1), torch.randn(count, config.width)
         self.proposal_boxes = nn.Parameter(boxes)  # centre x, centre y, width and height, as shares of the image
-        vectors = torch.randn(1, config.width).repeat(count, 1) if spread else torch.randn(count, config.width)
         self.proposal_vectors = nn.Parameter(vectors)
         self.stages = nn.ModuleList(Stage(config) for _ in range(config.stages))
 
@@ -156,7 +158,8 @@ class Stage(nn.Module):
                 nn.init.xavier_uniform_(weight)
         # With smaller weights, the box losses would drown the classes' in the layers that both share.
         init_small_weights(self.classes, width**-0.5, prior=0.01)
-        init_small_weights(self.boxes, 0.001)
+        if config.fast_init:
+            self._start_as_plain_box_head()
 
     def forward(self, x: Tensor, regions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The new vectors (B, N, C), class logits and box deltas, from the old vectors and regions (B, N, cells, C)."""
@@ -164,6 +167,16 @@ class Stage(nn.Module):
         x = self.dynamic_norm(x + self.dynamic(x, regions))
         x = self.mlp_norm(x + self.mlp(x))
         return x, self.classes(self.class_layers(x)).float(), self.boxes(self.box_layers(x)).float()
+
+    @torch.no_grad()
+    def _start_as_plain_box_head(self) -> None:
+        """Make the output depend mostly on the region at first. What all proposals share would otherwise drown it."""
+        self.attention.proj.weight.zero_()
+        self.mlp.get_parameter("2.weight").zero_()
+        self.attention_norm.weight.fill_(0.2)
+        self.dynamic.kernels.bias.normal_()  # the same kernels for every proposal
+        self.dynamic.summary.weight.mul_(3)  # its norm cancels the scale, so this only slows its drift
+        init_small_weights(self.boxes, 0.001)
 
 
 class SelfAttention(nn.Module):
@@ -203,13 +216,13 @@ def _hidden_layers(width: int, count: int) -> nn.Sequential:
 
 
 def spread_boxes(count: int) -> Tensor:
-    """Centres and sides of boxes that cover the unit square about four times over.
+    """Centres and sides of boxes that cover the unit square, with some overlap.
 
     The centres follow the R2 sequence. Unlike a grid, any run of it is evenly spread, so proposals can be added.
     """
     plastic_ratio = 1.324717957244746
     centres = (0.5 + torch.arange(count)[:, None] / torch.tensor([plastic_ratio, plastic_ratio**2])) % 1
-    return torch.cat((centres, torch.full_like(centres, min(2 / math.sqrt(count), 1))), 1)
+    return torch.cat((centres, torch.full_like(centres, min(1.3 / math.sqrt(count), 1))), 1)
 
 
 def move(boxes: Tensor, deltas: Tensor) -> Tensor:
