@@ -34,8 +34,8 @@ class PatchEmbed(nn.Module):
             proj = ops.Linear(self.proj.weight.flatten(1), self.proj.bias)
             return steps.norm_linear(patches, fusion.norm(self.norm), proj, True)
         tokens = self._project(x).permute(0, 2, 3, 1)
-        if torch.is_autocast_enabled("cpu") and (weight := getattr(self.norm, "weight", None)) is not None:
-            tokens = tokens.to(weight.dtype)  # unlike CUDA's, this autocast would leave all the residual sums in bf16
+        if steps and self.norm:
+            tokens = tokens.to(self.norm.weight.dtype)  # a CPU's autocast would leave all the residual sums in bf16
         return self.norm(tokens) if self.norm else tokens
 
     def _project(self, x: Tensor) -> Tensor:

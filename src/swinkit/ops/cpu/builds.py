@@ -28,9 +28,10 @@ class Build(NamedTuple):
 
 _AVX2, _AVX512, _VNNI = {"fp32": "AVX2 FMA"}, {"fp32": "AVX-512 FMA"}, {"int8": "AVX-512 VNNI"}
 _BF16 = Feature.AVX512_VNNI | Feature.AVX512_BF16
-BUILDS = {  # fastest first
-    "amx": Build(_BF16 | Feature.AMX_BF16, _AVX512 | {"int8": "AMX", "bf16": "AMX"}),
+BUILDS = {  # the first that can run is used
     "avx512_bf16": Build(_BF16, _AVX512 | _VNNI | {"bf16": "AVX-512 BF16"}),
+    # Until it has been timed on a processor, it stands second, and so runs only if SWINKIT_KERNEL names it.
+    "amx": Build(_BF16 | Feature.AMX_BF16, _AVX512 | {"int8": "AMX", "bf16": "AMX"}),
     "avx512_vnni": Build(Feature.AVX512_VNNI, _AVX512 | _VNNI),
     "avx512": Build(Feature.AVX512, _AVX512 | {"int8": "AVX-512 byte multiply-add"}),
     "avx_vnni": Build(Feature.AVX_VNNI, _AVX2 | {"int8": "AVX-VNNI"}),
@@ -54,7 +55,7 @@ def cpu_features() -> Feature:
 
 
 def runnable() -> dict[str, str]:
-    """The file of each build that is installed and that this processor can run, fastest first."""
+    """The file of each build that is installed and that this processor can run, the default first."""
     return {name: path for name, path in installed().items() if BUILDS[name].needs in cpu_features()}
 
 
