@@ -50,13 +50,13 @@ def ours() -> nn.Module:
 
 
 def theirs() -> nn.Module:
-    """With the fused attention that TIMM_FUSED_ATTN=2 selects, which is faster."""
+    """At its fastest: with channels-last weights, and the fused attention that TIMM_FUSED_ATTN=2 selects."""
     model = MaskRCNN(TimmBackbone(), CLASSES + 1, min_size=min(SIZE), max_size=max(SIZE)).eval()
     favour_one_class(model.roi_heads.box_predictor.cls_score)
     for module in model.modules():
         if hasattr(module, "fused_attn"):
             module.fused_attn = True
-    return model
+    return model.to(memory_format=torch.channels_last)
 
 
 def detect(model: nn.Module, class_layer: nn.Module, image: Tensor) -> None:
