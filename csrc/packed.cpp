@@ -23,6 +23,12 @@ ENTRY(upsampled_taps, UpsampledTapsJob) {
     return run_tasks<UpsampledTapsWorker>(*threads, *job, job->batch * job->height);
 }
 
+ENTRY(global_attention, GlobalAttentionJob) {
+    Scratch measure;
+    const Index tasks = GlobalAttentionWorker(*job, measure).attention.tasks(job->batch);
+    return run_tasks<GlobalAttentionWorker>(*threads, *job, tasks);
+}
+
 EXPORT Index swinkit_blocks_workspace(const BlocksJob* job, Index threads) {
     return BlocksPlan(*job, threads).workspace_floats();
 }

@@ -7,7 +7,7 @@
 #include <initializer_list>
 
 #include "../attention.h"
-#include "global_attention.h"
+#include "byte_attention.h"
 #include "team.h"
 
 namespace packed {
@@ -90,7 +90,11 @@ struct BlocksWorker {
           activated{s.take(TILE * (CHUNK + LINE)), CHUNK + LINE}, origin(s.take<Index>(job.own_rows())),
           attention_scratch(s) {
         if (job.window_area) window_attention(job.blocks[0], own, s);
-        else global_attention(s);
+        for (Index i = 0; !job.window_area && i < job.count; i++) {
+            Scratch needed{nullptr, attention_scratch.used};
+            with_global_attention(job.blocks[i], needed, [](auto) {});
+            s.used = most(s.used, needed.used);
+        }
     }
 
     AttentionWorker window_attention(const Block& b, const Intermediates& on, Scratch& s) const {
@@ -98,8 +102,14 @@ struct BlocksWorker {
                  job.channels / job.heads, b.window, 1, on.branch.data}, s, job.windows_at_once ? job.heads : 1};
     }
 
-    GlobalAttention global_attention(Scratch& s) const {
-        return {job.height * job.width, job.heads, job.channels / job.heads, s};
+    // Calls body(attention). That is rounded only where the layer before it is.
+    template <class Body> void with_global_attention(const Block& b, Scratch& s, Body body) const {
+        const Index tokens = job.height * job.width, head_size = job.channels / job.heads;
+#ifdef HAS_BYTE_ATTENTION
+        if (b.qkv.precision == INT8 && tokens >= ByteAttention::FEWEST_TOKENS)
+            return body(ByteAttention(tokens, job.heads, head_size, s));
+#endif
+        body(GlobalAttention(tokens, job.heads, head_size, s));
     }
 
     void run(Index) {
@@ -174,8 +184,10 @@ struct BlocksWorker {
                     attention.attend_window();
                 });
             } else {
-                GlobalAttention attention = global_attention(s);
-                team.each(attention.tasks(job.batch), [&](Index i) { attention.run(i, shared.qkv, shared.branch); });
+                with_global_attention(b, s, [&](auto attention) {
+                    const Index tasks = attention.tasks(job.batch);
+                    team.each(tasks, [&](Index task) { attention.run(task, shared.qkv, shared.branch); });
+                });
             }
         });
     }

@@ -8,6 +8,19 @@
 
 namespace packed {
 
+// Divides the results of `count` queries, in panels of (size, PANEL), by their totals, and writes them as rows.
+inline void write_results(float* result, Index size, const float* total, Index count, Index head_size, Rows out) {
+    for (Index first = 0; first < count; first += PANEL, result += size * PANEL) {
+        const Index queries = least<Index>(PANEL, count - first);
+        for (Index lane = 0; lane < queries; lane += LANES) {
+            const Vec inverse = 1 / load(total + first + lane);
+            for (Index c = 0; c < head_size; c++)
+                store(result + c * PANEL + lane, load(result + c * PANEL + lane) * inverse);
+        }
+        transpose_rows(result, PANEL, head_size, queries, out[first], out.stride, head_size);
+    }
+}
+
 struct GlobalAttention {
     static constexpr Index QUERIES = 240, KEYS = 64;  // at a time
     static_assert(QUERIES % PANEL == 0);
@@ -15,7 +28,7 @@ struct GlobalAttention {
     const Index tokens, heads, head_size, size;  // `size` is the head's size in whole vectors
     float *queries, *keys, *values;              // (QUERIES / PANEL, size, PANEL), scaled; (KEYS, size) each
     float *weights;                              // (KEYS, PANEL)
-    float *largest_logit, *total, *result;       // (QUERIES,) each; (QUERIES, size)
+    float *largest_logit, *total, *result;       // (QUERIES,) each; (QUERIES / PANEL, size, PANEL)
     Upcoming upcoming;
 
     GlobalAttention(Index tokens, Index heads, Index head_size, Scratch& s)
@@ -47,10 +60,7 @@ struct GlobalAttention {
             for (Index first = 0; first < own.count; first += PANEL)
                 attend(first, least<Index>(PANEL, own.count - first), some.count, block > 0);
         }
-        for (Index i = 0; i < own.count; i++)
-            each_vector(head_size, [&](Index c, Index n) {
-                store(out[i] + c, load(result + i * size + c) / total[i], n);
-            });
+        write_results(result, size, total, own.count, head_size, out);
     }
 
     void read(Rows from, Index count, float factor, float* to) const {
@@ -62,14 +72,14 @@ struct GlobalAttention {
     void attend(Index first, Index n, Index count, bool add) {
         ::multiply({keys, size, 1}, count, head_size, Panels::row_major(queries + first * size, PANEL),
                    ceil_div(n, LANES), Panels::row_major(weights, PANEL), false, upcoming);
-        float shrink[PANEL];
-        for (Index lane = 0; lane < n; lane += LANES) store(shrink + lane, exponentiate(first + lane, lane, count));
-        for (Index i = 0; add && i < n; i++) {
-            float* row = result + (first + i) * size;
-            for (Index c = 0; c < size; c += LANES) store(row + c, load(row + c) * shrink[i]);
+        float* panel = result + first * size;
+        for (Index lane = 0; lane < n; lane += LANES) {
+            const Vec shrink = exponentiate(first + lane, lane, count);
+            for (Index c = 0; add && c < head_size; c++)
+                store(panel + c * PANEL + lane, load(panel + c * PANEL + lane) * shrink);
         }
-        ::multiply({weights, 1, PANEL}, n, count, Panels::row_major(values, size), size / LANES,
-                   Panels::row_major(result + first * size, size), add, upcoming);
+        ::multiply({values, 1, size}, head_size, count, Panels::row_major(weights, PANEL), ceil_div(n, LANES),
+                   Panels::row_major(panel, PANEL), add, upcoming);
     }
 
     // Turns logits into weights, and returns the factor by which the earlier blocks' weights shrink.
@@ -89,6 +99,26 @@ struct GlobalAttention {
         store(largest_logit + query, top);
         store(total + query, load(total + query) * shrink[0] + added);
         return shrink[0];
+    }
+};
+
+// The same attention on its own, for a model whose weights are not packed.
+struct GlobalAttentionJob {
+    const float* qkv;  // (batch, tokens, 3, heads, head_size)
+    Index batch, tokens, heads, head_size;
+    float* out;  // (batch, tokens, heads, head_size)
+};
+
+struct GlobalAttentionWorker {
+    const GlobalAttentionJob& job;
+    GlobalAttention attention;
+
+    GlobalAttentionWorker(const GlobalAttentionJob& job, Scratch& s)
+        : job(job), attention(job.tokens, job.heads, job.head_size, s) {}
+
+    void run(Index task) {
+        const Index width = job.heads * job.head_size;
+        attention.run(task, {const_cast<float*>(job.qkv), 3 * width}, {job.out, width});
     }
 };
 

@@ -150,6 +150,27 @@ def test_global_attention_over_several_blocks_of_keys(kernel, tokens):
     block.qkv.weight[:52] *= 5  # sharp attention, so that later keys keep raising the largest logit
     expected = reference.block(*double((x, block)))
     torch.testing.assert_close(pack(kernel, [block], "fp32")(x).double(), expected, atol=2e-4, rtol=0)
+    qkv = 2 * torch.randn(2, tokens, 3 * 26)
+    expected = reference.global_attention(qkv.double(), 2)
+    torch.testing.assert_close(kernel.global_attention(qkv, 2).double(), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(400, 26), (483, 6), (577, 64)])
+def test_int8_attention_over_many_tokens(kernel, threads, tokens, width):
+    """The block is its attention branch alone. All keys share a large part, which must cost no precision."""
+    block, x = random_block(width, 2, None), torch.randn(2, tokens, width)
+    block.qkv.weight[: 2 * width] *= 1.5
+    block.qkv.bias[width : 2 * width] *= 30
+    block = block._replace(fc2=Linear(torch.zeros_like(block.fc2.weight), None))
+    precisions = BlockPrecisions("int8", "fp32", "fp32", "fp32")
+    packed = PackedBlocks(kernel, [block], [precisions])
+    threads(1)
+    ours, branch = packed(x), rounding.block(*double((x, block)), precisions, kernel.name) - x  # its attention is exact
+    assert (ours - x - branch).norm() < 0.03 * (branch - branch.mean(1, keepdim=True)).norm()
+    threads(3)
+    x[0, -1, 0] = torch.nan
+    spoilt = packed(x)
+    assert spoilt[0].isnan().all() and torch.equal(spoilt[1], ours[1])
 
 
 @pytest.mark.parametrize("post_norm", [False, True])

@@ -94,6 +94,15 @@ class Kernel(Library):
         self.run(_attention_job(qkv, pad, table, scale, heads, window, out))
         return out
 
+    def global_attention(self, qkv: Tensor, heads: int) -> Tensor:
+        batch, tokens, channels = qkv.shape
+        check_attention(channels, heads, None)
+        out = self.empty(batch, tokens, channels // 3)
+        sizes = {"batch": batch, "tokens": tokens, "heads": heads, "head_size": channels // 3 // heads}
+        if out.numel():
+            self.run(structs.GlobalAttentionJob(qkv=checked(qkv, *qkv.shape), out=out, **sizes))
+        return out
+
     def attention_backward(
         self,
         grad: Tensor,

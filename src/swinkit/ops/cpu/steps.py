@@ -48,7 +48,7 @@ class CpuSteps:
 
     def _attend(self, qkv: Tensor, b: Block) -> Tensor:
         if b.window is None:
-            return reference.global_attention(qkv, b.heads)
+            return (self.kernel if qkv.dtype is torch.float32 else reference).global_attention(qkv, b.heads)
         return self.attention(qkv, b.qkv.bias, b.table, b.scale, b.heads, b.window)
 
     def _block_forward(self, keep: bool, x: Tensor, b: Block) -> tuple[Tensor, Kept]:
@@ -56,7 +56,7 @@ class CpuSteps:
             return self._infer_block(x, b), ()
         gemm, post, x = self.gemm, b.post_norm, x.contiguous()
         base = Map(x, DropPath.of(b.keep1, len(x)))
-        # Window attention is fp32, while global attention is torch's, which has bf16 too.
+        # Window attention is fp32. Global attention in bf16 is torch's.
         qkv = gemm.linear(base.unscaled(), b.qkv, None if post else b.norm1, rounded=b.window is None)
         middle, y = self._branch_end(self._attend(qkv, b), b.proj, b.norm1 if post else None, base)
 

@@ -120,6 +120,9 @@ Block = _struct(
     **_all(Pointer, "pad table scale"),
     window=Window,
 )
+GlobalAttentionJob = _struct(
+    "GlobalAttentionJob", qkv=Pointer, **_all(Index, "batch tokens heads head_size"), out=Pointer
+)
 BlocksJob = _struct(
     "BlocksJob",
     **_all(Pointer, "x out"),
@@ -142,6 +145,7 @@ ENTRY_POINTS = {
     PackJob: "pack",
     PatchesJob: "patches",
     UpsampledTapsJob: "upsampled_taps",
+    GlobalAttentionJob: "global_attention",
     BlocksJob: "blocks",
 }
 SIZE_CHECKED = (Threads, Block, *ENTRY_POINTS)  # every other struct is a field of one of these
