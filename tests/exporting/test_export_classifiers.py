@@ -9,7 +9,7 @@ import onnx
 import pytest
 import torch
 from exported_files import RUNTIMES, element_types, run_file
-from helpers import tiny_swin, tiny_vit
+from helpers import tiny_dinov2, tiny_resnet, tiny_swin, tiny_vit
 from image_files import picture, write_images
 from training_helpers import CLASSES, write_folders
 
@@ -21,6 +21,8 @@ MODELS = {
     "v1, absolute positions, always shifted": lambda: tiny_swin(position="both", keep_shift=True, in_channels=4),
     "v2, pooled patches": lambda: tiny_swin(version=2, window=(4, 3), patch_pool=True),
     "distilled vit": lambda: tiny_vit(distilled=True),
+    "dinov2": lambda: tiny_dinov2(depth=1, pooling="token_and_mean"),
+    "resnet": lambda: tiny_resnet(depths=(1, 1)),
 }
 # One patch; one window; one window along only one axis; padding at every level; several windows each way.
 SHAPES = [(1, 1, 1), (2, 16, 16), (1, 13, 90), (4, 45, 23), (1, 64, 96)]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import randomise, tiny_swin, tiny_vit
+from helpers import randomise, tiny_dinov2, tiny_resnet, tiny_swin, tiny_vit
 from image_files import picture, write_images
 from tiny_detectors import KINDS, tiny_detector
 from torch import nn
@@ -25,6 +25,8 @@ BACKBONES = {
     "v2": lambda: tiny_swin(version=2, in_channels=4),
     "vit": tiny_vit,
     "deit": lambda: tiny_vit(distilled=True),
+    "dinov2": lambda: tiny_dinov2(pooling="token_and_mean"),
+    "resnet": tiny_resnet,
 }
 TOLERANCES = {"fp32": 1e-5, "bf16": 0.03, "int8": 0.08}
 
@@ -65,6 +67,15 @@ def test_the_copy_gives_the_models_results_at_any_size(name, precision):
 def test_a_segmenter(norm, precision):
     model, x = tiny_upernet(norm=norm), torch.randn(2, 3, 45, 70)
     assert error(swinkit.optimize(model, precision)(x), model(x).detach()) < 2 * TOLERANCES[precision]
+
+
+def test_only_a_hooked_block_of_a_resnet_stays_unpacked(int8, caplog):
+    model, x = tiny_resnet(), torch.randn(1, 3, 32, 32)
+    model.stages[0].blocks[0].downsample[1].register_forward_hook(lambda *call: 2 * call[2])
+    fast = swinkit.optimize(model, "int8")
+    packed = [type(block) is layers.Bottleneck for stage in fast.model.stages for block in stage.blocks]
+    assert packed == [False, True, True] and "This model has 1." in caplog.text
+    assert error(fast(x), model(x).detach()) < TOLERANCES["int8"]
 
 
 def test_a_segmenters_head_is_packed(int8):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import tiny_swin
+from helpers import tiny_resnet, tiny_swin
 
 import swinkit
 from swinkit.optimizing import outliers
@@ -70,3 +70,18 @@ def test_an_outlier_in_v2s_residual_stream_is_followed(int8):
     model = tiny_swin(version=2)
     enlarge_in_stream(model.stages[0])
     assert wide_layers(swinkit.optimize(model, "int8")) == [(1, "qkv"), (1, "fc1")]
+
+
+def test_a_resnets_layers_that_read_an_outlier_channel_stay_in_fp32(int8):
+    """ReLU commutes with a positive factor, so the model computes the same after this change."""
+    model, x = tiny_resnet(width=16, depths=(2,)), torch.randn(2, 3, 32, 32)
+    first = model.stages[0].blocks[0]
+    with torch.no_grad():
+        model.stem.norm.weight[0] *= 300
+        model.stem.norm.bias[0] *= 300
+        for conv in first.conv1, first.downsample[0]:
+            conv.weight[:, 0] /= 300
+        fast, exact = swinkit.optimize(model, "int8"), model(x)
+    precisions = [layer.packed.precision for layer in fast.model.stages.modules() if hasattr(layer, "packed")]
+    assert precisions == ["fp32", "int8", "int8", "fp32", "int8", "int8", "int8"]
+    assert (fast(x) - exact).norm() < 0.02 * exact.norm()

@@ -1,5 +1,7 @@
 """Modules that stand in for a model's layers, and hold only packed weights."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
 from swinkit import ops
@@ -76,6 +78,20 @@ class Conv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.packed(x.permute(0, 2, 3, 1)[:, None]).permute(0, 3, 1, 2)
+
+    def extra_repr(self) -> str:
+        return self.packed.precision
+
+
+class Bottleneck(nn.Module):
+    """A ResNet's block, from convolutions that have their batch norms folded in."""
+
+    def __init__(self, branch: Sequence[Conv], shortcut: Conv | None) -> None:
+        super().__init__()
+        self.branch, self.shortcut = nn.Sequential(*branch), shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.branch(x).add_(self.shortcut(x) if self.shortcut else x).relu_()
 
 
 class UperNetBlock(nn.Module):

@@ -4,12 +4,15 @@ A token's channels share one scale, and so do an output's weights. One channel t
 the others few steps. Norms and linear layers say how large each channel will be, so no image is needed to see this.
 """
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from swinkit import ops
+from swinkit.models import batch_norm
 from swinkit.ops.cpu.packed import BlockPrecisions
 
 MAX_IMBALANCE = 12  # the layers of the published Swin-T, Swin-B and ViT-B stay under 7
@@ -25,6 +28,12 @@ class Channels(NamedTuple):
     def after(norm: ops.Norm) -> "Channels":
         return Channels(norm.bias, norm.weight.abs())
 
+    @staticmethod
+    def after_batch_norm(norm: nn.BatchNorm2d) -> "Channels":
+        """An unused channel has no variance to normalise."""
+        assert norm.running_var is not None
+        return Channels(norm.bias, norm.weight.abs() * (norm.running_var / (norm.running_var + norm.eps)).sqrt())
+
     def plus(self, other: "Channels") -> "Channels":
         return Channels(self.mean + other.mean, self.std.hypot(other.std))
 
@@ -37,6 +46,14 @@ class Channels(NamedTuple):
     def through_gelu(self) -> "Channels":
         """Trained layers' channels are correlated, so GELU opens far more often than a negative mean suggests."""
         return Channels(self.mean.relu(), self.std)
+
+    def through_relu(self) -> "Channels":
+        """The moments of the positive part of a normal distribution."""
+        z = self.mean / self.std.clamp(min=1e-20)
+        share, density = torch.special.ndtr(z), torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+        mean = self.mean * share + self.std * density
+        square = (self.mean**2 + self.std**2) * share + self.mean * self.std * density
+        return Channels(mean, (square - mean**2).relu().sqrt())
 
 
 def imbalance(x: Channels, layer: ops.Linear) -> float:
@@ -74,6 +91,15 @@ class PrecisionChooser:
         inputs = self._stream(reduction.weight.shape[1] // 4).repeat(4) if post_norm else normed
         self.stream = normed if post_norm else None
         return self._of_layer(reduction, inputs)
+
+    def of_bottleneck(self, pairs: Sequence[tuple[nn.Conv2d, nn.BatchNorm2d]]) -> list[str]:
+        """For a ResNet block's three convolutions, and any in its shortcut."""
+        stream = self._stream(pairs[0][0].in_channels)
+        first, second, third, *projected = (Channels.after_batch_norm(norm) for _, norm in pairs)
+        self.stream = third.plus(projected[0] if projected else stream).through_relu()
+        weights = (batch_norm.fold(conv.weight, norm)[0].permute(0, 2, 3, 1).flatten(0, 2) for conv, norm in pairs)
+        inputs = stream, first.through_relu(), second.through_relu(), stream
+        return [self._of_layer(ops.Linear(weight, None), x) for weight, x in zip(weights, inputs, strict=False)]
 
     def _of_layer(self, layer: ops.Linear, inputs: Channels) -> str:
         return "fp32" if self.precision == "int8" and imbalance(inputs, layer) > MAX_IMBALANCE else self.precision

@@ -1,6 +1,6 @@
 """Replaces a model's layers by packed ones. A layer with a hook, an adapter or a changed class stays as it is."""
 
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import nn
 
 from swinkit import ops
 from swinkit._log import log
-from swinkit.models import Network, backbone_of, fusion
+from swinkit.models import Network, backbone_of, batch_norm, fusion
+from swinkit.models.backbones import resnet
 from swinkit.models.backbones.dinov2 import ScaledBlock
 from swinkit.models.backbones.layers import Block, PatchEmbed
 from swinkit.models.backbones.swin import PatchMerging
@@ -21,15 +22,22 @@ from swinkit.optimizing import layers
 from swinkit.optimizing.outliers import Channels, PrecisionChooser
 
 _FEWEST_CHANNELS = 32  # a head's layer with fewer inputs or outputs is not worth rounding
+_BOTTLENECK = (
+    *(Part(f"conv{n}", nn.Conv2d) for n in (1, 2, 3)),
+    *(Part(f"bn{n}", BatchNorm) for n in (1, 2, 3)),
+    Part("relu", nn.ReLU),
+)
+_PROJECTION = (Part("downsample", nn.Sequential, (Part("0", nn.Conv2d), Part("1", BatchNorm))),)
 
 
 def pack_layers(model: Network, kernel: Library, precision: str) -> None:
     backbone = backbone_of(model)
+    blocks = set(chain.from_iterable(backbone.stage_blocks()))
     _BackbonePacker(kernel, precision).pack(backbone)
     # fp32 convolutions are no faster here than in torch.
     if backbone is not model and precision != "fp32":
         _pack_head(model, backbone, kernel, precision)
-    if (left := sum(isinstance(module, Block) for module in backbone.modules())) and precision != "fp32":
+    if (left := len(blocks.intersection(backbone.modules()))) and precision != "fp32":
         log.warning(f"Blocks with a hook, an adapter or a replaced layer stay in fp32. This model has {left}.")
 
 
@@ -49,6 +57,10 @@ class _BackbonePacker:
     def _packed(self, owner: nn.Module, name: str, layer: Any) -> nn.Module | None:
         if type(layer) is nn.ModuleList and any(isinstance(item, Block) for item in layer):
             return self._blocks(layer)
+        if isinstance(owner, resnet.Stem) and isinstance(layer, nn.BatchNorm2d):
+            self.chooser.stream = Channels.after_batch_norm(layer).through_relu()
+        if isinstance(owner, resnet.Stage):
+            return nn.ModuleList(self._bottleneck(layer, key) or block for key, block in layer.named_children())
         if _is_stem(owner, name):
             self.chooser.stream = layer.norm and Channels.after(fusion.norm(layer.norm))
             return layers.Stem(layer, self.kernel)
@@ -76,6 +88,24 @@ class _BackbonePacker:
                 precisions = [self.chooser.of_block(block) for block in alike]
                 packed.append(layers.Blocks(PackedBlocks(self.kernel, alike, precisions)))
         return packed
+
+    def _bottleneck(self, blocks: nn.Module, name: str) -> nn.Module | None:
+        from torchvision.models.resnet import Bottleneck
+
+        block: Any = blocks.get_submodule(name)
+        has_projection = getattr(block, "downsample", None) is not None
+        if not _is_plain(blocks, name, Bottleneck, _BOTTLENECK + _PROJECTION * has_projection):
+            return None
+        pairs = resnet.convolutions_of(block)
+        patches = [patch for conv, _ in pairs if conv.bias is None and (patch := _patch_of(conv))]
+        if len(patches) < len(pairs):
+            return None
+        precisions = self.chooser.of_bottleneck(pairs)
+        convolutions = [
+            layers.Conv(ops.Linear(*batch_norm.fold(conv.weight, norm)), patches[n], self.kernel, precisions[n], n < 2)
+            for n, (conv, norm) in enumerate(pairs)
+        ]
+        return layers.Bottleneck(convolutions[:3], convolutions[3] if has_projection else None)
 
 
 def _pack_head(owner: nn.Module, backbone: nn.Module, kernel: Library, precision: str) -> None:

@@ -122,13 +122,10 @@ class ResNet(Backbone):
         self.train(self.training)
 
     def _convolutions(self) -> Iterator[tuple[nn.Conv2d, nn.BatchNorm2d]]:
-        """Each with the norm that follows it."""
         yield self.stem.conv, self.stem.norm
         for stage in self.stages:
             for block in stage.blocks:
-                yield from ((block.conv1, block.bn1), (block.conv2, block.bn2), (block.conv3, block.bn3))
-                if block.downsample:
-                    yield block.downsample[0], block.downsample[1]
+                yield from convolutions_of(block)
 
     def stage_blocks(self) -> list[Sequence[nn.Module]]:
         return [list(stage.blocks) for stage in self.stages]
@@ -138,6 +135,12 @@ class ResNet(Backbone):
 
     def grad_cam_patches(self, output: Tensor) -> Tensor:
         return output.flatten(2).mT
+
+
+def convolutions_of(block: Any) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
+    """Each with the norm that follows it: the branch's three, and then any in the shortcut."""
+    branch = [(block.conv1, block.bn1), (block.conv2, block.bn2), (block.conv3, block.bn3)]
+    return [*branch, tuple(block.downsample)] if block.downsample else branch
 
 
 @torch.no_grad()
