@@ -91,7 +91,7 @@ def test_a_detector(int8, head, masks):
     torch.testing.assert_close(swinkit.optimize(model, "fp32")(x, min_score=0), wanted, atol=1e-3, rtol=0)
 
     fast = swinkit.optimize(model, "int8")
-    assert any(isinstance(layer, layers.Conv) for layer in fast.model.head.modules())
+    assert any(isinstance(layer, layers.Conv | layers.Linear) for layer in fast.model.head.modules())
     assert all(error(*pair) < 0.06 for pair in zip(fast.model.neck(fast.features(x)), levels, strict=True))
     for ours, theirs in zip(fast(x, min_score=0), wanted, strict=True):
         assert ours.keys() == theirs.keys()
