@@ -28,10 +28,8 @@ class Unusable(SwinkitError):
 class UnsupportedHead(SwinkitError):
     """A file that does not open whole as it is. `keep_head` is the value of that override that keeps the most of it."""
 
-    def __init__(self, name: str, problem: str, keep_head: bool, instead: str = "") -> None:
-        whole = f" To take {instead}, give keep_head=True (--keep-head)." if keep_head else ""
-        alone = "For the backbone alone, give keep_head=False (--no-keep-head)."
-        super().__init__(f"Cannot load {name}: {problem}{whole} {alone}")
+    def __init__(self, message: str, problem: str = "", keep_head: bool = False) -> None:
+        super().__init__(message)
         self.problem, self.keep_head = problem, keep_head
 
 

@@ -47,6 +47,7 @@ def test_padding_is_as_if_the_caller_had_padded():
 
 def test_atss_without_the_root_picks_each_levels_candidates_by_class_probability():
     model, x = model_of("atss", nms_iou=0.9999, anchor_scale=1, min_score=0.5), torch.randn(1, 3, 128, 128)
+    model.head.classes.bias.zero_()
     model.head.scales.zero_()  # each box is its anchor, so that NMS leaves them all
     anchors, logits, _, quality = model.head._outputs(model.neck(model.features(x)))
     expected, start = [], 0

@@ -254,6 +254,12 @@ def test_an_odd_file_is_refused_and_still_gives_its_backbone(path, changes, mess
     assert isinstance(swinkit.load(path, keep_head=False), Swin)
 
 
+def test_a_damaged_backbone_is_not_offered_alone(path):
+    write(path, tensors=lambda state: state | {"backbone.norm1.bias": torch.full((8,), torch.nan)})
+    with pytest.raises(SwinkitError, match=r"infinite values in backbone\.norm1\.bias\.$"):
+        swinkit.load(path)
+
+
 @torch.no_grad()
 def test_the_backbone_is_still_at_hand(path, tmp_path):
     whole, backbone = swinkit.load(write(path)), swinkit.load(path, keep_head=False)

@@ -63,6 +63,7 @@ class DenseNetwork(Network):
         super().__init__(config)
         self.backbone = config.backbone.build() if backbone is None else backbone
         self.pyramid = Pyramid(config.backbone)
+        self.feature_channels, self.feature_strides = self.pyramid.channels, self.pyramid.strides
 
     def features(self, x: Tensor) -> list[Tensor]:
         """The NCHW maps that the head is given, finest first."""

@@ -68,5 +68,6 @@ def write(backbone: Checkpoint) -> State:
     config = backbone.config
     assert isinstance(config, SwinConfig)
     require_fields(config, position="relative")  # mmdet and mmseg each store and resize absolute ones in their own way
+    require_fields(config, mlp_ratio=int(config.mlp_ratio))
     renamed = replace(backbone, state=with_last_output_norm(backbone.state, config))
     return {BACKBONE + key: t for key, t in SWIN.write(renamed, derived_buffers(config, masks=False)).items()}

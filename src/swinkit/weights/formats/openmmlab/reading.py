@@ -1,14 +1,14 @@
 """Reads a whole detector or segmenter, and refuses by name each part or setting that it would not compute alike."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from swinkit._errors import UsageError
-from swinkit._log import log
+from swinkit._log import log, muted
 from swinkit._validation import from_fields
 from swinkit.models import SwinConfig
 from swinkit.models.heads import HEADS, config_class
@@ -23,6 +23,7 @@ ReadBackbone = Callable[[Source], Checkpoint]
 # Every detector and segmenter of OpenMMLab's has one of these. transformers' UperNet has a decode_head too.
 _HEAD = re.compile(r"(.*?\.|)(rpn_head|bbox_head|panoptic_head|mask_head|decode_head)\.")
 _OF_TRANSFORMERS = "decode_head.classifier.weight"
+_BACKBONE_ALONE = "For the backbone alone, give keep_head=False (--no-keep-head)."
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
 
 
@@ -34,10 +35,14 @@ def read_whole(layouts: Sequence[HeadLayout], source: Source, read_backbone: Rea
     source = replace(source, tensors=tensors)
     try:
         return _read(layouts, source, _stored_config(source), read_backbone)
-    except Unusable as error:
-        raise UnsupportedHead(source.name, str(error), keep_head=False) from None
-    except UsageError as error:
-        raise UnsupportedHead(source.name, f"its config does not fit. {error}", keep_head=False) from None
+    except (Unusable, UsageError) as error:
+        problem = str(error) if isinstance(error, Unusable) else f"its config does not fit. {error}"
+    try:
+        with muted():
+            read_backbone(source)
+    except (Unusable, UsageError):  # so the backbone alone is no way out
+        raise Unusable(problem) from None
+    raise UnsupportedHead(f"Cannot load {source.name}: {problem} {_BACKBONE_ALONE}", problem)
 
 
 def _model_tensors(tensors: State) -> State | None:
@@ -71,7 +76,8 @@ def _stored_config(source: Source) -> Settings:
 def _overrule(source: Source, problem: str, instead: str) -> None:
     """For what the weights do not depend on: refuse the file, unless the user insists on its head."""
     if not source.overrides.keep_head:
-        raise UnsupportedHead(source.name, problem, keep_head=True, instead=instead)
+        ways = f"To take {instead}, give keep_head=True (--keep-head). {_BACKBONE_ALONE}"
+        raise UnsupportedHead(f"Cannot load {source.name}: {problem} {ways}", problem, keep_head=True)
     log.warning(f"{source.name}: {problem} Took {instead}, so the results differ from OpenMMLab's.")
 
 
@@ -79,7 +85,8 @@ def _read(layouts: Sequence[HeadLayout], source: Source, config: Settings, read_
     model = config["model"]
     layout = _choose_layout(layouts, source.tensors, model)
     task = HEADS[layout.heads[0]].task
-    _require_no_differences(list(model["backbone.type"].differences("SwinTransformer")) * bool(model["backbone.type"]))
+    if model["backbone.type"]:
+        _require_no_differences(model["backbone.type"].differences("SwinTransformer"))
     steps = pipeline.read(config, task)
     body = _read_backbone(source, steps, read_backbone)
 
@@ -91,12 +98,12 @@ def _read(layouts: Sequence[HeadLayout], source: Source, config: Settings, read_
     described = layout.describe(dense) | {"backbone": backbone.describe(body.config), "data_preprocessor": Free()}
     is_partial = "_base_" in config.value or not model["type"]
     if model:
-        _require_no_differences(list(model.differences(described | {"test_cfg": Free()}, is_partial)))
+        _require_no_differences(model.differences(described | {"test_cfg": Free()}, is_partial))
     state = layout.read(tensors, dense)
     if model["test_cfg"]:
         steps.lacking += model["test_cfg"].differences(described["test_cfg"], is_partial)
     if steps.lacking:
-        _overrule(source, _lacks(steps.lacking), "swinkit's own resizing and selection")
+        _overrule(source, _lacks(steps.lacking), "swinkit's own steps before and after the model")
     _report_assumptions(source, config, steps, is_partial)
 
     labels = classes.read_labels(source, config, task, dense.num_classes)
@@ -117,9 +124,9 @@ def _choose_layout(layouts: Sequence[HeadLayout], tensors: State, model: Setting
     raise Unusable(f"it has a head that swinkit lacks, with {listing(parts, 8)}.")
 
 
-def _require_no_differences(differences: list[str]) -> None:
-    if differences:
-        raise Unusable(_lacks(differences))
+def _require_no_differences(differences: Iterable[str]) -> None:
+    if settings := list(differences):
+        raise Unusable(_lacks(settings))
 
 
 def _lacks(settings: list[str]) -> str:
@@ -131,20 +138,19 @@ def _read_backbone(source: Source, steps: pipeline.Pipeline, read_backbone: Read
     metadata = Metadata({"keep_shift": True}, preprocessing=steps.preprocessing)
     body = read_backbone(replace(source, tensors=tensors, metadata=metadata))
     config, state, preprocessing = body.config, dict(body.state), body.preprocessing
-    if not isinstance(config, SwinConfig) or not config.output_norms:
+    if not isinstance(config, SwinConfig) or not config.output_norms or config.num_classes:
         raise Unusable("its backbone is not a Swin with a norm on each map that it hands to the head.")
-    for stage in range(config.output_norms[0]):  # the head does not read these maps
-        width = config.feature_channels[stage]
+    first = config.output_norms[0]
+    if config.output_norms != tuple(range(first, len(config.depths))):
+        raise Unusable(f"its backbone hands over only the maps {config.output_norms}.")
+    for stage, width in enumerate(config.feature_channels[:first]):  # the head does not read these maps
         state |= {f"output_norms.{stage}.weight": torch.ones(width), f"output_norms.{stage}.bias": torch.zeros(width)}
-    config = replace(config, output_norms=(*range(config.output_norms[0]), *config.output_norms))
-    if config != config.headless():
-        raise Unusable(f"its backbone hands over only the maps {body.config.backbone.output_norms}.")  # type: ignore[attr-defined]
     if steps.is_bgr and config.in_channels == 3:
         log.warning(f"{source.name} was trained on BGR images. Reordered its first layer, so that it takes RGB.")
         stem = f"{config.input_layer}.weight"
         state[stem] = state[stem].flip(1)
         preprocessing = replace(preprocessing, mean=preprocessing.mean[::-1], std=preprocessing.std[::-1])
-    return Checkpoint(config, state, preprocessing)
+    return Checkpoint(config.headless(), state, preprocessing)
 
 
 def _report_assumptions(source: Source, config: Settings, steps: pipeline.Pipeline, is_partial: bool) -> None:
