@@ -91,9 +91,7 @@ def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
         )
     if preset.is_file:
         path = downloads.fetch(preset.source)
-        overrides = replace(overrides, keep_head=overrides.keep_head is not False)
-        tensors, meta = sources.read_checkpoint(path)
-        return replace(formats.read(Source(name, tensors, Metadata(), overrides, meta)), source=path)
+        return replace(_read_file(path, overrides, name), source=path)
     folder = hub.folder(hub.Repository(preset.source), preset=True)
     if preset.head:  # the names of its classes come with it
         return replace(_read_folder(folder, overrides, name), preprocessing=preset.preprocessing)

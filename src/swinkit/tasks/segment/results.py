@@ -65,7 +65,8 @@ class Classes:
             for names in (model.labels, model.label_ids)
         )
         classes = cls.named(labels, ids)
-        return replace(classes, colours=tuple(model.palette)) if len(model.palette or ()) == len(labels) else classes
+        palette = tuple(model.palette or ())
+        return replace(classes, colours=palette) if len(palette) == len(labels) else classes
 
     @classmethod
     def named(cls, labels: Sequence[str], ids: Sequence[str]) -> "Classes":

@@ -85,7 +85,7 @@ class RCNNLayout(detector.DetectorLayout):
             "loss_cls": {"type": Free("CrossEntropyLoss"), "use_sigmoid": True},
         }
         boxes = [_describe_box_head(config, stage) for stage in range(config.stages)]
-        roi = {"type": "StandardRoIHead", "bbox_head": boxes[0]}
+        roi: dict[str, Any] = {"type": "StandardRoIHead", "bbox_head": boxes[0]}
         if config.stages > 1:
             weights = Free([1, 0.5, 0.25])
             roi = {"type": "CascadeRoIHead", "num_stages": 3, "stage_loss_weights": weights, "bbox_head": boxes}
