@@ -72,6 +72,12 @@ def test_a_failed_download_leaves_nothing_and_can_be_tried_again(server, monkeyp
     assert swinkit.load(NAME).labels == source_model("rcnn").labels
 
 
+def test_a_preset_opens_whatever_its_files_config_says(server, tmp_path):
+    server.body = write(tmp_path / "b.pth", settings={"model.neck.a_forks_setting": 1}).read_bytes()
+    model = swinkit.load(NAME)
+    assert (model.labels, model.preprocessing) == (source_model("rcnn").labels, PRESETS[NAME].preprocessing)
+
+
 def test_a_full_disk_and_offline_mode_are_named(server, monkeypatch, full_disk):
     with full_disk(1000), pytest.raises(SwinkitError, match="Could not write"):
         swinkit.load(NAME)

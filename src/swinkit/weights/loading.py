@@ -12,7 +12,7 @@ from swinkit._log import log
 from swinkit.models import Network
 from swinkit.models.image_record import ImageRecord
 from swinkit.weights import adapt, downloads, formats, hub, imagenet, saved, sources
-from swinkit.weights.checkpoint import Checkpoint, Unusable, unwrap
+from swinkit.weights.checkpoint import Checkpoint, UnsupportedHead, Unusable, unwrap
 from swinkit.weights.overrides import Overrides
 from swinkit.weights.presets import PRESETS, is_preset, suggest_preset
 from swinkit.weights.state_dicts.source import Metadata, Source
@@ -31,8 +31,8 @@ def load(source: Location, **overrides: Any) -> Network:
         num_classes: an untrained head of another size; 0 for none; 1000 cuts a 22K head to ImageNet-1K.
             In a segmenter or a detector, only the layers that score classes are new, and 0 leaves the backbone.
         new_head: True for an untrained head even of the same size.
-        keep_head: False for only the backbone of an OpenMMLab file. True opens such a file whole even if it resizes
-            images or selects results in a way that swinkit lacks, and opens a UperNet's state dict from transformers.
+        keep_head: False for only the backbone of an OpenMMLab file. True opens such a file even if swinkit lacks
+            one of its steps before or after the model, and opens the state dict of a UperNet from transformers.
         in_channels: the first layer's filters, summed or repeated.
         size: the input's side or (height, width); absolute positions are resized to it.
         window: one number, or one a stage; V1's bias tables are resized to it.
@@ -90,8 +90,7 @@ def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
             f"{start}or get it untrained from swinkit.create.{trained}"
         )
     if preset.is_file:
-        path = downloads.fetch(preset.source)
-        return replace(_read_file(path, overrides, name), source=path)
+        return _read_published(downloads.fetch(preset.source), overrides, name)
     folder = hub.folder(hub.Repository(preset.source), preset=True)
     if preset.head:  # the names of its classes come with it
         return replace(_read_folder(folder, overrides, name), preprocessing=preset.preprocessing)
@@ -100,6 +99,15 @@ def _read_preset(name: str, overrides: Overrides) -> Checkpoint:
         raise Unusable(f"Hugging Face has no weights at {preset.source}.")
     metadata = Metadata(asdict(preset.backbone), preprocessing=preset.preprocessing, labels=imagenet.names())
     return formats.read(Source(name, tensors, metadata, overrides))
+
+
+def _read_published(path: Path, overrides: Overrides, name: str) -> Checkpoint:
+    tensors, meta = sources.read_checkpoint(path)
+    try:
+        checkpoint = formats.read(Source(name, tensors, Metadata(), overrides, meta))
+    except UnsupportedHead:  # a fork's config may spell a setting in its own way, but the published ones are known
+        checkpoint = formats.read(Source(name, tensors, Metadata(), overrides, meta | {"cfg": None, "config": None}))
+    return replace(checkpoint, source=path)
 
 
 def _read_named(source: Location, overrides: Overrides) -> Checkpoint:

@@ -11,6 +11,7 @@ from swinkit.data.objects import rle
 from swinkit.inference.runner import Runner
 from swinkit.models import Network, Preprocessing, SwinConfig
 from swinkit.tasks.detect.prediction import Prediction
+from swinkit.tasks.detect.results import Box, Detection
 
 
 class Corners(Network):
@@ -91,3 +92,10 @@ def test_pictures_of_files_and_of_a_reused_buffer(photo, tmp_path):
     corners = {name: picture.getpixel((-1, -1))[0] for name, picture in pictures.items()}
     assert corners == {"a.jpg.png": 0, "image-3.png": 50, "image-4.png": 200}
     assert pictures["a.jpg.png"].getbbox() == (0, 0, 100, 200)
+
+
+def test_annotations_stay_inside_the_image_and_have_area(tmp_path):
+    Image.new("RGB", (40, 30)).save(tmp_path / "a.png")
+    boxes = tuple(Box("a", 0, 0.9, xyxy) for xyxy in [(-5, 2, 50, 35), (41, 0, 45, 9), (3, 4, 9, 4)])
+    image = Prediction.annotation(None, Detection(str(tmp_path / "a.png"), boxes))
+    assert [shape.xyxy for shape in image.shapes] == [(0, 2, 40, 30)]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from swinkit._files import NotWritten
@@ -115,4 +116,10 @@ class Prediction(Predictor[Detection]):
         return self.names
 
     def annotation(self, result: Detection) -> AnnotatedImage:
-        return AnnotatedImage.of(result.path, [Shape(box.index, box.score, box.xyxy, box.mask) for box in result.boxes])
+        """Some models' boxes leave the image or have no area, which labelling tools do not take."""
+        image, shapes = AnnotatedImage.of(result.path, []), []
+        for box in result.boxes:
+            left, top, right, bottom = np.clip(box.xyxy, 0, image.size[::-1] * 2).tolist()
+            if left < right and top < bottom:
+                shapes.append(Shape(box.index, box.score, (left, top, right, bottom), box.mask))
+        return image._replace(shapes=shapes)

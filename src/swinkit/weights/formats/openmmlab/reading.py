@@ -96,7 +96,7 @@ def _read(layouts: Sequence[HeadLayout], source: Source, config: Settings, read_
     dense = from_fields(config_class(task, fields.get("head", layout.heads[0])), fields)
 
     described = layout.describe(dense) | {"backbone": backbone.describe(body.config), "data_preprocessor": Free()}
-    is_partial = "_base_" in config.value or not model["type"]
+    is_partial = _is_partial(config)
     if model:
         _require_no_differences(model.differences(described | {"test_cfg": Free()}, is_partial))
     state = layout.read(tensors, dense)
@@ -104,12 +104,17 @@ def _read(layouts: Sequence[HeadLayout], source: Source, config: Settings, read_
         steps.lacking += model["test_cfg"].differences(described["test_cfg"], is_partial)
     if steps.lacking:
         _overrule(source, _lacks(steps.lacking), "swinkit's own steps before and after the model")
-    _report_assumptions(source, config, steps, is_partial)
+    _report_assumptions(source, config, steps, dense.in_channels)
 
     labels = classes.read_labels(source, config, task, dense.num_classes)
     palette = classes.read_palette(source, config, dense.num_classes)
     values = classes.read_mask_values(source, config, dense.num_classes) if task == "segment" else None
     return Checkpoint(dense, state, body.preprocessing, labels, values, palette=palette).with_backbone(body)
+
+
+def _is_partial(config: Settings) -> bool:
+    """If so, a setting that it lacks is the published one, and not the default of OpenMMLab's class."""
+    return "_base_" in config.value or not config["model.type"]
 
 
 def _choose_layout(layouts: Sequence[HeadLayout], tensors: State, model: Settings) -> HeadLayout:
@@ -146,18 +151,19 @@ def _read_backbone(source: Source, steps: pipeline.Pipeline, read_backbone: Read
     for stage, width in enumerate(config.feature_channels[:first]):  # the head does not read these maps
         state |= {f"output_norms.{stage}.weight": torch.ones(width), f"output_norms.{stage}.bias": torch.zeros(width)}
     if steps.is_bgr and config.in_channels == 3:
-        log.warning(f"{source.name} was trained on BGR images. Reordered its first layer, so that it takes RGB.")
         stem = f"{config.input_layer}.weight"
         state[stem] = state[stem].flip(1)
         preprocessing = replace(preprocessing, mean=preprocessing.mean[::-1], std=preprocessing.std[::-1])
     return Checkpoint(config.headless(), state, preprocessing)
 
 
-def _report_assumptions(source: Source, config: Settings, steps: pipeline.Pipeline, is_partial: bool) -> None:
+def _report_assumptions(source: Source, config: Settings, steps: pipeline.Pipeline, channels: int) -> None:
     known = steps.preprocessing
+    if steps.is_bgr and channels == 3:
+        log.warning(f"{source.name} was trained on BGR images. Reordered its first layer, so that it takes RGB.")
     values: dict[str, Any] = {"size": known.size, "mean": known.mean, "std": known.std}
     assumed = [f"{name} {values[name]}" for name in steps.assumed if getattr(source.overrides, name) is None]
-    if is_partial:
+    if _is_partial(config):
         has = "only a part of its config" if config["model"] else "no config"
         including = f", with {', '.join(assumed)}" if assumed else ""
         log.warning(f"{source.name} holds {has}. Assumed the published models' settings for the rest{including}.")
