@@ -56,7 +56,7 @@ def test_a_segmenter_takes_any_size_and_matches_the_source_model(backbone, tmp_p
     ("head", "masks", "fields"),
     [
         ("atss", False, {"min_stride": 4, "box_convs": 1}),
-        ("rcnn", True, {"box_convs": 1}),
+        ("rcnn", True, {"box_convs": 1, "pad_multiple": 16, "roi_samples": 0, "clamp_shrinking": True}),
         ("sparse-rcnn", False, {"box_layers": 0}),
     ],
 )

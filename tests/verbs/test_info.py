@@ -40,6 +40,8 @@ def test_classifier_counts_match_the_papers():
     }
     assert {name: found[name] for name in papers} == papers
     assert report["parameters"] == 28_288_354
+    scores = {preset["name"]: preset["scores"] for preset in report["presets"]}
+    assert (scores["mask_rcnn_swin_t_coco"], scores["swin_t"]) == ({"box_ap": 0.46, "mask_ap": 0.416}, None)
     assert [stage["shape"] for stage in report["stages"]] == [(96, 56, 56), (192, 28, 28), (384, 14, 14), (768, 7, 7)]
 
 

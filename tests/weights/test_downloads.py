@@ -44,8 +44,6 @@ def server(tmp_path, monkeypatch):
 
 
 def test_a_preset_is_downloaded_once_and_then_opens_offline(server, monkeypatch):
-    listed = next(each for each in swinkit.info()["presets"] if each["name"] == NAME)
-    assert listed["scores"] == {"box_ap": 0.46, "mask_ap": 0.416} and not server.downloads
     with ThreadPoolExecutor(3) as pool:
         (path,) = set(pool.map(downloads.fetch, [server.url] * 3))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -79,7 +79,8 @@ class ScaleChooser:
             raise UsageError(f"This file was exported for tiles of at most {min(self.fixed_size)} pixels, not {tile}.")
         self.preprocessing, self.usual = preprocessing, usual
         config = cast(DenseConfig, model.config)
-        self._always_tiled = bool(self.fixed_size or config.backbone.prefers_training_size or config.scales_with_input)
+        needs_one_size = config.backbone.prefers_training_size or getattr(config, "scales_with_input", False)
+        self._always_tiled = bool(self.fixed_size or needs_one_size)
         self.resize, self.tile, self.can_try_both = resize, tile, can_try_both
         self._told: set[str] = set()
 

@@ -41,7 +41,9 @@ def assert_same_detections(found, expected):
     assert sum((np.asarray(found["masks"][row]) != rle.decode(mask)).sum() for row, mask in masks) <= 20
 
 
-@pytest.mark.parametrize("name", DETECTORS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("cascade" in name)) for name in DETECTORS]
+)
 def test_a_detector_gives_openmmlabs_results(name, caplog):
     model, record = oracle(name)
     assert model.labels == tuple(record["classes"]) and not caplog.text

@@ -335,3 +335,10 @@ def test_a_run_starts_from_the_backbone_of_a_file_whose_head_is_refused(path, tm
     write(path, "upernet", {"model.decode_head.type": "PSPHead"})
     swinkit.train(write_scenes(tmp_path / "data"), tmp_path / "run", model=path, epochs=1, head_width=8, ignore_index=9)
     assert "Only the backbone" in caplog.text and "PSPHead" in caplog.text
+
+
+def test_a_large_image_is_resized_as_the_file_says_and_not_tiled():
+    model, pixels = source_model("rcnn"), picture(300, 410)
+    (result,) = swinkit.predict(model, pixels, min_score=0.05, max_detections=6)
+    expected = model(swinkit.transform(model)(pixels)[None], min_score=0.05)[0]["scores"].tolist()
+    assert expected and [box.score for box in result.boxes] == pytest.approx(expected, abs=1e-4)
