@@ -24,12 +24,11 @@ each_model = pytest.mark.parametrize("name", MODELS)
 
 @pytest.fixture(autouse=True)
 def blocks_run(device, monkeypatch):
-    """Sends maps of any size through the kernels, and float64 to the reference. Lists the fused blocks that ran."""
+    """Lists the fused blocks that ran."""
     from swinkit.ops.gpu.steps import TritonSteps
 
     calls, block = [], TritonSteps.block
     monkeypatch.setattr(TritonSteps, "block", lambda *arguments: calls.append(1) or block(*arguments))
-    monkeypatch.setattr(gpu, "MIN_FUSED", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if device.type == "cpu":
         monkeypatch.setattr(gpu, "_uses_triton", lambda device: True)
@@ -88,7 +87,7 @@ def test_autocast_keeps_the_types_of_the_plain_model(name, device, dtype, close,
     if device.type == "cuda":  # the CPU's autocast has other rules for LayerNorm
         with torch.autocast("cuda", dtype), torch.inference_mode():
             fused = model.features(x)
-            monkeypatch.setattr(gpu, "MIN_FUSED", 2**62)
+            monkeypatch.setattr(ops, "steps_for", lambda x: None)
             assert [out.dtype for out in fused] == [out.dtype for out in model.features(x)]
 
 
@@ -144,13 +143,36 @@ def test_inference_without_biases(device, close, exact):
     close({"logits": actual}, {"logits": exact(lambda model, x: model(x), model, x)}, torch.float16, slack=5)
 
 
+@pytest.mark.parametrize("width", [16, 96, 160, 208])
+def test_the_mlp_as_one_kernel_and_as_two(width, device, close):
+    from swinkit.ops.gpu.mlp import mlp
+
+    def results(function, x, *others):
+        names = ("x", "fc1", "fc1 bias", "fc2", "fc2 bias", "stream")
+        tensors = [tensor.detach().requires_grad_() for tensor in (x, *others)]
+        out = function(*tensors)
+        return {"out": out.detach(), **dict(zip(names, torch.autograd.grad(out, tensors, out.detach()), strict=True))}
+
+    def ours(x, first, first_bias, second, bias, stream):
+        return mlp(x, ops.Linear(first, first_bias), ops.Linear(second, bias), stream, keep)
+
+    def plain(x, first, first_bias, second, bias, stream):
+        return stream + keep[:, None, None] * F.linear(F.gelu(F.linear(x, first, first_bias)), second, bias)
+
+    keep, tokens = torch.tensor([1.25, 0.0, 1.25], device=device), 47 if device.type == "cpu" else 4099
+    shapes = [(3, tokens, width), (144, width), (144,), (width, 144), (width,), (3, tokens, width)]
+    x, *others = (torch.randn(shape, device=device) / 4 for shape in shapes)
+    wanted = results(plain, x.half().double(), *(tensor.double() for tensor in others))
+    close(results(ours, x.half(), *others), wanted, torch.float16)
+
+
 def test_gelu_is_the_exact_one_for_every_half(device):
     from swinkit.ops.gpu.mlp import mlp
 
     x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(torch.float16)
     x, identity = x[x.isfinite()].view(-1, 64), torch.eye(64, device=device)
     with torch.autocast(device.type, torch.float16):
-        actual = mlp(x, ops.Linear(identity, None), identity)
+        actual = mlp(x, ops.Linear(identity, None), ops.Linear(identity, None))
     torch.testing.assert_close(actual.double(), F.gelu(x.double()), rtol=2**-11, atol=1e-6)
 
 
@@ -189,7 +211,7 @@ def test_offsets_past_32_bits(cuda, close):
         return {"out": out.detach()[:, -128:].clone(), "x": torch.autograd.grad(out, x, x)[0][:, -128:].clone()}
 
     for function in (
-        lambda x: mlp(x, ops.Linear(weight, None), weight),
+        lambda x: mlp(x, ops.Linear(weight, None), ops.Linear(weight, None)),
         lambda x: residual(x, norm=ops.Norm(weight[0], weight[1], 1e-5))[1],
     ):
         close(last_tile(function, 2**18 + 1), last_tile(function, 1), torch.bfloat16)
@@ -220,7 +242,7 @@ def test_torch_compile(name, device, close, exact):
 
     model.compile(fullgraph=True, backend=backend)
     close(step(model, x, torch.autocast(device.type, torch.float16)), wanted, torch.float16, slack=25)
-    assert {"swinkit.gpu_window_attention.default", "swinkit.gpu_mlp.default"} <= traced
+    assert "swinkit.gpu_window_attention.default" in traced
 
 
 def test_cuda_graph_replays_on_new_input(cuda):
@@ -249,3 +271,18 @@ def test_a_new_image_size_compiles_nothing(cuda, monkeypatch):
     assert not compiled
     step(tiny_swin(window=(11, 2)).to(cuda), images(cuda))
     assert compiled
+
+
+def test_a_block_keeps_half_of_what_its_modules_would(device, monkeypatch):
+    block, x = MODELS["v1"]().stages[0].blocks[0].to(device).half(), torch.randn(1, 8, 8, 48, device=device).half()
+
+    def maps_kept():
+        kept = {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t):
+            block(x)
+        weights = {parameter.data_ptr() for parameter in block.parameters()}
+        return sum(tensor.nbytes for address, tensor in kept.items() if address not in weights) / x.nbytes
+
+    assert maps_kept() == 8  # the input, the sum between the branches, both norms, q, k, v and their attention
+    monkeypatch.setattr(ops, "steps_for", lambda x: None)
+    assert maps_kept() >= 16

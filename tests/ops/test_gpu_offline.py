@@ -73,6 +73,6 @@ def test_the_steps_compile(width, post, compiled):
     with torch.autocast("cpu", torch.bfloat16):
         norm = Norm(vector, vector, 1e-5)
         total, feed = residual(x, x.bfloat16(), vector, torch.ones(2), norm, post=post, feeds=True)
-        out = total + mlp(feed, Linear(weight, vector), weight)
+        out = total + mlp(feed, Linear(weight, vector), Linear(weight, vector))
     out.sum().backward()
-    assert_fit(compiled, 4)
+    assert_fit(compiled, 6 if post else 5)

@@ -53,7 +53,7 @@ def test_only_asking_for_triton_needs_it_to_work(fault, cause, machine):
         gpu.kernel_name()
     machine("auto", **fault)
     assert gpu.kernel_name() == "sdpa"
-    assert gpu.steps_for(torch.empty(gpu.MIN_FUSED)) is None
+    assert gpu.steps_for(torch.empty(8)) is None
 
 
 def test_the_package_does_not_import_triton():

@@ -15,7 +15,6 @@ from swinkit.ops.selection import REQUESTED
 
 MAX_WINDOW = 32
 MAX_HEAD_BYTES = 256  # 128 channels in half precision, 64 in float32
-MIN_FUSED = 2**22  # values in a map; below this, Triton's slower launches are expected to outweigh fusion
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -33,7 +32,7 @@ def window_attention(
 
 
 def steps_for(x: Tensor) -> Steps | None:
-    if x.numel() < MIN_FUSED or x.dtype not in _TYPES or not _uses_triton(x.device):
+    if x.dtype not in _TYPES or not _uses_triton(x.device):
         return None
     from swinkit.ops.gpu.steps import TritonSteps
 

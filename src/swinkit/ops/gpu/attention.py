@@ -21,7 +21,9 @@ def window_attention(
 ) -> Tensor:
     if pad is not None and qkv.shape[1] % window.size == 0 and qkv.shape[2] % window.size == 0:
         pad = None
-    run = _forward_op if torch.compiler.is_compiling() or needs_gradient(qkv, pad, table, scale) else _forward
+    run: Any = _forward_op
+    if not torch.compiler.is_compiling():
+        run = _Attention.apply if needs_gradient(qkv, pad, table, scale) else _forward
     return run(qkv, pad, table, scale, heads, window.size, window.down, window.keep_shift)[0]
 
 
@@ -146,7 +148,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.heads, ctx.window = inputs[4], inputs[5:]
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _differentiate(backward: Any, ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if d_out is None:
         return (None,) * 8
     qkv, pad, table, scale, out, log_sums = ctx.saved_tensors
@@ -155,13 +157,27 @@ def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | No
         gradients = gradients_by_reference(plain, (qkv, pad, table, scale), ctx.needs_input_grad[:4], d_out)
     else:
         learns_table = ctx.needs_input_grad[2]
-        found = iter(_backward_op(qkv, pad, table, scale, out, log_sums, d_out, ctx.heads, *ctx.window, learns_table))
+        found = iter(backward(qkv, pad, table, scale, out, log_sums, d_out, ctx.heads, *ctx.window, learns_table))
         gradients = [None if x is None else next(found) for x in (qkv, pad, table if learns_table else None, scale)]
     return (*gradients, None, None, None, None)
 
 
-_forward_op = torch.library.custom_op("swinkit::gpu_window_attention", _forward, mutates_args=())
-_forward_op.register_fake(_outputs)
-_forward_op.register_autograd(_differentiate, setup_context=_save)
+class _Attention(torch.autograd.Function):
+    """For eager calls, which would take longer to reach a kernel through the operator than the kernel runs."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        return _differentiate(_backward, ctx, *grads)
+
+
 _backward_op = torch.library.custom_op("swinkit::gpu_window_attention_backward", _backward, mutates_args=())
 _backward_op.register_fake(_fake_backward)
+_forward_op = torch.library.custom_op("swinkit::gpu_window_attention", _forward, mutates_args=())
+_forward_op.register_fake(_outputs)
+_forward_op.register_autograd(functools.partial(_differentiate, _backward_op), setup_context=_save)

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from swinkit.ops.contract import Norm
 from swinkit.ops.gpu.common import ceil_div, contiguous, multiprocessors, needs_gradient, power_of_two, product_type
-from swinkit.ops.reference import add_branch, layer_norm
 
 MAX_WIDTH = 8192  # a row stays in registers
 _WAVES = 6  # backward programs a multiprocessor; each leaves partial sums
@@ -103,8 +102,7 @@ def _backward_kernel(
             gain_sum += d_gain
         if d_branch is not None:
             tl.store(d_branch + at, grad, inside)
-        if bias is not None:
-            bias_sum += grad
+        bias_sum += grad
     target = sums + tl.program_id(0) * 3 * WIDTH + columns
     tl.store(target, tl.sum(bias_sum, 0), columns < WIDTH)
     tl.store(target + WIDTH, tl.sum(gain_sum, 0), columns < WIDTH)
@@ -122,8 +120,6 @@ def residual(
     feeds: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`total` and `feed`. After a `post` norm, `feed` is cast only if it `feeds`; with no norm it is `total`."""
-    if torch.compiler.is_compiling():  # Inductor fuses these itself, and across blocks too
-        return _plain(x, branch, bias, keep, norm, post, feeds)
     like = x if branch is None else branch
     assert like is not None
     total_type = like.dtype if x is None else torch.promote_types(x.dtype, like.dtype)
@@ -136,16 +132,6 @@ def residual(
     run: Any = _Residual.apply if needs_gradient(*tensors) else _forward
     total, feed = run(*tensors, eps, post, total_type, feed_type if has_feed else None)
     return total, total if feed is None else feed
-
-
-def _plain(x, branch, bias, keep, norm, post, feeds):
-    if branch is not None:
-        branch = branch if bias is None else branch + bias.to(branch.dtype)
-        branch = layer_norm(branch, norm) if post else branch
-        x = branch if x is None else add_branch(x, branch, keep)
-    if post or norm is None:
-        return x, x.to(product_type(x)) if feeds else x
-    return x, layer_norm(x, norm).to(product_type(x))
 
 
 def _tiling(width: int) -> dict[str, int]:
@@ -195,15 +181,24 @@ def _backward(ctx: Any, d_total, d_feed):
     d_x = d_total if new_x is None else new_x
     same = not ctx.post and keep is None and branch_type == d_x.dtype
     new_branch = None if branch_type is None or same else torch.empty_like(like, dtype=branch_type)
+    sums = _launch_backward(like, (normed, bias, keep, gain, d_total, d_feed, new_x, new_branch), ctx.eps, ctx.post)
+    return d_x, d_x if same else new_branch, *sums
+
+
+def branch_gradient(d_total: Tensor, keep: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The gradients of `branch` and `bias` in a residual sum with no norm."""
+    d_branch = None if keep is None and dtype == d_total.dtype else torch.empty_like(d_total, dtype=dtype)
+    sums = _launch_backward(d_total, (None, None, keep, None, d_total, None, None, d_branch), 0.0, False)
+    return d_total if d_branch is None else d_branch, sums[0]
+
+
+def _launch_backward(like, tensors, eps, post):
     count, tiling = like.numel() // like.shape[-1], _tiling(like.shape[-1])
     programs = min(ceil_div(count, tiling["ROWS"]), _WAVES * multiprocessors(like.device))
     sums = like.new_empty((programs, 3, like.shape[-1]), dtype=torch.float32)
     with torch.cuda.device_of(like):
-        _backward_kernel[(programs,)](
-            normed, bias, keep, gain, d_total, d_feed, new_x, new_branch, sums,
-            ctx.eps, count, count // like.shape[0], ctx.post, **tiling,
-        )  # fmt: skip
-    return d_x, d_x if same else new_branch, *sums.sum(0)
+        _backward_kernel[(programs,)](*tensors, sums, eps, count, count // like.shape[0], post, **tiling)
+    return sums.sum(0)
 
 
 def _differentiable_backward(ctx: Any, d_total, d_feed):
