@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from timing import Rounds, lead
 
+import swinkit
 from swinkit.models import SwinConfig, ViTConfig, build
 
 SWIN_B = {"width": 128, "depths": (2, 2, 18, 2), "heads": (4, 8, 16, 32), "window": (12,) * 4}
@@ -29,41 +30,49 @@ MODELS = {  # our config, timm's name, the image's side
 }
 CONTENDERS = {
     "swinkit": {"SWINKIT_KERNEL": "triton"},
+    "optimize": {"SWINKIT_KERNEL": "triton"},
     "swinkit sdpa": {"SWINKIT_KERNEL": "sdpa"},
     "timm": {"TIMM_FUSED_ATTN": "1"},
     "timm fused": {"TIMM_FUSED_ATTN": "2"},
+    "timm compiled": {"TIMM_FUSED_ATTN": "1"},
+    "timm fused compiled": {"TIMM_FUSED_ATTN": "2"},
+    "timm fused compiled, graphs": {"TIMM_FUSED_ATTN": "2"},  # what mode="reduce-overhead" does
 }
-TURN = 0.15  # seconds that a contender is timed for in each round
+TURN = 0.1  # seconds that a contender is timed for in each round
 
 
 class Case(NamedTuple):
     model: str
     batch: int
     training: bool = False
-    precision: str = "autocast"  # bf16 autocast over fp32 weights; or "bf16" or "fp32" throughout
-    compiled: bool = False
+    precision: str = "bf16"  # bf16 or fp32 throughout, or "autocast" to bf16 over fp32 weights
+    compiles: bool = False
 
     def contenders(self) -> list[str]:
-        skipped = {"swinkit sdpa"} if self.compiled else set()
-        if self.model in ("SwinV2-T", "ViT-B"):  # timm has one way to attend in these
-            skipped.add("timm fused")
-        return [name for name in CONTENDERS if name not in skipped]
+        def takes_part(name: str) -> bool:
+            if "compiled" in name:
+                return self.compiles and (self.batch == 1 or "graphs" not in name)
+            if name == "optimize":
+                return not self.training and self.precision == "bf16"
+            return name != "timm fused" or self.model not in ("SwinV2-T", "ViT-B")  # these attend in one way only
+
+        return list(filter(takes_part, CONTENDERS))
 
     def __str__(self) -> str:
-        mode = ("training" if self.training else "inference") + (", compiled" if self.compiled else "")
-        return f"{self.model} | {self.batch} | {mode} | {self.precision}"
+        return f"{self.model} | {self.batch} | {'training' if self.training else 'inference'} | {self.precision}"
 
 
 CASES = [
-    *(Case("Swin-T", 256, training, precision) for precision in ("autocast", "bf16") for training in (False, True)),
-    Case("Swin-T", 256, compiled=True),
-    Case("Swin-T", 256, training=True, compiled=True),
-    Case("Swin-T", 256, precision="bf16", compiled=True),
-    *(Case("Swin-T", 64, training, "fp32") for training in (False, True)),
-    *(Case("SwinV2-T", 256, training) for training in (False, True)),
-    *(Case("Swin-B 384", 64, training) for training in (False, True)),
-    *(Case("ViT-B", 256, training) for training in (False, True)),
-    *(Case(model, 1, precision="bf16") for model in MODELS),
+    Case("Swin-T", 256, compiles=True),
+    Case("Swin-T", 256, True, "autocast", compiles=True),
+    Case("Swin-T", 1, compiles=True),
+    Case("Swin-T", 256, False, "autocast"),
+    Case("Swin-T", 64, False, "fp32"),
+    *(
+        Case(model, batch, *mode)
+        for model, batch in (("SwinV2-T", 256), ("Swin-B 384", 64), ("ViT-B", 256))
+        for mode in ((False, "bf16"), (True, "autocast"))
+    ),
 ]
 
 
@@ -74,24 +83,27 @@ def make_step(contender: str, case: Case, backend: Callable | str = "inductor") 
     dtype = torch.bfloat16 if case.precision == "bf16" else torch.float32
     with torch.device("cuda"):
         images, labels = torch.randn(case.batch, 3, side, side, dtype=dtype), torch.randint(1000, (case.batch,))
-    if contender.startswith("timm"):
-        import timm
+        if contender.startswith("timm"):
+            import timm
 
-        model = timm.create_model(timm_name, drop_path_rate=config.drop_path)
-    else:
-        model = build(config)
+            model = timm.create_model(timm_name, drop_path_rate=config.drop_path)
+        else:
+            model = build(config)
     layout = torch.channels_last  # spares timm a copy after its patch embedding
-    model, images = model.to("cuda", dtype, memory_format=layout), images.contiguous(memory_format=layout)
+    model, images = model.to(dtype=dtype, memory_format=layout), images.contiguous(memory_format=layout)
     model.train(case.training)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    if case.compiled:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True) if case.training else None
+    if contender == "optimize":
+        model = swinkit.optimize(model, "bf16")
+    if "compiled" in contender:
+        torch._inductor.config.triton.cudagraphs = "graphs" in contender
         model.compile(fullgraph=True, backend=backend)
 
     def step() -> None:
         with torch.inference_mode(not case.training):
             with torch.autocast("cuda", torch.bfloat16, enabled=case.precision == "autocast"):
                 logits = model(images)
-            if case.training:
+            if optimizer:
                 F.cross_entropy(logits.float(), labels).backward()
                 optimizer.step()
                 optimizer.zero_grad()
@@ -125,7 +137,10 @@ def serve(contender: str, pipe: Connection) -> None:
             return
         if case:
             step, calls = make_step(contender, case, compile_then_wait), 0
-            if not case.compiled:
+            if "compiled" not in contender:
+                if not contender.startswith("timm"):
+                    step()  # compiles our kernels
+                    torch.cuda.empty_cache()
                 pipe.send("ready")
                 continue
             with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
@@ -160,17 +175,26 @@ def measure(pipes: dict[str, Connection], rounds: int) -> tuple[Rounds, dict[str
 
 def row(case: Case, seconds: Rounds, memory: dict[str, int]) -> str:
     median = {name: statistics.median(times) for name, times in seconds.items()}
+    ours = "optimize" if "optimize" in median else "swinkit"
     peer = min((name for name in median if name.startswith("timm")), key=median.__getitem__)
-    cells = [f"{1000 * median[name]:.1f}" if name in median else "" for name in CONTENDERS]
-    for name in ("swinkit", "swinkit sdpa"):
-        cells.append("{:.2f} ({:.2f}-{:.2f})".format(*lead(seconds[name], seconds[peer])) if name in seconds else "")
-    return f"| {case} | {' | '.join(cells)} | {memory['swinkit'] / 1e9:.1f} / {memory[peer] / 1e9:.1f} |"
+    cells = [f"{1000 * median[name]:.2f}" if name in median else "" for name in CONTENDERS]
+    cells.append("{:.2f} ({:.2f}-{:.2f})".format(*lead(seconds[ours], seconds[peer])))
+    cells.append(f"{memory[ours] / 1e9:.1f} / {memory[peer] / 1e9:.1f}" if case.training else "")
+    return f"| {case} | {' | '.join(cells)} |"
 
 
 def prepare(case: Case, pipes: dict[str, Connection]) -> dict[str, Connection]:
-    for name in case.contenders():
-        pipes[name].send(case)
-    return {name: pipes[name] for name in case.contenders()}
+    """Hands the case to those of the processes that take part in it."""
+    pipes = {name: pipe for name, pipe in pipes.items() if name in case.contenders()}
+    for pipe in pipes.values():
+        pipe.send(case)
+    return pipes
+
+
+def wait_for(pipes: dict[str, Connection]) -> dict[str, Connection]:
+    for pipe in pipes.values():
+        pipe.recv()
+    return pipes
 
 
 def main() -> None:
@@ -178,35 +202,29 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, action="append", help="only this model")
     parser.add_argument("--max-batch", type=int, default=256, help="the default is sized for an 80 GB card")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--no-compile", action="store_true", help="leave out the torch.compile cases")
+    parser.add_argument("--no-compile", action="store_true", help="leave out timm under torch.compile")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
     if options.rounds < 2 or options.max_batch < 1:
         parser.error("--rounds must be at least 2, and --max-batch at least 1")
     cases = [
-        case._replace(batch=min(case.batch, options.max_batch))
+        case._replace(batch=min(case.batch, options.max_batch), compiles=case.compiles and not options.no_compile)
         for case in CASES
-        if case.model in (options.model or MODELS) and not (case.compiled and options.no_compile)
+        if case.model in (options.model or MODELS)
     ]
 
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")  # in each of up to nine processes
-    eager = {name: start(name) for name in CONTENDERS}
-    compiled = {
-        case: prepare(case, {name: start(name) for name in case.contenders()}) for case in cases if case.compiled
-    }
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")  # in each of up to seven processes
+    eager = {name: start(name) for name in CONTENDERS if "compiled" not in name}
+    compiled = [
+        prepare(case, {name: start(name) for name in case.contenders() if "compiled" in name}) for case in cases
+    ]
     print(torch.cuda.get_device_name(), *(f"{name} {version(name)}" for name in ("torch", "triton", "timm")), sep=", ")
-    print("Milliseconds a step, and the lead over the faster timm: median (quartiles) of", options.rounds, "rounds\n")
-    titles = ["Model", "Batch", "Mode", "Precision", *CONTENDERS, "Lead", "SDPA's lead", "GB, ours / timm"]
+    print("Milliseconds a step, and the lead over the fastest timm: median (quartiles) of", options.rounds, "rounds\n")
+    titles = ["Model", "Batch", "Mode", "Precision", *CONTENDERS, "Lead", "GB, ours / timm"]
     print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|", flush=True)
-    for pipes in compiled.values():  # nothing is timed while anything compiles
-        for pipe in pipes.values():
-            pipe.recv()
-    for case in cases:
-        if (pipes := compiled.get(case)) is None:
-            for pipe in (pipes := prepare(case, eager)).values():
-                pipe.recv()
-        print(row(case, *measure(pipes, options.rounds)), flush=True)
+    for case, pipes in zip(cases, list(map(wait_for, compiled)), strict=True):  # nothing is timed during a compilation
+        print(row(case, *measure(wait_for(prepare(case, eager)) | pipes, options.rounds)), flush=True)
 
 
 if __name__ == "__main__":

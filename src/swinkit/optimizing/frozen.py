@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from swinkit import ops
 from swinkit._device import pick_device
 from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit.models import Network
 from swinkit.models.checksum import checksum_of
+from swinkit.optimizing.graphs import prepare_for_cuda
 from swinkit.optimizing.packing import pack_layers
 from swinkit.optimizing.plans import Plan
 
@@ -128,6 +130,8 @@ def freeze(model: Network, plan: Plan) -> Frozen:
     model.to(plan.device, torch.float32).eval().requires_grad_(False)
     if plan.kernel:
         pack_layers(model, plan.kernel, plan.precision)
+    elif ops.kernel_name(plan.device) == "triton":
+        prepare_for_cuda(model, plan.precision, plan.device)
     return Frozen(model, plan, checksum)
 
 
