@@ -62,5 +62,6 @@ def test_small_training_images_may_be_windows_or_items(tmp_path):
     items = Samples.of_items([(PIXELS[8:, :8], 0)], [[0]])
     loader, options = ImageLoader(Preprocessing(size=(8, 8), resize=None)), train_options(augment="none").regularization
     for samples in windows, items:
-        image, _ = TrainingImages(samples, 2, loader, options)[0]
+        images = TrainingImages(samples, 2, loader, options)
+        (image,), _ = images.finish(images.collate([images[0]]))
         np.testing.assert_allclose(image, loader.prepare(PIXELS[8:, :8]), atol=1e-5)

@@ -202,7 +202,7 @@ def test_workers_read_in_other_processes_and_give_the_same_weights(fit, monkeypa
     from swinkit.data.preprocess import ImageLoader
 
     monkeypatch.setattr("swinkit.tasks.classify.examples._SMALL_FILE", 0)  # or these would be decoded beforehand
-    reads = before_call(monkeypatch, ImageLoader, "load", 0, None)
+    reads = before_call(monkeypatch, ImageLoader, "read", 0, None)
     with_workers = fit(workers=2, epochs=2, rand_augment=9, mixup=1).out
     assert not reads
     assert same(weights_of(with_workers), weights_of(fit(epochs=2, rand_augment=9, mixup=1).out))

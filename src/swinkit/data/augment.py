@@ -4,38 +4,36 @@ Every draw comes from torch's global generator, which the training loop seeds fo
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torchvision.transforms import InterpolationMode, RandomErasing
+from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
 from swinkit.data.sampling import randint, uniform
-from swinkit.data.tensors import resize_to_float
-
-Operation = Callable[[Tensor, float], Tensor]  # an image, and a strength from -1 to 1
+from swinkit.data.tensors import resize_image
 
 
 @dataclass(frozen=True, kw_only=True)
-class Augmentation:
-    """`kind` is photo, aerial, medical or none. See docs/training.md for what each does."""
+class Framing:
+    """Crops, resizes, turns and flips one image, and keeps its type, since bytes are the quickest to resize and send.
+
+    `kind` is photo, aerial, medical or none. See docs/training.md for what each does.
+    """
 
     kind: str
     size: tuple[int, int]
     interpolation: str
     crop_scale: float | None  # None keeps the whole image
     crop_padding: int = 0  # pad with this many black pixels on each side, then crop back to the size at random
-    magnitude: float  # of RandAugment, from 0 to 10
 
     def __call__(self, image: Tensor) -> Tensor:
-        image = TF.to_dtype(image, torch.float32, scale=True)
         if self.kind == "aerial":  # before the resize, so that a size need not be square
             image = image.rot90(randint(4), (1, 2))
         if self.crop_scale is not None:
             image = _random_crop(image, self.crop_scale, self.size[1] / self.size[0])
-        image = resize_to_float(image, self.size, self.interpolation)
+        image = resize_image(image, self.size, self.interpolation)
         if self.crop_padding:
             down, right = (torch.randint(2 * self.crop_padding + 1, (2,)) - self.crop_padding).tolist()
             image = torch.nn.functional.pad(image, (right, -right, down, -down))
@@ -43,22 +41,23 @@ class Augmentation:
             image = image.flip(2)
         if self.kind == "medical" and randint(2):
             image = _tilt(image, uniform(-10, 10))
-        return rand_augment(image, self.magnitude, self.kind) if self.magnitude else image
+        return image.clamp(0, 1) if image.is_floating_point() else image
 
 
-def rand_augment(image: Tensor, magnitude: float, kind: str) -> Tensor:
-    """Two random operations, each applied half of the time, at a magnitude that varies a little."""
-    operations = {"photo": _PHOTO, "aerial": _AERIAL}.get(kind, _TONE)
-    for _ in range(2):
-        if randint(2):
-            strength = min(max(magnitude + 0.5 * torch.randn(()).item(), 0), 10) / 10
-            image = operations[randint(len(operations))](image, strength if randint(2) else -strength)
-    return image
-
-
-def erase(image: Tensor, chance: float) -> Tensor:
-    """Noise over a random rectangle of a normalised image."""
-    return RandomErasing(chance, value="random")(image) if chance else image
+def erase(images: Tensor, chance: float) -> Tensor:
+    """Noise over a rectangle of some of a batch's normalised images: 2% to 33% of the area, up to 3.3 times as long."""
+    if not chance:
+        return images
+    count, sides = len(images), torch.tensor(images.shape[2:])
+    area = torch.empty(count, 1).uniform_(0.02, 1 / 3) * sides.prod() * (torch.rand(count, 1) < chance)
+    aspect = 3.3 ** (torch.empty(count, 1).uniform_(-1, 1) * torch.tensor([1, -1]))
+    lengths = (area * aspect).sqrt().round().minimum(sides)
+    starts = (torch.rand(count, 2) * (sides - lengths + 1)).floor()
+    places = torch.arange(int(sides.max()))
+    spans = (places >= starts[..., None]) & (places < (starts + lengths)[..., None])
+    rows, columns = spans.to(images.device, non_blocking=True).unbind(1)
+    inside = rows[:, None, : images.shape[2], None] & columns[:, None, None, : images.shape[3]]
+    return torch.where(inside, torch.randn_like(images), images)
 
 
 def mix(images: Tensor, targets: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, Tensor]:
@@ -95,60 +94,5 @@ def _tilt(image: Tensor, degrees: float) -> Tensor:
     """A rotation, shrunk just enough that the corners stay in the frame."""
     height, width = image.shape[1:]
     angle = math.radians(abs(degrees))
-    return _warp(
-        image,
-        angle=degrees,
-        scale=1 / (math.cos(angle) + math.sin(angle) * max(height / width, width / height)),
-        fill=0,
-    )
-
-
-def _warp(
-    image: Tensor,
-    angle: float = 0,
-    shift: tuple[float, float] = (0, 0),
-    scale: float = 1,
-    shear: tuple[float, float] = (0, 0),
-    fill: float = 0.5,
-) -> Tensor:
-    pixels = [shift[0] * image.shape[2], shift[1] * image.shape[1]]
-    degrees = [math.degrees(math.atan(slope)) for slope in shear]
-    warped = TF.affine(image, angle, pixels, scale, degrees, InterpolationMode.BILINEAR, [fill])
-    return warped.clamp(0, 1)  # rounding can leave black just below 0, whose power is NaN
-
-
-def _blend(base: Tensor | float, image: Tensor, strength: float) -> Tensor:
-    return (base + (image - base) * (1 + 0.9 * strength)).clamp(0, 1)
-
-
-def _bandwise(operation: Callable[..., Tensor], image: Tensor, *args: float) -> Tensor:
-    """torchvision takes one channel or three, so the bands go in as a batch of grey images."""
-    return operation(image[:, None], *args)[:, 0]
-
-
-# Safe where pixel values are measurements: mild, the same for all bands, and with no cropping.
-_TONE: tuple[Operation, ...] = (
-    lambda image, strength: _blend(0.0, image, strength / 3),
-    lambda image, strength: _blend(image.mean(), image, strength / 3),
-    lambda image, strength: image ** (1.5**strength),
-    lambda image, strength: _bandwise(TF.adjust_sharpness, image, 1 + 0.9 * strength),
-)
-_GEOMETRY: tuple[Operation, ...] = (
-    lambda image, strength: _warp(image, angle=30 * strength),
-    lambda image, strength: _warp(image, shear=(0.3 * strength, 0)),
-    lambda image, strength: _warp(image, shear=(0, 0.3 * strength)),
-    lambda image, strength: _warp(image, shift=(0.45 * strength, 0)),
-    lambda image, strength: _warp(image, shift=(0, 0.45 * strength)),
-)
-_AERIAL = _TONE + _GEOMETRY
-_PHOTO: tuple[Operation, ...] = (
-    *_GEOMETRY,
-    lambda image, strength: _blend(0.0, image, strength),  # brightness
-    lambda image, strength: _blend(image.mean(), image, strength),  # contrast
-    lambda image, strength: _blend(image.mean(0), image, strength),  # colour
-    lambda image, strength: _bandwise(TF.adjust_sharpness, image, 1 + 0.9 * strength),
-    lambda image, strength: _bandwise(TF.autocontrast, image),
-    lambda image, strength: _bandwise(TF.equalize, image),
-    lambda image, strength: _bandwise(TF.posterize, image, round(8 - 6 * abs(strength))),
-    lambda image, strength: TF.solarize(image, 1 - abs(strength)),
-)
+    scale = 1 / (math.cos(angle) + math.sin(angle) * max(height / width, width / height))
+    return TF.affine(image, degrees, [0, 0], scale, [0, 0], InterpolationMode.BILINEAR)

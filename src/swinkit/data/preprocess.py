@@ -108,10 +108,12 @@ class ImageLoader:
         )
         return InputWithBox(torch.from_numpy(x), (height, width), seen)
 
-    def read(self, source: Source, short_side: int | None = None) -> LoadedImage:
-        """The whole image. One whose short side is longer than `short_side` is shrunk to that."""
+    def read(self, source: Source, short_side: int | None = None, slack: float = 1) -> LoadedImage:
+        """The whole image. One whose short side is over `slack` times `short_side` is shrunk to `short_side`."""
         decoded = self._decode(source, short_side)
         planes = self._planes(decoded, name_of(source))
+        if short_side and min(decoded.size) <= slack * short_side:
+            short_side = None
         return self.assemble(decoded, (shrink(plane, short_side, self.preprocessing) for plane in planes))
 
     def load(self, source: Source, short_side: int | None = None) -> Tensor:

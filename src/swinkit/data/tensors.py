@@ -23,6 +23,10 @@ def resize_image(image: Tensor, size: tuple[int, ...], interpolation: str) -> Te
     return F.interpolate(image[None], size, mode=mode, antialias=interpolation != "nearest")[0]
 
 
+def to_float(image: Tensor) -> Tensor:
+    return image / 255 if image.dtype == torch.uint8 else image
+
+
 def resize_to_float(image: Tensor, size: tuple[int, ...], interpolation: str) -> Tensor:
     """Resize, and return floats from 0 to 1."""
     image = resize_image(image, size, interpolation)
@@ -31,14 +35,19 @@ def resize_to_float(image: Tensor, size: tuple[int, ...], interpolation: str) ->
 
 def normalize(image: Tensor, preprocessing: Preprocessing) -> Tensor:
     """A model's input, from one image or from a batch."""
-    image = image / 255 if image.dtype == torch.uint8 else image
-    mean, std = image.new_tensor([preprocessing.mean, preprocessing.std])[..., None, None]
+    image = to_float(image)
+    mean, std = _mean_and_std(preprocessing, image)
     return (image - mean) / std
 
 
 def denormalize(x: Tensor, preprocessing: Preprocessing) -> Tensor:
-    mean, std = x.new_tensor([preprocessing.mean, preprocessing.std])[..., None, None]
+    mean, std = _mean_and_std(preprocessing, x)
     return x * std + mean
+
+
+def _mean_and_std(preprocessing: Preprocessing, like: Tensor) -> Tensor:
+    values = torch.tensor([preprocessing.mean, preprocessing.std], dtype=like.dtype)
+    return values.to(like.device, non_blocking=True)[..., None, None]  # `new_tensor` would wait for a GPU
 
 
 def fit_within(

@@ -41,6 +41,10 @@ class Examples(ABC):
     def collate(self, items: list[Any]) -> Any:
         """A batch: tensors in any nesting of tuples, lists and dicts."""
 
+    def finish(self, batch: Any) -> Any:
+        """The changes that suit a whole batch. A GPU makes them itself, so that the workers only have to read."""
+        return batch
+
     def steps(self, count: int) -> Sequence[Tensor]:
         """The example indices for each of the `count` optimiser steps of one epoch.
 
@@ -81,6 +85,8 @@ class TrainingTask(ABC, Generic[D, M]):
 
     metrics: Sequence[str]  # the choices for --metric, the default first
     summary: str  # describes the data in the run's plan and report, as in "10 classes"
+    # Whether a training batch is a few tensors of fixed shapes, and `loss` copies nothing to or from the CPU.
+    suits_cuda_graphs = False
 
     def __init__(self, data: D) -> None:
         self.data = data

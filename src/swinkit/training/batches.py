@@ -8,6 +8,7 @@ import hashlib
 import signal
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from itertools import islice, tee
 from typing import Any, NamedTuple
 
 import torch
@@ -40,9 +41,14 @@ class Batch(NamedTuple):
     unreadable: list[str]  # a message for each file
 
 
+def _finish(batch: Batch, examples: Examples, seed: int, request: Request, device: torch.device | None = None) -> Batch:
+    reseed(seed, "finish", request.epoch, *request.indices[:1], device=device)
+    return batch._replace(data=examples.finish(batch.data)) if batch.images else batch
+
+
 class _Reader(Dataset[Batch]):
-    def __init__(self, splits: Mapping[Split, Examples], seed: int) -> None:
-        self.splits, self.seed = splits, seed
+    def __init__(self, splits: Mapping[Split, Examples], seed: int, finishes: bool) -> None:
+        self.splits, self.seed, self.finishes = splits, seed, finishes
 
     def __getitem__(self, request: Request) -> Batch:
         samples, items, unreadable = self.splits[request.split], [], []
@@ -53,7 +59,8 @@ class _Reader(Dataset[Batch]):
             except SwinkitError as error:
                 unreadable.append(str(error))
         reseed(self.seed, "batch", request.epoch, *request.indices[:1])
-        return Batch(samples.collate(items) if items else None, len(items), unreadable)
+        batch = Batch(samples.collate(items) if items else None, len(items), unreadable)
+        return _finish(batch, samples, self.seed, request) if self.finishes else batch
 
 
 class _Requests:
@@ -63,6 +70,19 @@ class _Requests:
 
     def __iter__(self) -> Iterator[Request]:
         return iter(self.pending)
+
+
+class Lookahead(Iterator[Batch]):
+    """Batches, of which the next can be fetched before it is asked for."""
+
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self._batches, self._fetched = batches, list[Batch]()
+
+    def fetch_next(self) -> None:
+        self._fetched = self._fetched or list(islice(self._batches, 1))
+
+    def __next__(self) -> Batch:
+        return self._fetched.pop() if self._fetched else next(self._batches)
 
 
 class Batches:
@@ -82,25 +102,25 @@ class Batches:
         self.accumulate = min(optimization.accumulate, -(-len(splits["train"]) // processes.count))
         self.scored_splits = [split for split in splits if split != "train"]
         workers, self._hides_script = plan_workers(machine.workers, dataset)
-        self._requests = _Requests()
+        self._requests, self._on_cuda = _Requests(), processes.device.type == "cuda"
         self._loader = DataLoader(
-            _Reader(splits, machine.seed),
+            _Reader(splits, machine.seed, finishes=not self._on_cuda),
             batch_size=None,
             sampler=self._requests,
             collate_fn=_identity,
             num_workers=workers,
             persistent_workers=workers > 0,
             worker_init_fn=_ignore_signals,
-            pin_memory=processes.device.type == "cuda",
+            pin_memory=self._on_cuda,
         )
 
-    def training(self, epoch: int, first_step: int) -> Iterator[Batch]:
+    def training(self, epoch: int, first_step: int) -> Lookahead:
         """This process's batches, `accumulate` for each step. Some may be empty."""
         reseed(self.seed, "order", epoch)
         steps = self.splits["train"].steps(self.steps_per_epoch)[first_step:]
         rank, count = self.processes.rank, self.processes.count
         parts = (part for step in steps for part in step.tensor_split(count * self.accumulate)[rank::count])
-        return self._read(Request("train", epoch, part.tolist()) for part in parts)
+        return Lookahead(self._read(Request("train", epoch, part.tolist()) for part in parts))
 
     def evaluation(self, split: Split) -> Iterator[Batch]:
         """This process's share of a split. No image is repeated to fill a batch."""
@@ -117,13 +137,13 @@ class Batches:
     def _read(self, requests: Iterable[Request]) -> Iterator[Batch]:
         from accelerate.utils import send_to_device
 
-        self._requests.pending = requests
+        self._requests.pending, ours = tee(requests)
         with script_hidden() if self._hides_script else nullcontext():
             batches = iter(self._loader)
-        for batch in batches:
-            yield batch._replace(
-                data=send_to_device(batch.data, self.processes.device, non_blocking=self._loader.pin_memory)
-            )
+        device = self.processes.device
+        for batch, request in zip(batches, ours, strict=True):
+            batch = batch._replace(data=send_to_device(batch.data, device, non_blocking=self._on_cuda))
+            yield _finish(batch, self.splits[request.split], self.seed, request, device) if self._on_cuda else batch
 
 
 def _identity(batch: Any) -> Any:

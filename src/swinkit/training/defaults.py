@@ -86,7 +86,7 @@ def resolve(options: FlatOptions, task: TrainingTask, model: nn.Module, processe
         drop_path=0.0 if options.tune == "head" or (options.scratch and options.epochs < 20) else 0.1,
         device=device.type,
         precision="bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32",
-        workers=min(cores // 8 if device.type == "cpu" else max(cores - 1, 0), 8),
+        workers=min(cores // 8, 8) if device.type == "cpu" else min(max(cores - 1, 0), 16),
     )
     if has_default_rate:  # last, so that the head's rate does not follow
         options = options.replace(lr=round_to_two_digits(options.lr * backbone.fine_tuning_rate))

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from swinkit import ops
 from swinkit._device import pick_dtype
 from swinkit.models import backbone_of
 from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import TrainingTask
-from swinkit.training.batches import Batch, reseed
+from swinkit.training.batches import Batch, Lookahead, reseed
+from swinkit.training.graphs import GraphedBackward
 from swinkit.training.optimizer import Optimizer, freeze
 from swinkit.training.processes import Processes
 
@@ -63,6 +65,12 @@ class Learner:
         self.scaler = torch.GradScaler(processes.device.type, enabled=options.machine.precision == "fp16")
         self.average = copy.deepcopy(model).requires_grad_(False) if self.ema_decay else None
         self.top: dict[str, Tensor] | None = None  # the top-scoring epoch's weights, unless they are the current ones
+        self._graphed = None
+        is_one_pass = self.total_batch == options.optimization.batch_size and not options.machine.checkpointing
+        if ops.kernel_name(processes.device) == "triton" and is_one_pass and task.suits_cuda_graphs:
+            self._graphed = GraphedBackward(
+                lambda data: self._backward(Batch(data, len(data[0]), [])), list(self.optimizer.named.values())
+            )
 
     @property
     def result(self) -> nn.Module:
@@ -82,10 +90,14 @@ class Learner:
         dtype = pick_dtype(self.machine.precision)
         return nullcontext() if dtype == torch.float32 else torch.autocast(self.processes.device.type, dtype)
 
-    def step(self, batches: Iterator[Batch], count: int, number: int, rate_factor: float) -> Step:
-        """Step along the mean gradient of `count` batches from each process. A step that is not finite is skipped."""
+    def step(self, batches: Lookahead, count: int, number: int, rate_factor: float) -> Step:
+        """Step along the mean gradient of `count` batches from each process. A step that is not finite is skipped.
+
+        A GPU is given all its work, and the next batch, before anything waits for a result.
+        """
         images, loss_sum, unreadable = self._accumulate(batches, count, number)
-        images, loss_sum, failures = self.processes.all_sum(images, loss_sum, len(unreadable))
+        loss_sum = self.processes.sum_tensor(loss_sum)
+        images, failures = self.processes.all_sum(images, len(unreadable))
         unreadable = self.processes.gather(unreadable) if failures else []
         parameters = list(self.optimizer.named.values())
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
@@ -94,13 +106,16 @@ class Learner:
         if 0 < images < self.total_batch:
             torch._foreach_mul_(gradients, self.total_batch / images)
         norm = nn.utils.get_total_norm(gradients)
-        step = Step(int(images), loss_sum / max(images, 1), norm.item(), unreadable)
-        if images and step.is_finite:
-            if 0 < self.optimization.clip < step.gradient_norm:
+        if images:
+            if self.optimization.clip:
                 nn.utils.clip_grads_with_norm_(parameters, self.optimization.clip, norm)
-            self.optimizer.step(rate_factor)
+            self.optimizer.step(rate_factor, skip=~(loss_sum.isfinite() & norm.isfinite()))
+        self.optimizer.zero_grad()
+        if norm.is_cuda:
+            batches.fetch_next()
+        step = Step(int(images), loss_sum.item() / max(images, 1), norm.item(), unreadable)
+        if images and step.is_finite:
             self._update_average(number)
-        self.model.zero_grad()
         return step
 
     def tensors(self) -> dict[str, dict[str, Tensor]]:
@@ -115,7 +130,7 @@ class Learner:
         parts = {"model": self.model, "optimizer": self.optimizer, "average": self.average}
         return {name: part for name, part in parts.items() if part is not None}
 
-    def _accumulate(self, batches: Iterator[Batch], count: int, number: int) -> tuple[float, float, list[str]]:
+    def _accumulate(self, batches: Iterator[Batch], count: int, number: int) -> tuple[float, Tensor, list[str]]:
         images, losses, unreadable = 0, [], []
         for index, batch in enumerate(islice(batches, count)):
             part = index * self.processes.count + self.processes.rank
@@ -124,13 +139,16 @@ class Learner:
             with (
                 objective.no_sync() if isinstance(objective, DistributedDataParallel) and not is_last else nullcontext()
             ):
-                with self.autocast():
-                    loss = objective(batch)
-                self.scaler.scale(loss * (self.processes.count / self.total_batch)).backward()
+                losses.append(self._graphed(batch.data) if self._graphed and batch.images else self._backward(batch))
             images += batch.images
-            losses.append(loss.detach())
             unreadable += batch.unreadable
-        return images, torch.stack(losses).sum().item(), unreadable
+        return images, torch.stack(losses).sum(), unreadable
+
+    def _backward(self, batch: Batch) -> Tensor:
+        with self.autocast():
+            loss = self.objective(batch)
+        self.scaler.scale(loss * (self.processes.count / self.total_batch)).backward()
+        return loss.detach()
 
     @torch.no_grad()
     def _update_average(self, number: int) -> None:

@@ -16,7 +16,7 @@ from swinkit._errors import SwinkitError, UsageError
 from swinkit.tasks.options import Validation
 from swinkit.tasks.trainable import Evaluation, Split, TrainingTask
 from swinkit.training import schedule
-from swinkit.training.batches import Batches
+from swinkit.training.batches import Batches, Lookahead
 from swinkit.training.display import Display
 from swinkit.training.learner import Learner, Step
 from swinkit.training.run_folder import EpochTotals, RunFolder, RunProgress
@@ -155,7 +155,7 @@ class Loop:
         metric = schedule.deciding_metric(scores, metric)
         return scores | {"interval": evaluation.intervals([metric]).get(metric)}
 
-    def _step(self, batches: Iterator[Any]) -> None:
+    def _step(self, batches: Lookahead) -> None:
         totals, number, started = self.progress.totals, self._step_number(), time.monotonic()
         factor = self._rate_factor(number)
         step = self.learner.step(batches, self.batches.accumulate, number, factor)

@@ -78,12 +78,18 @@ class Optimizer:
     def param_groups(self) -> list[dict[str, Any]]:
         return [group for part in self.parts for group in part.param_groups]
 
-    def step(self, factor: float) -> None:
-        """One update, with every rate at `factor` times its peak."""
+    def step(self, factor: float, skip: Tensor | None = None) -> None:
+        """One update, with every rate at `factor` times its peak. None is made if `skip` holds true."""
         for group in self.param_groups:
             group["lr"] = group["peak_lr"] * factor
         for part in self.parts:
+            # The attribute through which GradScaler has fused AdamW skip a step without waiting for the device.
+            part.found_inf = None if skip is None else skip.float()  # type: ignore[attr-defined]
             part.step()
+
+    def zero_grad(self) -> None:
+        for parameter in self.named.values():
+            parameter.grad = None
 
     def state_dict(self) -> dict[str, Tensor]:
         """Moments under their parameters' names, so that a saved state does not depend on the order of groups."""
@@ -111,12 +117,15 @@ class Muon(torch.optim.Optimizer):
     """
 
     MOMENTUM = 0.95
+    found_inf: Tensor | None = None
 
     def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
         super().__init__(groups, {})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        if self.found_inf:
+            return
         for group in self.param_groups:
             for weight in group["params"]:
                 state = self.state[weight]

@@ -60,6 +60,11 @@ class Processes:
         dist.all_reduce(totals)
         return totals.tolist()
 
+    def sum_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
     def gather(self, items: list[T]) -> list[T]:
         """Every process's items, on every process."""
         if self.count == 1:

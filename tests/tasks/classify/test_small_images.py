@@ -73,16 +73,16 @@ def test_padded_crops_cover_every_offset_and_flip_about_equally():
     image = torch.rand(3, 8, 8)
     crops = F.pad(image, (2,) * 4).unfold(1, 8, 1).unfold(2, 8, 1).flatten(1, 2).transpose(0, 1)
     crops = torch.cat([crops, crops.flip(3)])
-    change = augment.Augmentation(
-        kind="photo", size=(8, 8), interpolation="bicubic", crop_scale=None, crop_padding=2, magnitude=0
-    )
+    change = augment.Framing(kind="photo", size=(8, 8), interpolation="bicubic", crop_scale=None, crop_padding=2)
     seen = Counter((crops == change(image)).flatten(1).all(1).nonzero().item() for _ in range(2000))
     assert len(seen) == 50 and 20 < min(seen.values()) <= max(seen.values()) < 65
 
 
 def test_small_images_are_cached_and_the_cache_does_not_change_the_weights(fit, monkeypatch):
-    load, reads = ImageLoader.load, Counter()
-    monkeypatch.setattr(ImageLoader, "load", lambda self, path, *rest: reads.update([path]) or load(self, path, *rest))
+    load, reads = ImageLoader.read, Counter()
+    monkeypatch.setattr(
+        ImageLoader, "read", lambda self, path, *rest, **named: reads.update([path]) or load(self, path, *rest, **named)
+    )
     options = {"model": tiny_swin(), "scratch": True, "epochs": 3, "crop_padding": 2, "erasing": 0.5}
     kept = weights_of(fit(**options).out)
     assert list(reads.values()) == [1] * 8

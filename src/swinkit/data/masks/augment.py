@@ -9,8 +9,8 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
-from swinkit.data.augment import rand_augment
 from swinkit.data.masks.coding import IGNORED
+from swinkit.data.rand_augment import rand_augment
 from swinkit.data.sampling import uniform
 from swinkit.data.tensors import resize_to_float
 
@@ -44,7 +44,7 @@ class RandomMaskCrop:
         image = TF.to_dtype(image[:, rows, columns], torch.float32, scale=True)
         image = resize_to_float(image, tuple(shape), "bilinear")
         if self.magnitude:
-            image = rand_augment(image, self.magnitude, "tone")
+            image = rand_augment(image[None], self.magnitude, "tone")[0]
         image, mask = image.rot90(quarter_turns, (1, 2)), resize_mask(mask[rows, columns], shape).rot90(quarter_turns)
         if self.kind in ("photo", "aerial") and uniform() < 0.5:  # with the rotations, this gives vertical flips too
             image, mask = image.flip(2), mask.flip(1)

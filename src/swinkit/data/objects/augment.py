@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swinkit.data.augment import rand_augment
 from swinkit.data.objects.annotations import Objects
+from swinkit.data.rand_augment import rand_augment
 from swinkit.data.readers.base import Size
 from swinkit.data.sampling import randint, uniform
 from swinkit.data.tensors import fit_within, resize_to_float
@@ -102,7 +102,7 @@ class Augmentation:
     def _apply(self, view: View, image: Tensor, objects: Objects) -> tuple[Tensor, Target]:
         image = view.image(image, self.preprocessing.interpolation)
         if self.magnitude:
-            image = rand_augment(image, self.magnitude, "tone")
+            image = rand_augment(image[None], self.magnitude, "tone")[0]
         boxes, visible = view.boxes(torch.tensor(objects.boxes))
         boxes = boxes.float()
         kept = (visible >= MIN_VISIBLE) & have_area(boxes)

@@ -12,9 +12,10 @@ from swinkit._progress import with_progress
 from swinkit.data import augment
 from swinkit.data.images import UnreadableImage
 from swinkit.data.preprocess import ImageLoader
+from swinkit.data.rand_augment import rand_augment
 from swinkit.data.samples import Samples
 from swinkit.data.splits.contents import file_sizes
-from swinkit.data.tensors import denormalize, normalize
+from swinkit.data.tensors import denormalize, normalize, to_float
 from swinkit.tasks.classify.defaults import TINY
 from swinkit.tasks.options import Regularization
 from swinkit.tasks.trainable import Examples
@@ -29,13 +30,12 @@ class TrainingImages(Examples):
     def __init__(self, samples: Samples, classes: int, loader: ImageLoader, options: Regularization) -> None:
         self.samples, self.classes, self.loader, preprocessing = samples, classes, loader, loader.preprocessing
         self.options = options
-        self.augmentation = augment.Augmentation(
+        self.framing = augment.Framing(
             kind=options.augment,
             size=preprocessing.size,
             interpolation=preprocessing.interpolation,
             crop_scale=options.crop_scale,
             crop_padding=options.crop_padding or 0,
-            magnitude=options.rand_augment,
         )
         # Enough pixels that few crops are enlarged, and no more.
         self.short_side = math.ceil(max(preprocessing.size) / math.sqrt(max(options.crop_scale or 1, 0.25)))
@@ -49,20 +49,28 @@ class TrainingImages(Examples):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image = torch.from_numpy(self.cache[index]) if index in self.cache else self._decode(index)
-        image = augment.erase(normalize(self.augmentation(image), self.loader.preprocessing), self.options.erasing)
-        return image, torch.from_numpy(self.target(index)).float()
+        return self.framing(image), torch.from_numpy(self.target(index)).float()
 
     def target(self, index: int) -> np.ndarray:
         return self.samples.multi_hot(self.classes, index)
 
     def collate(self, items: list[Any]) -> tuple[Tensor, Tensor]:
-        images, targets = map(torch.stack, zip(*items, strict=True))
-        return augment.mix(images, targets, self.options.mixup, self.options.cutmix)
+        images, targets = zip(*items, strict=True)
+        if any(image.is_floating_point() for image in images):
+            images = tuple(map(to_float, images))
+        return torch.stack(images), torch.stack(targets)
+
+    def finish(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        images, options = to_float(batch[0]), self.options
+        if options.rand_augment:
+            images = rand_augment(images, options.rand_augment, options.augment)
+        images = augment.erase(normalize(images, self.loader.preprocessing), options.erasing)
+        return augment.mix(images, batch[1], options.mixup, options.cutmix)
 
     def _decode(self, index: int) -> Tensor:
         if self.options.augment == "none":  # exactly what `predict` sees
             return denormalize(self.loader.prepare(self.samples[index]), self.loader.preprocessing)
-        return self.loader.load(self.samples[index], self.short_side)
+        return self.loader.read(self.samples[index], self.short_side, slack=2).pixels
 
     def _cache_small_images(self) -> None:
         """Opening a small image costs more than augmenting it. This is done before the workers start, so only once.

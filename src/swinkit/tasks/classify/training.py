@@ -80,7 +80,7 @@ class Training(TrainingTask[LabelledData, Backbone]):
         self._loss = Loss(
             options.regularization.label_smoothing, options.distillation, data.multi_label, balance.to(device), teacher
         )
-        self._loader = ImageLoader(preprocessing)
+        self._loader, self.suits_cuda_graphs = ImageLoader(preprocessing), teacher is None
         splits: dict[Split, Examples] = {
             split: EvaluationImages(data.splits[split], self._loader) for split in self.counts
         }

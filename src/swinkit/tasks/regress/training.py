@@ -35,6 +35,8 @@ _LARGEST = 1e18  # whose square float32 still holds
 
 
 class Training(TrainingTask[LabelledData, Backbone]):
+    suits_cuda_graphs = True
+
     def __init__(self, data: LabelledData) -> None:
         super().__init__(data)
         self.summary = f"{len(data.classes):,} number{'s' * (len(data.classes) > 1)} for each image"

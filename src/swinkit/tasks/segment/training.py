@@ -33,6 +33,8 @@ from swinkit.weights.transfer_classes import match_names, transfer_rows
 
 
 class Training(TrainingTask[MaskDataset, SegmentationNetwork]):
+    suits_cuda_graphs = True
+
     metrics = ("miou", "mean_dice", "pixel_accuracy", "loss")
 
     def __init__(self, data: MaskDataset) -> None:
