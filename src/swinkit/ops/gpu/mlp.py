@@ -23,7 +23,7 @@ NARROW = 192  # the widest MLP whose two layers are one kernel
 
 def mlp(x: Tensor, fc1: Linear, fc2: Linear, stream: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
     """stream + keep * fc2(gelu(fc1(x))), with the products in the type of `x`."""
-    tensors = [contiguous(tensor) for tensor in (x, *fc1, *fc2, stream, keep)]
+    tensors: list[Any] = [contiguous(tensor) for tensor in (x, *fc1, *fc2, stream, keep)]
     if x.dtype == torch.float32 or any(size % 16 for size in fc1.weight.shape):  # the kernels need aligned rows
         return _plain(*tensors)
     if needs_gradient(*tensors):
