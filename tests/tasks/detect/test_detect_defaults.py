@@ -118,3 +118,11 @@ def test_a_head_whose_proposals_stretch_trains_on_nearly_whole_images(monkeypatc
     data = stats((4000, 6000), small=0.004, large=0.02)
     options = recipe(data)
     assert options.crop_scale == 0.7 and math.prod(fit_within(data.size, options.size)) < 550_000
+
+
+@pytest.mark.parametrize(("head", "rates"), [("rcnn", (1e-4, 2e-4)), ("sparse-rcnn", (2.5e-5, 2.5e-5))])
+def test_the_papers_heads_have_their_own_rates(head, rates):
+    with torch.device("meta"):
+        model = dense_config(head, SwinConfig(depths=(1,), heads=(1,), window=(4,)), 1).build()
+    options = detector_defaults(OPTIONS.with_defaults(size=(256, 352)), model, stats(), True)
+    assert (options.lr, options.head_lr) == rates

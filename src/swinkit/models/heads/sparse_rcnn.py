@@ -28,7 +28,7 @@ _MOST_GROWTH = math.log(1000 / 16)  # of a side, in one stage
 class SparseRCNNConfig(DetectorConfig):
     scales_with_input = True
     # Weight decay would pull the learned boxes towards the image's top left corner.
-    training_needs = TrainingNeeds(length=2, options={"clip": 1.0, "head_weight_decay": 1e-4})
+    training_needs = TrainingNeeds(length=2, paper_lr=2.5e-5, options={"clip": 1.0, "head_weight_decay": 1e-4})
 
     head: Literal["sparse-rcnn"] = "sparse-rcnn"
     max_stride: Count = 32
@@ -104,9 +104,8 @@ class SparseRCNNHead(DetectionHead):
         limit = cast(int, torch.sym_min(limit, max(self.config.proposals, self.config.max_detections)))
         scores, images, at = top_k(scores.flatten(1), limit)
         proposals, labels = at // self.config.num_classes, at % self.config.num_classes
-        return Detections(boxes[images, proposals], scores, labels, images).take(
-            (~(scores < min_score)).nonzero()[:, 0]
-        )
+        kept = (~(scores < min_score)).nonzero()[:, 0]
+        return Detections(boxes[images, proposals], scores, labels, images).take(kept)
 
     def losses(self, levels: list[Tensor], sizes: Tensor, targets: Sequence[Target]) -> dict[str, Tensor]:
         logits, boxes = map(torch.stack, zip(*self.stage_outputs(levels, sizes), strict=True))

@@ -125,8 +125,9 @@ def detector_defaults(options: FlatOptions, model: Detector, stats: DatasetStats
         options = options.with_defaults(crop_scale=min(round_to_two_digits(share), _CROP_SCALE))
     if options.tune == "all" and not options.scratch:
         # Fresh heads need a high learning rate, but only those with norm layers are stable at it.
-        head_lr = 2e-4 if model.source or not model.config.norm else 5e-4 if is_long else 1e-3
-        options = options.with_defaults(lr=1e-4, head_lr=max(needs.head_lr * head_lr, options.lr or 0))
+        light_lr = 2e-4 if model.source else 5e-4 if is_long else 1e-3
+        head_lr = needs.head_lr * (light_lr if model.config.norm else needs.paper_lr)
+        options = options.with_defaults(lr=min(1e-4, head_lr), head_lr=max(head_lr, options.lr or 0))
     return options.with_defaults(
         scales=(1.0, 1.0) if not augments else (0.65, 1.3) if is_long else (0.8, 1.2),
         rand_augment=5.0 if augments else 0.0,

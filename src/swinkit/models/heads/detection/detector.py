@@ -50,6 +50,7 @@ class TrainingNeeds:
 
     length: float = 1  # multiplies the epochs, unless the head is already trained
     head_lr: float = 1  # multiplies the head's learning rate
+    paper_lr: float = 2e-4  # of the head, if it has the paper's pyramid, with no norm layers
     options: Mapping[str, Any] = field(default_factory=dict)  # defaults for any other training options
 
 
