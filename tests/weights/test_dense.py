@@ -19,6 +19,7 @@ from swinkit.weights import PRESETS, pretrained_backbone
 
 # The same five models in each format version. Users hold such folders, so these are never written again.
 FORMAT_1, FROZEN = Path(__file__).with_name("format_1"), Path(__file__).with_name("format_2")
+FORMAT_3 = Path(__file__).with_name("format_3")  # models with the fields, heads and backbones that it added
 OUTPUTS = json.loads((FORMAT_1 / "outputs.json").read_text())
 IMAGE = torch.sin(torch.arange(3 * 45 * 58, dtype=torch.float64) ** 2 % 101).float().view(1, 3, 45, 58)
 TINY = {"width": 4, "depths": (1, 1), "heads": (1, 2), "head_width": 8}
@@ -39,6 +40,8 @@ CLASS_LAYERS = {
 def outputs(model, x=IMAGE):
     if model.task == "segment":
         return {"logits": model(x)[0, :, ::22, ::28]}
+    if model.task == "classify":
+        return {"logits": model(x)[0]}
     found = model(x, paste=False)[0]
     return {key: rows[:3, ::13, ::13] if key == "masks" else rows[:3] for key, rows in found.items()}
 
@@ -60,6 +63,15 @@ def test_every_format_version_opens(name, version):
     torch.testing.assert_close(outputs(model), expected, atol=2e-3, rtol=0)
     assert (model.labels, model.label_ids, model.training) == (("ant", "bée", "cat"), ("1", "7", "255"), False)
     assert (model.task, model.preprocessing.resize) == (("segment", 40) if "upernet" in name else ("detect", None))
+
+
+@pytest.mark.parametrize("name", ["cascade", "atss", "upernet", "sparse-rcnn", "reppoints-v2", "resnet", "dinov2"])
+def test_format_version_3_opens(name):
+    model, expected = swinkit.load(FORMAT_3 / name), json.loads((FORMAT_3 / name / "outputs.json").read_text())
+    expected = {key: torch.tensor(values) for key, values in expected.items()}
+    torch.testing.assert_close(outputs(model), expected, atol=2e-3, rtol=0)
+    if name == "upernet":
+        assert (model.palette[2], model.preprocessing.max_side, model.config.resize_twice) == ((2, 200, 9), 80, True)
 
 
 @pytest.mark.parametrize("name", CLASS_LAYERS)
