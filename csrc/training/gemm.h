@@ -35,7 +35,7 @@ template <class F> struct InRegisters {
         EACH_SUM x[r][v] = Vec{};
         for (const char* end = a + 4 * words; a < end; a += 4 * packed::GROUP_WORDS, b += packed::GROUP_BYTES) {
             packed::add_group<F>(x, a, b);
-            upcoming.request<1>();
+            upcoming.request<PER_WORD<F>>();
         }
         if (add) EACH_SUM x[r][v] += load(sums[r] + v * LANES);
         EACH_SUM store(sums[r] + v * LANES, x[r][v]);
