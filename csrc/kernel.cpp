@@ -1,4 +1,4 @@
-// The fp32 kernels that read a model's own weights, forward and backward. `swinkit/ops/cpu/kernel.py` calls them.
+// The fp32 kernels that read a model's own weights, forward and backward. `swinkit/ops/cpu/` calls them.
 
 #include "attention.h"
 #include "attention_backward.h"

@@ -1,4 +1,4 @@
-// The one matrix product behind every kernel: out[r][lane] += sum over k of a[r][k] * b[k][lane].
+// The matrix product of attention and of fp32 inference: out[r][lane] += sum over k of a[r][k] * b[k][lane].
 //
 // `a` is read one float at a time and broadcast, so it needs no particular layout. That is why the layers' weights are
 // used where they lie, with no packed copy that could go stale: the tokens go in the lanes instead.
@@ -29,7 +29,7 @@ struct Panels {
     }
 };
 
-// Scattered rows that will be wanted soon. A few are requested before each block of a product: a burst of requests
+// Scattered rows that will be wanted soon. A few lines are requested at a time, during a product: a burst of requests
 // would be dropped, or would stall as long as the reads themselves.
 class Upcoming {
     struct Row {

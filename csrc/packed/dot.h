@@ -1,4 +1,4 @@
-// The dot-product instruction of each precision. This is the only file that differs between instruction sets.
+// The dot-product instruction of each precision. Only this file and tiles.h name instructions.
 //
 // A word is 32 bits of consecutive input channels: one float, two bfloat16s or four bytes. A dot product multiplies
 // each lane's word of activations by its word of weights, and adds the products to that lane's sum.

@@ -112,7 +112,7 @@ template <class F, class Loop> struct GemmWorker {
         if (has_totals) memset(totals, 0, job.most_rows * sizeof(float));
         left.start_at(rows.first), right.start_at(columns.first);
 
-        [[maybe_unused]] Loop loop;
+        [[maybe_unused]] const Loop loop{};  // sets up AMX's tiles for this task
         for (Index step = 0; step < steps; step++) {
             const Range some = step_at(step);
             const Index words = round_up(some.count, DEPTH_UNIT) / PER_WORD<F>;
@@ -134,6 +134,7 @@ template <class F, class Loop> struct GemmWorker {
         if (has_totals) memcpy(job.left_totals + part * job.rows + rows.first, totals, rows.count * sizeof(float));
     }
 
+    // Where `Reader::lay_out` puts each operand's vectors.
     struct BandPlaces {
         char* band;
         INLINE float* operator()(Index row, Index v) const { return (float*)(band + row * F::ROW) + v * LANES; }
@@ -170,6 +171,7 @@ template <class F, class Loop> struct GemmWorker {
                 });
     }
 
+    // Finishes one row of sums, and stores it.
     INLINE void write(float* y, Index token, Range columns) {
         const Index count = columns.count;
         if (job.gelu_input.data) times_gelu_slope(y, floats_of<F>(job.gelu_input, token, columns, room), count);

@@ -114,13 +114,13 @@ def test_block(steps, case):
     check_step(steps.block, reference.block, case, without_drop_path)
 
 
-@pytest.mark.parametrize("post_norm", [False, True])
+@pytest.mark.parametrize(("window", "post_norm"), [(Window.square(4, 2), False), (Window(2, 3), True), (None, False)])
 @pytest.mark.parametrize("keep", [(0, 1.5, 0, 1.5), (0, 0, 0, 0)])
-def test_a_dropped_image_is_skipped(steps, keep, post_norm):
+def test_a_dropped_image_is_skipped(steps, keep, window, post_norm):
     """Its NaNs would reach every gradient if it were computed, and then multiplied by zero."""
-    keep, x = torch.tensor(keep).float(), torch.randn(4, 5, 6, 16)
-    block = random_block(16, 2, Window.square(4, 2), post_norm)._replace(keep1=keep, keep2=keep)
-    spoilt = as_leaves((torch.where(keep[:, None, None, None] == 0, torch.nan, x), block), torch.float32)
+    keep, x = torch.tensor(keep).float(), torch.randn((4, 5, 6, 16) if window else (4, 30, 16))
+    block = random_block(16, 2, window, post_norm)._replace(keep1=keep, keep2=keep)
+    spoilt = as_leaves((x.index_fill(0, (keep == 0).nonzero()[:, 0], torch.nan), block), torch.float32)
     clean, grad = as_leaves((x, block), torch.float64), torch.randn(x.shape)
     for got, wanted in zip(
         torch.autograd.grad(steps.block(*spoilt), without_drop_path(spoilt), grad),
@@ -154,6 +154,14 @@ def test_any_number_of_threads(steps, threads, count):
         check_step(steps.block, reference.block, case, without_drop_path)
 
     check()
+
+
+def test_a_step_repeats_bit_for_bit(steps, threads):
+    threads(3)
+    keep, x = torch.tensor([1.5, 0, 1.5]), torch.randn(3, 40, 40, 8)  # enough tokens to be cut into parts
+    operands = as_leaves((x, random_block(8, 1, Window.square(4, 2))._replace(keep2=keep)), torch.float32)
+    first, second = (torch.autograd.grad(steps.block(*operands), without_drop_path(operands), x) for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 def test_attention_gradients_do_not_depend_on_the_threads(kernel, threads):

@@ -120,7 +120,7 @@ def test_a_bf16_block_is_as_exact_as_torchs_autocast(bf16_steps, window, post_no
     for own, other, exact in zip(ours, theirs, results(reference.block, torch.float64), strict=True):
         assert own.dtype == torch.float32
         assert (own - exact).norm() <= 1.5 * (other - exact).norm() + 1e-6 * exact.norm()
-    assert (ours[0] - theirs[0]).norm() > 0
+    assert (ours[0] - results(reference.block, torch.float64)[0]).abs().max() > 1e-3  # so bf16 did run
 
 
 @needs_steps

@@ -29,8 +29,8 @@ class _RoiAlign(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = ctx.library.empty(*ctx.shape).zero_()
-        ctx.library.run(_job(grad_x, *ctx.saved_tensors, grad, **ctx.settings, backward=True))
+        (regions,), grad_x = ctx.saved_tensors, ctx.library.empty(*ctx.shape).zero_()
+        ctx.library.run(_job(grad_x, regions, grad, **ctx.settings, backward=True))
         return grad_x, None, None, None
 
 
