@@ -1,6 +1,7 @@
 """Every training option has an effect, and the documented one."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ import swinkit
 from swinkit._errors import UsageError
 from swinkit.data.options import DATA_OPTIONS
 from swinkit.models.backbones.layers import Block
+from swinkit.ops import cpu
+from swinkit.ops.cpu import builds
 from swinkit.tasks import TASKS
 from swinkit.tasks.classify.training import Training
 from swinkit.tasks.options import OPTIONS, read_config
@@ -64,7 +67,6 @@ CHANGE_THE_WEIGHTS = [
     ("distill_weight", 0.9, TEACHER),
     ("temperature", 6, TEACHER),
     ("seed", 1, {}),
-    ("precision", "bf16", {}),
     ("precision", "fp16", {"epochs": 3}),
 ]
 TESTED_SEPARATELY = {"task", "model", "tune", "freeze", "val_fraction", "metric", "patience", "device", "workers"}
@@ -100,6 +102,14 @@ def test_the_same_options_give_the_same_weights(fit):
     state = torch.get_rng_state()
     assert same(weights_of(first), weights_of(fit().out))
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("build", "gives_way"), [("avx2", True), ("avx512_bf16", False), ("neon_dot", False)])
+def test_bf16_gives_way_to_fp32_on_an_x86_cpu_without_it(fit, monkeypatch, caplog, build, gives_way):
+    monkeypatch.setattr(cpu, "active_kernel", lambda: SimpleNamespace(name=build))
+    monkeypatch.setattr(builds, "cpu_features", lambda: builds.BUILDS[build].needs)
+    assert same(weights_of(fit(precision="bf16").out), weights_of(fit().out)) == gives_way
+    assert ("runs in fp32" in caplog.text) == gives_way
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from swinkit import ops
 from swinkit._device import pick_dtype
+from swinkit._log import log
 from swinkit.models import backbone_of
+from swinkit.optimizing import plan_for
 from swinkit.tasks.options import TrainOptions
 from swinkit.tasks.trainable import TrainingTask
 from swinkit.training.batches import Batch, Lookahead, reseed
@@ -49,9 +51,19 @@ class _Objective(nn.Module):
         return torch.stack([p.flatten()[0] for p in self.model.parameters() if p.requires_grad]).sum() * 0
 
 
+def _dtype_that_runs(precision: str, processes: Processes) -> torch.dtype:
+    """On an x86 CPU without bf16 instructions, torch would emulate them, at several times the cost of fp32."""
+    if precision == "bf16" and (plan := plan_for(precision, processes.device)).kernel and plan.notice:
+        if processes.is_main:
+            log.warning(plan.notice)
+        precision = plan.precision
+    return pick_dtype(precision)
+
+
 class Learner:
     def __init__(self, model: nn.Module, task: TrainingTask, options: TrainOptions, processes: Processes) -> None:
         self.optimization, self.machine, self.processes = options.optimization, options.machine, processes
+        self.dtype = _dtype_that_runs(options.machine.precision, processes)
         self.ema_decay = options.regularization.ema
         self.total_batch = options.optimization.total_batch(processes.count)
         self.model = model.to(processes.device)
@@ -87,8 +99,7 @@ class Learner:
         return model
 
     def autocast(self) -> AbstractContextManager[Any]:
-        dtype = pick_dtype(self.machine.precision)
-        return nullcontext() if dtype == torch.float32 else torch.autocast(self.processes.device.type, dtype)
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.processes.device.type, self.dtype)
 
     def step(self, batches: Lookahead, count: int, number: int, rate_factor: float) -> Step:
         """Step along the mean gradient of `count` batches from each process. A step that is not finite is skipped.
