@@ -15,7 +15,7 @@
 namespace packed {
 
 struct ByteAttention {
-    static constexpr Index FEWEST_TOKENS = 400;       // with fewer, attention is too small a share to be worth it
+    static constexpr Index FEWEST_TOKENS = 256;       // with fewer, attention is too small a share to be worth it
     static constexpr Index QUERIES = 480, KEYS = 96;  // at a time
     static constexpr int R = REGISTERS == 32 ? 8 : 4, V = VECTORS;  // the block of sums that is held in registers
     static_assert(QUERIES % PANEL == 0 && KEYS % LANES == 0 && LANES % R == 0);

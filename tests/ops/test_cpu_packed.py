@@ -155,7 +155,7 @@ def test_global_attention_over_several_blocks_of_keys(kernel, tokens):
     torch.testing.assert_close(kernel.global_attention(qkv, 2).double(), expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(400, 26), (483, 6), (577, 64)])
+@pytest.mark.parametrize(("tokens", "width"), [(257, 26), (483, 6), (577, 64)])
 def test_int8_attention_over_many_tokens(kernel, threads, tokens, width):
     """The block is its attention branch alone. All keys share a large part, which must cost no precision."""
     block, x = random_block(width, 2, None), torch.randn(2, tokens, width)

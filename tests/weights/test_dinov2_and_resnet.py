@@ -9,6 +9,7 @@ import torchvision
 import transformers
 from helpers import randomise, tiny_dinov2, tiny_resnet, with_statistics
 from peer_models import assert_same_logits, images, saved
+from PIL import Image
 from timm.models._hub import save_for_hf
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.resnet import BasicBlock, Bottleneck
@@ -161,3 +162,30 @@ def test_a_resnets_stated_cost_is_the_counted_one():
 def test_a_dinov2_preset_takes_224_px_and_keeps_its_positions():
     model = swinkit.create("dinov2_s_reg", depth=1, width=12)
     assert (model.preprocessing, model.config.patch_grid) == (PRESETS["dinov2_s"].preprocessing, (37, 37))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_real_dinov2_gives_transformers_features_and_int8_keeps_them(real_data, require_hub_model):
+    require_hub_model(source := "facebook/dinov2-small")
+    model, peer = swinkit.load("dinov2_s"), transformers.AutoModel.from_pretrained(source).eval()
+    assert swinkit.load(source).config == model.config
+    photos = sorted(real_data("imagenet-500").glob("*/*"))
+    photos = [photos[index] for index in (0, 250, 331)]  # the last has the strongest outliers
+    x = swinkit.transform(model)(Image.open(photos[0]))[None, :, :112]
+    torch.testing.assert_close(model.features(x)[0].flatten(2).mT, peer(x).last_hidden_state[:, 1:], atol=1e-4, rtol=0)
+    for exact, rounded in zip(
+        *(swinkit.embed(model, photos, precision=each) for each in ("fp32", "int8")), strict=True
+    ):
+        assert torch.cosine_similarity(torch.tensor(exact.vector), torch.tensor(rounded.vector), 0) > 0.99
+
+
+@pytest.mark.slow
+def test_the_real_resnets_give_timms_logits(require_hub_model):
+    """Microsoft's weights are a copy of timm's."""
+    sources = "timm/resnet50.a1_in1k", "microsoft/resnet-50"
+    for source in sources:
+        require_hub_model(source)
+    peer = timm.create_model(f"hf-hub:{sources[0]}", pretrained=True).eval()
+    for source in "resnet50", *sources:
+        assert_same_logits(swinkit.load(source), peer, images(64, 90))

@@ -73,6 +73,18 @@ def block_inputs(block: ops.Block, stream: Channels) -> tuple[list[Channels], Ch
     return inputs, into_fc1.plus(second)
 
 
+def with_plain_mlp_norm(block: ops.Block) -> ops.Block:
+    """The same pre-norm block, with the weight and bias of the MLP's norm folded into fc1.
+
+    In DINOv2's first block one channel enters that norm far out, which no weight shows, and also gets its largest gain.
+    """
+    norm, fc1 = block.norm2, block.fc1
+    folded = ops.Linear(fc1.weight * norm.weight, torch.nn.functional.linear(norm.bias, *fc1))
+    return block._replace(
+        norm2=ops.Norm(torch.ones_like(norm.weight), torch.zeros_like(norm.bias), norm.eps), fc1=folded
+    )
+
+
 class PrecisionChooser:
     """Asked about a model's layers in the order that they run, it keeps an estimate of the residual stream."""
 

@@ -19,7 +19,7 @@ from swinkit.models.heads.upernet import ConvBlock
 from swinkit.ops.cpu.library import Library
 from swinkit.ops.cpu.packed import PackedBlocks, Patch, kind_of
 from swinkit.optimizing import layers
-from swinkit.optimizing.outliers import Channels, PrecisionChooser
+from swinkit.optimizing.outliers import Channels, PrecisionChooser, with_plain_mlp_norm
 
 _FEWEST_CHANNELS = 32  # a head's layer with fewer inputs or outputs is not worth rounding
 _BOTTLENECK = (
@@ -75,7 +75,7 @@ class _BackbonePacker:
     def _blocks(self, blocks: nn.ModuleList) -> nn.ModuleList:
         """Each run of plain blocks of one kind becomes one module."""
         operands: dict[nn.Module, ops.Block] = {
-            block: block.operands()
+            block: with_plain_mlp_norm(block.operands()) if type(block) is ScaledBlock else block.operands()
             for name, block in blocks.named_children()
             if type(block) in (Block, ScaledBlock) and _is_plain(blocks, name, type(block), block.parts)
         }
