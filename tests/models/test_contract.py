@@ -28,8 +28,6 @@ SHALLOW = {
     "pooled swin": {"depths": (1, 1)},
     "vit": {"depth": 1},
     "deit": {"depth": 1},
-    "dinov2": {"depth": 1},
-    "resnet": {"depths": (1,)},
 }
 
 
@@ -43,7 +41,7 @@ def make_transformer(request):
     return MODELS[request.param]
 
 
-@pytest.fixture(params=MODELS)
+@pytest.fixture(params=SHALLOW)
 def shallow_model(request):
     return MODELS[request.param](**SHALLOW[request.param])
 

@@ -173,7 +173,10 @@ def test_the_real_dinov2_gives_transformers_features_and_int8_keeps_them(real_da
     photos = sorted(real_data("imagenet-500").glob("*/*"))
     photos = [photos[index] for index in (0, 250, 331)]  # the last has the strongest outliers
     x = swinkit.transform(model)(Image.open(photos[0]))[None, :, :112]
-    torch.testing.assert_close(model.features(x)[0].flatten(2).mT, peer(x).last_hidden_state[:, 1:], atol=1e-4, rtol=0)
+    torch.testing.assert_close(model(x), peer(x).pooler_output, atol=1e-4, rtol=0)
+    # Some patches' features are so sensitive that fp32's own rounding reaches 1e-4, in either library.
+    exact = peer.double()(x.double()).last_hidden_state[:, 1:]
+    torch.testing.assert_close(model.features(x)[0].flatten(2).mT.double(), exact, atol=3e-4, rtol=0)
     for exact, rounded in zip(
         *(swinkit.embed(model, photos, precision=each) for each in ("fp32", "int8")), strict=True
     ):

@@ -74,11 +74,12 @@ class _BackbonePacker:
 
     def _blocks(self, blocks: nn.ModuleList) -> nn.ModuleList:
         """Each run of plain blocks of one kind becomes one module."""
-        operands: dict[nn.Module, ops.Block] = {
-            block: with_plain_mlp_norm(block.operands()) if type(block) is ScaledBlock else block.operands()
-            for name, block in blocks.named_children()
-            if type(block) in (Block, ScaledBlock) and _is_plain(blocks, name, type(block), block.parts)
-        }
+        operands: dict[nn.Module, ops.Block] = {}
+        for name, block in blocks.named_children():
+            if type(block) is Block and _is_plain(blocks, name, Block, block.parts):
+                operands[block] = block.operands()
+            elif type(block) is ScaledBlock and _is_plain(blocks, name, ScaledBlock, block.parts):
+                operands[block] = with_plain_mlp_norm(block.operands())
         packed = nn.ModuleList()
         for kind, run in groupby(blocks, lambda block: kind_of(operands[block]) if block in operands else None):
             if kind is None:

@@ -21,7 +21,7 @@ class Dinov2Config(ViTConfig):
     """The defaults are DINOv2-S's."""
 
     kind = "dinov2"
-    fine_tuning_rate = 0.2  # at the usual rate it loses what it learnt in pretraining
+    fine_tuning_rate = 0.2  # self-supervised features are easily lost at the usual rate
 
     num_classes: Annotated[int, Field(ge=0, le=10**7)] = 0
     image_size: tuple[Side, Side] = (518, 518)

@@ -101,7 +101,7 @@ class Block(nn.Module):
         self.attn = attn
         self.norm2 = nn.LayerNorm(width, config.norm_eps)
         self.mlp = Mlp(width, config)
-        self.parts = (
+        self.parts: fusion.Parts = (
             Part("norm1", nn.LayerNorm),
             Part("attn", type(attn), (Part("qkv", nn.Linear), Part("proj", nn.Linear))),
             Part("norm2", nn.LayerNorm),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
@@ -67,7 +67,14 @@ class TransformerConfig(BackboneConfig):
 
 class Transformer(Backbone):
     config: TransformerConfig
-    no_weight_decay = ("pos_embed", "cls_token", "dist_token", "relative_position_bias_table", "cpb_mlp", "logit_scale")
+    no_weight_decay: ClassVar[tuple[str, ...]] = (
+        "pos_embed",
+        "cls_token",
+        "dist_token",
+        "relative_position_bias_table",
+        "cpb_mlp",
+        "logit_scale",
+    )
 
     def init_weights(self) -> None:
         """A std of 0.02 suits widths near 1,000. In a narrow model the blocks would add little, so it uses `fan_in`."""

@@ -1,5 +1,7 @@
 """transformers' names for our config fields and our tensors."""
 
+from dataclasses import replace
+
 import torch
 
 from swinkit._log import log
@@ -94,7 +96,7 @@ def _with_dinov2_names(vit: Layout, root: str) -> Layout:
     rules = vit.rules | {name: f"{root}embeddings.{name}" for name in ("mask_token", "register_tokens")}
     block_rules = vit.block_rules | same("norm1", "norm2", "mlp.fc1", "mlp.fc2")
     block_rules |= {"attn.layer_scale": "layer_scale1.lambda1", "mlp.layer_scale": "layer_scale2.lambda1"}
-    return Dinov2Layout(**vars(vit) | {"rules": rules, "block_rules": block_rules, "implied_fields": {}})
+    return Dinov2Layout(**vars(replace(vit, rules=rules, block_rules=block_rules, implied_fields={})))
 
 
 def _transformer_layout(model_type: str, root: str) -> Layout:
