@@ -20,6 +20,7 @@ def info(
     if json:
         output.print_json(report)
         return
+    _print_presets(report["presets"])  # first, since they fill a screen
     preprocessing, architecture, head = report["preprocessing"], report["architecture"], report["head"]
     task, resize = TASKS[report["task"]], preprocessing["resize"]
     framing = task.sizing_with_resize.format(resize) if resize else task.sizing
@@ -43,13 +44,17 @@ def info(
     print()
     header = ["stage", "output", "stride", "blocks", "heads", "window", "multiply-adds"]
     output.print_table(header, [[number, *_stage_cells(stage)] for number, stage in enumerate(report["stages"], 1)])
+
+
+def _print_presets(presets: list[dict[str, Any]]) -> None:
     row = "{:<33}{:>8}{:>12}{:>15}  {:<27}{:<14}{}".format  # unlike a table, it never wraps a source, which is copied
-    print("\n" + row("preset", "size", "parameters", "multiply-adds", "published score", "licence", "source"))
-    for preset in report["presets"]:
+    print(row("preset", "size", "parameters", "multiply-adds", "published score", "licence", "source"))
+    for preset in presets:
         counts = output.large(preset["parameters"]), output.large(preset["multiply_adds"])
         size = "x".join(map(str, dict.fromkeys(preset["size"])))
         origin = preset["licence"] or "", preset["source"] or "no published weights"
         print(row(preset["name"], size, *counts, _scores(preset["scores"] or {}), *origin))
+    print()
 
 
 def _scores(scores: dict[str, float]) -> str:
