@@ -104,14 +104,10 @@ def runtimes(rounds: int) -> Iterator[Row]:
 
 @torch.no_grad()
 def heads(rounds: int) -> Iterator[Row]:
-    """A whole segmenter and detector. A fresh detector's scores are all low, so it is made to keep 100 objects."""
-    for preset, size, options in (
-        ("upernet_swin_t", (512, 512), {}),
-        ("mask_rcnn_swin_t", (800, 1216), {"min_score": 0}),
-    ):
-        model, x = swinkit.create(preset).eval(), torch.randn(1, 3, *size)
-        ours = {f"optimized {name}": partial(swinkit.optimize(model, name), x, **options) for name in own_precisions()}
-        yield from race(f"{preset}, {size[0]} x {size[1]}", ours, {"our fp32": partial(model, x, **options)}, rounds)
+    """A whole segmenter. `detection.py` times a detector."""
+    model, x = swinkit.create("upernet_swin_t").eval(), torch.randn(1, 3, 512, 512)
+    ours = {f"optimized {name}": partial(swinkit.optimize(model, name), x) for name in own_precisions()}
+    yield from race("upernet_swin_t, 512 x 512", ours, {"our fp32": partial(model, x)}, rounds)
 
 
 def register_limit(rounds: int) -> Iterator[Row]:

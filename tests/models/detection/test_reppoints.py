@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exported_files import RUNTIMES
+from helpers import tiny_dinov2, tiny_resnet
 from tiny_detectors import plain_iou, random_boxes, scene, tiny_detector
 from torchvision.ops import deform_conv2d
 
@@ -299,6 +300,15 @@ def test_working_in_parts_changes_nothing_and_snapping_moves_boxes(monkeypatch):
     torch.testing.assert_close(model.flat(x, min_score=0, max_detections=300), expected, atol=1e-3, rtol=1e-4)
     model.head.config = replace(model.config, snap_corners=False)
     assert model.flat(x, min_score=0, max_detections=300)[0].sum() != expected[0].sum()
+
+
+@pytest.mark.parametrize("backbone", [tiny_resnet, tiny_dinov2])
+def test_it_trains_and_predicts_on_other_backbones(backbone):
+    model = tiny_detector("reppoints-v2", backbone=backbone().config)
+    image, target = scene([[6, 8, 35, 52]], [0], (61, 83))
+    sum(model.losses([image], None, [target]).values()).backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
+    assert len(model.eval()([image], min_score=0)[0]["boxes"]) == 10
 
 
 def test_the_preset_has_the_published_number_of_parameters():
