@@ -10,8 +10,9 @@ import transformers
 from other_models import SHAPE, assert_same, outputs, randomised, twins
 
 import swinkit
+from swinkit.ops.cpu import builds
 from swinkit.ops.cpu.builds import Feature
-from swinkit.optimizing import plan_for, plans
+from swinkit.optimizing import plan_for
 
 pytestmark = pytest.mark.skipif(plan_for("fp32", "cpu").kernel is None, reason="no kernel packs weights on this CPU")
 
@@ -51,7 +52,7 @@ def test_the_copy_refuses_what_would_lose_its_weights(tmp_path):
 
 
 def test_bf16_through_torch_as_with_amx(monkeypatch):
-    monkeypatch.setattr(plans, "cpu_features", lambda: Feature.AMX_BF16)
+    monkeypatch.setattr(builds, "cpu_features", lambda: Feature.AMX_BF16)
     plain, original = twins("swinv2")
     x = torch.randn(1, 3, 64, 64)
     found, expected = outputs(swinkit.optimize(original, "bf16"), x), outputs(plain, x)

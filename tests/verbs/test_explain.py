@@ -127,7 +127,7 @@ def test_models_that_cannot_be_explained_are_refused():
         (swinkit.create("mask_rcnn_swin_t", **tiny), {}, "this is a detection model"),
         ("model.ONNX", {}, "ONNX file gives no gradients"),
         (tiny_swin(num_classes=0), {}, "no head"),
-        (tiny_vit(), {"pixel": (1, 1)}, "a ViT has none"),
+        (tiny_vit(), {"pixel": (1, 1)}, "this model has none"),
     ]:
         with pytest.raises(ValueError, match=message):
             swinkit.explain(model, picture(), **options)

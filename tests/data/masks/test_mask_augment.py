@@ -20,13 +20,16 @@ def scene(side):
 @pytest.mark.parametrize("kind", ["photo", "aerial", "medical", "none"])
 @pytest.mark.parametrize("side", [30, 70])
 def test_image_and_mask_move_together(kind, side):
+    agreements = []
     for _ in range(20):
         image, mask = random_crop(kind=kind, scales=(0.8, 2), magnitude=5)(*scene(side))
         assert image.shape == (5, 32, 48) and mask.shape == (32, 48)
         shifts = [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0)]
         aligned, *shifted = ((image.argmax(0).roll(by, (0, 1)) == mask)[mask >= 0].float().mean() for by in shifts)
-        assert aligned > max(0.9, *shifted)
+        assert aligned > max(shifted)
         assert image[:, mask < 0].sum() <= 0.02 * mask.numel()
+        agreements.append(aligned)
+    assert min(agreements) > 0.85 and sum(agreements) / 20 > 0.94  # a shrunk and tilted image blurs at every border
 
 
 @pytest.mark.parametrize(("kind", "views"), [("none", 1), ("photo", 2), ("aerial", 8)])
