@@ -80,6 +80,8 @@ class Optimizer:
 
     def step(self, factor: float, skip: Tensor | None = None) -> None:
         """One update, with every rate at `factor` times its peak. None is made if `skip` holds true."""
+        if skip is not None and skip.device.type not in ("cpu", "cuda") and skip:  # `found_inf` is untested there
+            return
         for group in self.param_groups:
             group["lr"] = group["peak_lr"] * factor
         for part in self.parts:
