@@ -143,7 +143,7 @@ def test_inference_without_biases(device, close, exact):
     close({"logits": actual}, {"logits": exact(lambda model, x: model(x), model, x)}, torch.float16, slack=5)
 
 
-@pytest.mark.parametrize("width", [16, 96, 160, 208])
+@pytest.mark.parametrize("width", [160, 208, *(pytest.param(w, marks=pytest.mark.slow_to_interpret) for w in (16, 96))])
 def test_the_mlp_as_one_kernel_and_as_two(width, device, close):
     from swinkit.ops.gpu.mlp import mlp
 
