@@ -1,6 +1,8 @@
 """What is compared: the experiments, their options, and the runs that they make."""
 
+import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 SEEDS = (0, 1)
@@ -56,7 +58,7 @@ EXPERIMENTS = {
         {name: _FINE_TUNING[name] for name in ("swin_t", "resnet50")},
         _SHARED
         | {"head": "atss", "size": (256, 352), "crop_scale": 0.7, "scales": (0.8, 1.2), "head_lr": 1e-3}
-        | {"batch_size": 2, "epochs": 8, "val_fraction": 0.15},
+        | {"batch_size": 2, "epochs": 3, "val_fraction": 0.15},
     ),
     "ablations": Experiment(
         "camvid",
@@ -68,10 +70,21 @@ EXPERIMENTS = {
     ),
 }
 
-RUNS = [
-    Run(name, model, rate, seed)
-    for name, experiment in EXPERIMENTS.items()
-    for model, rates in experiment.rates.items()
-    for rate in rates
-    for seed in SEEDS
-]
+
+def read_result(run: Run, results: Path) -> dict[str, Any] | None:
+    file = results / f"{run.name}.json"
+    return json.loads(file.read_text(encoding="utf-8")) if file.exists() else None
+
+
+def trials(experiment: str, model: str) -> list[Run]:
+    """The first seed tries each rate."""
+    return [Run(experiment, model, rate, SEEDS[0]) for rate in EXPERIMENTS[experiment].rates[model]]
+
+
+def reported_runs(experiment: str, model: str, results: Path) -> list[Run]:
+    """Every seed at the rate that did best on the held-out images, or the lower of equals. Empty until then."""
+    tried = {run: read_result(run, results) for run in trials(experiment, model)}
+    if None in tried.values():
+        return []
+    best = max(tried, key=lambda run: tried[run]["held_out"])
+    return [best._replace(seed=seed) for seed in SEEDS]

@@ -4,7 +4,6 @@ Each model is timed on this machine, on one thread.
 """
 
 import argparse
-import json
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 from matplotlib.figure import Figure
-from plan import ABLATIONS, EXPERIMENTS, SEEDS, SMALL_SWIN
+from plan import ABLATIONS, EXPERIMENTS, SMALL_SWIN, read_result, reported_runs
 
 import swinkit
 
@@ -31,19 +30,13 @@ class Row(NamedTuple):
 
 
 def read_results(folder: Path) -> dict[tuple[str, str], list[dict]]:
-    """For each experiment and model, the runs at the rate whose mean on the held-out images is highest."""
-    runs = defaultdict(list)
-    for file in sorted(folder.glob("*.json")):
-        run = json.loads(file.read_text(encoding="utf-8"))
-        runs[run["experiment"], run["model"], run["rate"]].append(run)
+    """The runs to report for each experiment and model, where all of them have finished."""
     chosen = {}
     for name, experiment in EXPERIMENTS.items():
-        for model, rates in experiment.rates.items():
-            finished = [runs[name, model, rate] for rate in rates if len(runs[name, model, rate]) == len(SEEDS)]
-            if finished:  # a tie goes to the lower rate
-                chosen[name, model] = max(finished, key=lambda seeds: round(mean(run["held_out"] for run in seeds), 9))
-            if 0 < len(finished) < len(rates):
-                print(f"{name}: {model} has finished at only one of its rates.")
+        for model in experiment.rates:
+            results = [read_result(run, folder) for run in reported_runs(name, model, folder)]
+            if results and None not in results:
+                chosen[name, model] = results
     return chosen
 
 

@@ -1,6 +1,6 @@
 """Compare backbones, and ablate Swin, as docs/experiments.md describes: `python recipes/comparison/run.py DATA OUT`.
 
-DATA holds the folders ants-bees, camvid and bccd. It all takes about five hours of 2 cores, and 15 GB of disk.
+DATA holds the folders ants-bees, camvid and bccd. It all takes about four hours of 2 cores, and 10 GB of disk.
 Each run writes OUT/results/NAME.json. Finished runs are skipped, and an interrupted one resumes.
 """
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from fine_tuning import copy_with_val_as_test, fine_tune
-from plan import EXPERIMENTS, RUNS, Run
+from plan import EXPERIMENTS, Run, reported_runs, trials
 from probing import probe
 
 
@@ -23,7 +23,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--experiments", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
-    models = sorted({run.model for run in RUNS})
+    models = sorted({model for experiment in EXPERIMENTS.values() for model in experiment.rates})
     parser.add_argument("--models", nargs="+", choices=models, default=models, help="backbones, or ablations")
     parser.add_argument("--weights", nargs="+", default=[], metavar="MODEL=FOLDER", help="in place of a download")
     parser.add_argument("--device", default="cpu")
@@ -57,25 +57,34 @@ def execute(run: Run, arguments: argparse.Namespace) -> float:
     return result["score"]
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    runs = [run for run in RUNS if run.experiment in arguments.experiments and run.model in arguments.models]
-    runs = [run for run in runs if not result_file(run, arguments.out).exists()]
-    for folder in {EXPERIMENTS[run.experiment].folder for run in runs}:
-        if not (arguments.data / folder).is_dir():
-            sys.exit(f"There is no folder {arguments.data / folder}.")
-        copy_with_val_as_test(arguments.data / folder, arguments.out / "data" / folder)
-    (arguments.out / "results").mkdir(parents=True, exist_ok=True)
-
+def execute_all(runs: list[Run], arguments: argparse.Namespace) -> int:
+    """Returns the number that failed."""
     failures = 0
     with ProcessPoolExecutor(arguments.jobs) as pool:
-        names = {pool.submit(execute, run, arguments): run.name for run in runs}
+        left = [run for run in runs if not result_file(run, arguments.out).exists()]
+        names = {pool.submit(execute, run, arguments): run.name for run in left}
         for future in as_completed(names):
             error = future.exception()
             failures += error is not None
             print(f"{names[future]}: {f'failed: {error!r}' if error else f'{future.result():.4f}'}", flush=True)
+    return failures
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    pairs = [(name, model) for name in arguments.experiments for model in EXPERIMENTS[name].rates]
+    pairs = [(name, model) for name, model in pairs if model in arguments.models]
+    for folder in {EXPERIMENTS[name].folder for name, _ in pairs}:
+        if not (arguments.data / folder).is_dir():
+            sys.exit(f"There is no folder {arguments.data / folder}.")
+        copy_with_val_as_test(arguments.data / folder, arguments.out / "data" / folder)
+    results = arguments.out / "results"
+    results.mkdir(parents=True, exist_ok=True)
+
+    failures = execute_all([run for pair in pairs for run in trials(*pair)], arguments)
+    failures += execute_all([run for pair in pairs for run in reported_runs(*pair, results)], arguments)
     if failures:
-        sys.exit(f"{failures} of {len(runs)} runs failed.")
+        sys.exit(f"{failures} runs failed.")
 
 
 if __name__ == "__main__":
