@@ -7,7 +7,7 @@ import argparse
 import time
 from collections import defaultdict
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from typing import NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ class Row(NamedTuple):
     scores: list[float]  # in percent, for each seed
     parameters: int
     multiply_adds: int
-    seconds: float  # for one image
+    seconds: float  # for one image: the least, since other work on the machine only adds to it
 
 
 def read_results(folder: Path) -> dict[tuple[str, str], list[dict]]:
@@ -58,12 +58,12 @@ def describe(experiment: str, name: str, runs: list[dict]) -> Row:
     info = swinkit.info(model)
     assert runs[0].get("parameters") in (None, info["parameters"]), f"{name} is not the model that was trained"
     fast, x, seconds = swinkit.optimize(model, "fp32"), torch.randn(1, 3, *info["size"]), []
-    for _ in range(9):
+    for _ in range(15):
         start = time.process_time()
         fast(x)
         seconds.append(time.process_time() - start)
     scores = [100 * run["score"] for run in runs]
-    return Row(name, runs[0]["rate"], scores, info["parameters"], info["multiply_adds"], median(seconds))
+    return Row(name, runs[0]["rate"], scores, info["parameters"], info["multiply_adds"], min(seconds))
 
 
 def print_table(experiment: str, rows: list[Row]) -> None:
