@@ -8,7 +8,7 @@ import numpy as np
 import timm
 import torch
 import transformers
-from cpu import machine, own_precisions, race
+from cpu import machine, own_precisions, print_rows, race
 
 import swinkit
 
@@ -32,8 +32,7 @@ def compare_speed(preset: str, size: int, batch: int, rounds: int) -> None:
     model, x = swinkit.load(preset), torch.randn(batch, 3, size, size)
     ours = {"fp32": model} | {f"optimized {name}": swinkit.optimize(model, name) for name in own_precisions()}
     contenders = ({name: partial(each, x) for name, each in side.items()} for side in (ours, peer_of(preset)))
-    for row in race(f"{preset}, {size}, batch {batch}", *contenders, rounds):
-        print(f"| {' | '.join(row)} |", flush=True)
+    print_rows(race(f"{preset}, {size}, batch {batch}", *contenders, rounds))
 
 
 def compare_embeddings(preset: str, size: int, photos: list[Path]) -> None:

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stdout
 from copy import deepcopy
 from functools import partial
@@ -52,6 +52,13 @@ def race(case: str, ours: Contenders, theirs: Contenders, rounds: int, **options
                 milliseconds(times[name]),
                 ratio(times[own], times[name]),
             )
+
+
+def print_rows(rows: Iterable[Row]) -> None:
+    """As a Markdown table, each row as soon as it is timed."""
+    print("\n| Case | swinkit | Against | Theirs | Ratio (quartiles) |\n|---|---|---|---|---|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def describe(preset: str, size: int, batch: int) -> str:
@@ -244,10 +251,7 @@ def main() -> None:
     print(machine())
     if "runtimes" in sections:
         print(", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "nncf")))
-    print("\n| Case | swinkit | Against | Theirs | Ratio (quartiles) |\n|---|---|---|---|---|")
-    for name in filter(SECTIONS.__contains__, sections):
-        for row in SECTIONS[name](arguments.rounds):
-            print(f"| {' | '.join(row)} |", flush=True)
+    print_rows(row for name in sections if name in SECTIONS for row in SECTIONS[name](arguments.rounds))
     if "figure" in sections:
         scaling.draw(arguments.figure)
         print(f"\nTime and memory against image size: {arguments.figure}")

@@ -10,7 +10,7 @@ from functools import partial
 
 import timm
 import torch
-from cpu import machine, own_precisions, race
+from cpu import machine, own_precisions, print_rows, race
 from torch import Tensor, nn
 from torchvision.models.detection import MaskRCNN
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
@@ -77,9 +77,8 @@ def speed(rounds: int) -> None:
         for name, each in own.items()
     }
     against = {"torchvision on timm": partial(detect, peer, peer.roi_heads.box_predictor.cls_score, image)}
-    print(f"{machine()}\n\n| Case | swinkit | Against | Theirs | Ratio (quartiles) |\n|---|---|---|---|---|")
-    for row in race("Mask R-CNN, Swin-T, 800 x 1216", calls, against, rounds):
-        print(f"| {' | '.join(row)} |", flush=True)
+    print(machine())
+    print_rows(race("Mask R-CNN, Swin-T, 800 x 1216", calls, against, rounds))
 
 
 if __name__ == "__main__":

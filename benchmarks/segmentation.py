@@ -17,7 +17,7 @@ CLASSES = 150
 def speed(rounds: int) -> None:
     """The paper's size on the same weights. transformers would run an auxiliary head, so neither model has one."""
     import transformers
-    from cpu import machine, race
+    from cpu import machine, print_rows, race
 
     ours, x = swinkit.create("upernet_swin_t", num_classes=CLASSES, auxiliary_width=0), torch.randn(1, 3, 512, 512)
     with tempfile.TemporaryDirectory() as folder:
@@ -26,14 +26,12 @@ def speed(rounds: int) -> None:
         relaid = deepcopy(theirs).to(memory_format=torch.channels_last)
         expected = theirs(x).logits
         assert (ours(x) - expected).abs().max() < 1e-3 * expected.abs().max()
-        contenders = {
-            "swinkit": partial(ours, x),
+        peers = {
             "transformers": partial(theirs, x),
             "transformers, channels last": partial(relaid, x.contiguous(memory_format=torch.channels_last)),
         }
-        print(f"{machine()}\n\n| Case | swinkit | Against | Theirs | Ratio (quartiles) |\n|---|---|---|---|---|")
-        for row in race("UperNet, Swin-T, 512", contenders, rounds):
-            print(f"| {' | '.join(row)} |", flush=True)
+        print(machine())
+        print_rows(race("UperNet, Swin-T, 512", {"fp32": partial(ours, x)}, peers, rounds))
 
 
 if __name__ == "__main__":
