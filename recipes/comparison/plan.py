@@ -27,6 +27,9 @@ class Run(NamedTuple):
     def name(self) -> str:
         return f"{self.experiment}_{self.model}_lr{self.rate:g}_seed{self.seed}"
 
+    def file_in(self, results: Path) -> Path:
+        return results / f"{self.name}.json"
+
 
 # Each pair lies either side of the rate that is usual for that backbone.
 _FINE_TUNING = {"swin_t": (5e-5, 2e-4), "resnet50": (5e-5, 2e-4), "dinov2_s": (1e-5, 4e-5)}
@@ -72,7 +75,7 @@ EXPERIMENTS = {
 
 
 def read_result(run: Run, results: Path) -> dict[str, Any] | None:
-    file = results / f"{run.name}.json"
+    file = run.file_in(results)
     return json.loads(file.read_text(encoding="utf-8")) if file.exists() else None
 
 

@@ -33,10 +33,6 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def result_file(run: Run, out: Path) -> Path:
-    return out / "results" / f"{run.name}.json"
-
-
 def execute(run: Run, arguments: argparse.Namespace) -> float:
     out, experiment = arguments.out, EXPERIMENTS[run.experiment]
     if arguments.jobs > 1:
@@ -51,9 +47,10 @@ def execute(run: Run, arguments: argparse.Namespace) -> float:
     else:
         result = probe(run, weights, data, out / "embeddings", arguments.device)
     record = run._asdict() | {"device": arguments.device} | result
-    draft = result_file(run, out).with_suffix(".partial")
+    file = run.file_in(out / "results")
+    draft = file.with_suffix(".partial")
     draft.write_text(json.dumps(record) + "\n", encoding="utf-8")
-    draft.replace(result_file(run, out))
+    draft.replace(file)
     return result["score"]
 
 
@@ -61,7 +58,7 @@ def execute_all(runs: list[Run], arguments: argparse.Namespace) -> int:
     """Returns the number that failed."""
     failures = 0
     with ProcessPoolExecutor(arguments.jobs) as pool:
-        left = [run for run in runs if not result_file(run, arguments.out).exists()]
+        left = [run for run in runs if not run.file_in(arguments.out / "results").exists()]
         names = {pool.submit(execute, run, arguments): run.name for run in left}
         for future in as_completed(names):
             error = future.exception()

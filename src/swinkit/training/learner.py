@@ -121,7 +121,7 @@ class Learner:
             if self.optimization.clip:
                 nn.utils.clip_grads_with_norm_(parameters, self.optimization.clip, norm)
             self.optimizer.step(rate_factor, skip=~(loss_sum.isfinite() & norm.isfinite()))
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         if norm.is_cuda:
             batches.fetch_next()
         step = Step(int(images), loss_sum.item() / max(images, 1), norm.item(), unreadable)

@@ -89,10 +89,6 @@ class Optimizer:
             part.found_inf = None if skip is None else skip.float()  # type: ignore[attr-defined]
             part.step()
 
-    def zero_grad(self) -> None:
-        for parameter in self.named.values():
-            parameter.grad = None
-
     def state_dict(self) -> dict[str, Tensor]:
         """Moments under their parameters' names, so that a saved state does not depend on the order of groups."""
         return {

@@ -95,6 +95,11 @@ def require_multiple(config: BackboneConfig, stride: int) -> None:
         refuse(f"needs sides that are multiples of {stride}, and the model's size is {config.image_size}")
 
 
+def counted_from_one(count: int) -> tuple[str, ...]:
+    """The mask values of a segmenter whose data keeps 0 for unlabelled pixels."""
+    return tuple(str(index + 1) for index in range(count))
+
+
 def require_same_shift(config: SwinConfig, library: str) -> None:
     """For a library whose backbones always keep the shift."""
     if config.keep_shift:

@@ -12,6 +12,7 @@ from swinkit._errors import UsageError
 from swinkit._log import log
 from swinkit._validation import validate
 from swinkit.models.network import Palette
+from swinkit.weights.formats.base import counted_from_one
 from swinkit.weights.formats.openmmlab.pipeline import listed_steps, test_data
 from swinkit.weights.state_dicts.settings import Settings
 from swinkit.weights.state_dicts.source import Source
@@ -45,10 +46,6 @@ def read_mask_values(source: Source, config: Settings, count: int) -> tuple[str,
     if data["type"].value == "ADE20KDataset" or not any(place["reduce_zero_label"].value is True for place in places):
         return None
     return counted_from_one(count)
-
-
-def counted_from_one(count: int) -> tuple[str, ...]:
-    return tuple(str(index + 1) for index in range(count))
 
 
 def read_palette(source: Source, config: Settings, count: int) -> Palette | None:

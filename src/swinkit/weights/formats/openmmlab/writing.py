@@ -7,8 +7,8 @@ from typing import Any
 from swinkit._log import log
 from swinkit.models import SwinConfig
 from swinkit.weights.checkpoint import Checkpoint, Unusable
-from swinkit.weights.formats.base import Converted, require_same_shift
-from swinkit.weights.formats.openmmlab import backbone, classes, config_text, pipeline
+from swinkit.weights.formats.base import Converted, counted_from_one, require_same_shift
+from swinkit.weights.formats.openmmlab import backbone, config_text, pipeline
 from swinkit.weights.state_dicts.head import HeadLayout
 from swinkit.weights.state_dicts.settings import as_written
 
@@ -44,7 +44,7 @@ def write_whole(layouts: Sequence[HeadLayout], checkpoint: Checkpoint, config: A
             "visualizer": {"type": visualiser, "name": "visualizer"},
         }
     )
-    from_one = config.task == "segment" and checkpoint.label_ids == classes.counted_from_one(config.num_classes)
+    from_one = config.task == "segment" and checkpoint.label_ids == counted_from_one(config.num_classes)
     meta = {"cfg": text, "dataset_meta": names | colours | ({"reduce_zero_label": True} if from_one else {})}
     return Converted(state, f"{library}.apis.{inferencer}", {"model": None}, meta=meta)
 

@@ -125,7 +125,7 @@ def _read_upernet(record: dict[str, Any], folder: Folder) -> Metadata:
     # It squashes an image to its size. We scale the short side to that and keep the shape, as mmseg evaluates.
     resize = (found.resize or min(found.size)) if processor.get("do_resize", True) else None
     if processor.get("do_reduce_labels") or processor.get("reduce_labels"):  # its masks count classes from 1
-        metadata = replace(metadata, label_ids=tuple(str(index + 1) for index in range(min(count, 10**7))))
+        metadata = replace(metadata, label_ids=base.counted_from_one(min(count, 10**7)))
     return replace(metadata, preprocessing=replace(found, resize=resize))
 
 
