@@ -14,6 +14,18 @@ def upsample(x: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(x, tuple(size), mode="bilinear")
 
 
+def upsample_by_products(x: Tensor, size: Sequence[int]) -> Tensor:
+    """`upsample` in fp32, with contiguous channels. A CPU takes its gradient several times faster in this form."""
+    down, across = (_linear_weights(old, new, x.device) for old, new in zip(x.shape[2:], size, strict=True))
+    with torch.autocast(x.device.type, enabled=False):
+        return down.T @ x.float().contiguous() @ across
+
+
+def _linear_weights(old: int, new: int, device: torch.device) -> Tensor:
+    """(old, new): the weight of each old cell in each new one."""
+    return F.interpolate(torch.eye(old, dtype=torch.float32, device=device)[None], new, mode="linear")[0]
+
+
 def resize_grid(grid: Tensor, size: tuple[int, int], antialias: bool = False) -> Tensor:
     """Positions or biases (H, W, C), resized bicubically."""
     if not is_exporting() and grid.shape[:2] == size:
@@ -82,8 +94,7 @@ def convolve_upsampled(maps: Sequence[Tensor], weight: Tensor) -> Tensor:
 def _upsample_taps(x: Tensor, new: int, taps_first: bool) -> Tensor:
     """Axis 1 holds three taps of each old cell. Upsample each tap, shift it by -1, 0 or 1, and add them up."""
     old = x.shape[1] // 3
-    linear = F.interpolate(torch.eye(old, dtype=torch.float32, device=x.device)[None], new, mode="linear")[0]
-    shifted = F.pad(linear, (1, 1)).unfold(1, new, 1)  # (old, 3, new)
+    shifted = F.pad(_linear_weights(old, new, x.device), (1, 1)).unfold(1, new, 1)  # (old, 3, new)
     matrix = (shifted.transpose(0, 1) if taps_first else shifted).flatten(0, 1).T
     return _SparseProduct.apply(x, matrix.to(x.dtype), min(6, 3 * old), min(2 * new // old + 2, new))
 

@@ -46,6 +46,13 @@ def test_cross_entropy_matches_torch(weights, smoothing):
     torch.testing.assert_close(Loss(weights, smoothing, 0)(heads, masks.short()), expected)
 
 
+def test_the_loss_is_in_fp32_under_autocast():
+    logits, masks = torch.randn(2, 4, 5, 3).bfloat16(), torch.randint(-1, 4, (2, 17, 12))
+    expected = F.cross_entropy(F.interpolate(logits.float(), (17, 12), mode="bilinear"), masks, ignore_index=-1)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(Loss(torch.ones(4), 0, 0)([logits], masks), expected)
+
+
 def test_dice_is_over_the_labelled_pixels_and_the_classes_present():
     logits, masks = torch.randn(2, 4, 6, 6), torch.randint(-1, 3, (2, 6, 6))
     chances, true = logits.softmax(1).movedim(1, -1)[masks >= 0], masks[masks >= 0]

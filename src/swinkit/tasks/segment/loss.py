@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swinkit.data.masks.coding import IGNORED
-from swinkit.models.resampling import upsample
+from swinkit.models.resampling import upsample_by_products
 from swinkit.tasks.matching import named_weights
 
 AUXILIARY = 0.4  # the weight of the auxiliary head's cross-entropy
@@ -27,7 +27,7 @@ class Loss:
         weights = self.weights[classes] * labelled / labelled.sum().clamp(min=1)
         loss = weights.new_zeros(())
         for index, logits in enumerate(heads):
-            logs = F.log_softmax(upsample(logits.float(), masks.shape[1:]), 1)
+            logs = F.log_softmax(upsample_by_products(logits, masks.shape[1:]), 1)
             right = logs.gather(1, classes[:, None])[:, 0]
             # As in classification, a pixel's weight is that of its own class, whatever smoothing adds.
             smoothed = right.lerp(logs.mean(1), self.smoothing) if self.smoothing else right
