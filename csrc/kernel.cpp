@@ -33,19 +33,19 @@ ENTRY(norm_backward, NormBackwardJob) {
 }
 
 ENTRY(linear, LinearJob) {
-    const Index tiles = count_tiles(job->tokens, threads->count);
-    const Index wanted = tiles % threads->count ? ceil_div(4 * threads->count, tiles) : 1;
+    const Tiling tiles(job->tokens, threads->count);
+    const Index wanted = tiles.count % threads->count ? ceil_div(4 * threads->count, tiles.count) : 1;
     const Index splits = least(wanted, ceil_div(job->layer.outputs, LinearWorker::UNIT));
-    return run_tasks<LinearWorker>(*threads, LinearPlan{*job, tiles, splits}, tiles * splits);
+    return run_tasks<LinearWorker>(*threads, LinearPlan{*job, tiles, splits}, tiles.count * splits);
 }
 
 ENTRY(mlp, MlpJob) {
-    const Index tiles = count_tiles(job->tokens, threads->count);
-    return run_tasks<MlpWorker>(*threads, MlpPlan{*job, tiles}, tiles);
+    const Tiling tiles(job->tokens, threads->count);
+    return run_tasks<MlpWorker>(*threads, MlpPlan{*job, tiles}, tiles.count);
 }
 
 // Whether there are enough tiles to keep every thread busy with whole MLPs. If not, two linear calls are faster.
-EXPORT Index swinkit_mlp_suits(Index tokens, Index threads) { return count_tiles(tokens, threads) % threads == 0; }
+EXPORT Index swinkit_mlp_suits(Index tokens, Index threads) { return Tiling(tokens, threads).parts == threads; }
 
 using training::GemmJob;
 ENTRY(gemm, GemmJob) { return training::run_gemm<packed::Fp32>(*threads, *job); }

@@ -21,12 +21,27 @@ struct Layer {
 
 struct Tile {
     Index first, tokens, vectors;
+};
 
-    Tile(Index total, Index tiles, Index index) {
-        const Index all = ceil_div(total, PANEL);
-        first = share(all, tiles, index) * PANEL;
-        tokens = least(share(all, tiles, index + 1) * PANEL, total) - first;
-        vectors = ceil_div(tokens, LANES);
+// The tokens are cut into one part for each thread, and each part into tiles. The parts are equal to within a vector:
+// to within a panel, one of two threads would get 161 of DINOv2's 257 tokens.
+struct Tiling {
+    Index tokens, count, parts;
+
+    // There is one part if the threads could share only tiles of under half size.
+    Tiling(Index tokens, Index threads) : tokens(tokens) {
+        const Index fewest = ceil_div(tokens, TILE), even = round_up(fewest, threads);
+        parts = tokens >= even * TILE / 2 ? threads : 1;
+        count = round_up(fewest, parts);
+    }
+
+    // Consecutive tiles lie in different parts, so that the threads take tiles of one size at the same time.
+    Tile operator[](Index index) const {
+        const Index part = index % parts, step = index / parts, steps = count / parts, all = ceil_div(tokens, LANES);
+        const Index start = share(all, parts, part) * LANES, end = least(share(all, parts, part + 1) * LANES, tokens);
+        const Index panels = ceil_div(end - start, PANEL), first = start + share(panels, steps, step) * PANEL;
+        const Index length = least(start + share(panels, steps, step + 1) * PANEL, end) - first;
+        return {first, length, ceil_div(length, LANES)};
     }
 };
 
@@ -141,7 +156,8 @@ struct LinearJob {
 };
 
 struct LinearPlan : LinearJob {
-    Index tiles, splits;  // a task is one of the `splits` ranges of output channels, for one tile
+    Tiling tiles;
+    Index splits;  // a task is one of the `splits` ranges of output channels, for one tile
 };
 
 inline void add_bias_and_gelu(Panels tile, Index vectors, const float* bias, Index channels) {
@@ -167,7 +183,7 @@ struct LinearWorker {
 
     void run(Index task) {
         const Index index = task / job.splits, split = task % job.splits, units = ceil_div(job.layer.outputs, UNIT);
-        const Tile tile(job.tokens, job.tiles, index);
+        const Tile tile = job.tiles[index];
         if (index != tile_in_input) read_tile(job.x, job.layer.inputs, tile, job.norm, input);
         tile_in_input = index;
         const Index end = least(share(units, job.splits, split + 1) * UNIT, job.layer.outputs);
@@ -187,12 +203,6 @@ struct LinearWorker {
     static constexpr Index UNIT = 48;  // channels: whole register blocks and whole cache lines
 };
 
-// A number of tiles that the threads can share evenly, if tiles of at least half size allow it.
-inline Index count_tiles(Index tokens, Index threads) {
-    const Index fewest = ceil_div(tokens, TILE), even = round_up(fewest, threads);
-    return tokens >= even * TILE / 2 ? even : fewest;
-}
-
 // out = base + fc2(gelu(fc1(norm(x)))). The hidden map never leaves the cache.
 struct MlpJob {
     const float* x;
@@ -203,7 +213,7 @@ struct MlpJob {
 };
 
 struct MlpPlan : MlpJob {
-    Index tiles;
+    Tiling tiles;
 };
 
 struct MlpWorker {
@@ -216,7 +226,7 @@ struct MlpWorker {
           result(take_tile(scratch, job.fc2.outputs)), upcoming(scratch, 2 * TILE) {}
 
     void run(Index index) {
-        const Tile tile(job.tokens, job.tiles, index);
+        const Tile tile = job.tiles[index];
         const Layer &fc1 = job.fc1, &fc2 = job.fc2;
         read_tile(job.x, fc1.inputs, tile, job.norm, input);
         upcoming.clear();

@@ -156,6 +156,19 @@ def test_any_number_of_threads(steps, threads, count):
     check()
 
 
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
+def test_the_threads_tiles_cover_every_token(kernel, threads, count):
+    threads(count)
+    fc1, fc2 = Linear(torch.randn(5, 3), None), Linear(torch.randn(3, 5), None)
+    for tokens in (edge + step for edge in range(48, 1000, 48) for step in (-16, -1, 0, 1, 17)):
+        x = torch.randn(tokens, 3)
+        hidden = x @ fc1.weight.T
+        torch.testing.assert_close(kernel.linear(x, fc1), hidden)
+        torch.testing.assert_close(
+            kernel.mlp(x, fc1, fc2, None, None), F.gelu(hidden) @ fc2.weight.T, atol=1e-4, rtol=0
+        )
+
+
 def test_a_step_repeats_bit_for_bit(steps, threads):
     threads(3)
     keep, x = torch.tensor([1.5, 0, 1.5]), torch.randn(3, 40, 40, 8)  # enough tokens to be cut into parts
