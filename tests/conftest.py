@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from swinkit.optimizing import describe_precisions
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -82,3 +84,11 @@ def full_disk():
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
     return limit
+
+
+@pytest.fixture
+def int8():
+    """Skips a test that needs int8 to be what really runs."""
+    how = describe_precisions(torch.device("cpu"))["int8"]
+    if how is None or how["runs"] != "int8":
+        pytest.skip("no int8 kernel runs on this processor")

@@ -10,10 +10,12 @@ from torch import nn
 from training_helpers import write_folders
 
 import swinkit
+from swinkit import ops
 from swinkit.models import Backbone, BackboneConfig
 from swinkit.models.backbones import BACKBONES
 from swinkit.models.backbones.base import StageSummary, linear_head
 from swinkit.models.heads import HEADS, dense_config
+from swinkit.models.packing import Packable, is_plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +36,16 @@ class ConvNetConfig(BackboneConfig):
         ]
 
 
+class Stage(nn.Conv2d, Packable):
+    def packed(self, packer):
+        return packer.convolution(self, ops.Linear(self.weight, self.bias)) if is_plain(self, Stage) else None
+
+
 class ConvNet(Backbone):
     def __init__(self, config):
         super().__init__(config)
         self.stem = nn.Conv2d(config.in_channels, 4, 7, 4, 3)
-        self.stages = nn.ModuleList(nn.Conv2d(4, width, 3, 2, 1) for width in config.feature_channels)
+        self.stages = nn.ModuleList(Stage(4, width, 3, 2, 1) for width in config.feature_channels)
         self.head = linear_head(8, config.num_classes)
 
     def features(self, x):
@@ -78,6 +85,12 @@ def test_it_is_saved_adapted_and_described(tmp_path, model):
 def test_it_is_explained(model):
     (explanation,) = swinkit.explain(model, [Image.effect_noise((40, 40), 50)])
     assert explanation.error is None
+
+
+def test_its_own_layers_run_in_int8(model, int8):
+    fast, x = swinkit.optimize(model, "int8"), torch.randn(2, 3, 40, 33)
+    assert [stage.packed.precision for stage in fast.model.stages] == ["int8", "int8"]
+    torch.testing.assert_close(fast.embed(x), model.embed(x), atol=0.01, rtol=0)
 
 
 def test_it_trains_with_a_frozen_stage(tmp_path, model):

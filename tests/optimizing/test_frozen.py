@@ -14,6 +14,7 @@ from tiny_detectors import KINDS, tiny_detector
 from torch import nn
 
 import swinkit
+from swinkit.models.backbones.resnet import PackedBottleneck
 from swinkit.models.heads.upernet import UperNetConfig
 from swinkit.ops import cpu
 from swinkit.optimizing import layers
@@ -73,7 +74,7 @@ def test_only_a_hooked_block_of_a_resnet_stays_unpacked(int8, caplog):
     model, x = tiny_resnet(), torch.randn(1, 3, 32, 32)
     model.stages[0].blocks[0].downsample[1].register_forward_hook(lambda *call: 2 * call[2])
     fast = swinkit.optimize(model, "int8")
-    packed = [type(block) is layers.Bottleneck for stage in fast.model.stages for block in stage.blocks]
+    packed = [type(block) is PackedBottleneck for stage in fast.model.stages for block in stage.blocks]
     assert packed == [False, True, True] and "This model has 1." in caplog.text
     assert error(fast(x), model(x).detach()) < TOLERANCES["int8"]
 

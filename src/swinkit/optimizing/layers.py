@@ -1,13 +1,9 @@
 """Modules that stand in for a model's layers, and hold only packed weights."""
 
-from collections.abc import Sequence
-
 from torch import Tensor, nn
 
 from swinkit import ops
-from swinkit.models import batch_norm, fusion
-from swinkit.models.backbones.layers import PatchEmbed, check_images
-from swinkit.models.heads.upernet import ConvBlock
+from swinkit.models.backbones.layers import check_images
 from swinkit.ops.cpu.library import Library
 from swinkit.ops.cpu.packed import PackedBlocks, PackedPatches, Patch, add_upsampled_taps
 
@@ -27,11 +23,9 @@ class Blocks(nn.Module):
 class Stem(nn.Module):
     """Always fp32: it is a small share of the work, and rounding here would discard the low bits of deep images."""
 
-    def __init__(self, module: PatchEmbed, kernel: Library) -> None:
+    def __init__(self, conv: nn.Conv2d, side: int, norm: ops.Norm | None, kernel: Library) -> None:
         super().__init__()
-        patch = Patch(module.patch_size, module.patch_size, partial=True)
-        proj = ops.Linear(module.proj.weight.flatten(1), module.proj.bias)
-        norm = fusion.norm(module.norm) if module.norm else None
+        patch, proj = Patch(side, side, partial=True), ops.Linear(conv.weight.flatten(1), conv.bias)
         self.packed = PackedPatches(kernel, proj, "fp32", patch, norm_after=norm)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -83,36 +77,12 @@ class Conv(nn.Module):
         return self.packed.precision
 
 
-class Bottleneck(nn.Module):
-    """A ResNet's block, from convolutions that have their batch norms folded in."""
+class UpsampledConv(nn.Module):
+    """As in `convolve_upsampled`, each of the nine taps mixes the coarse map before it is upsampled."""
 
-    def __init__(self, branch: Sequence[Conv], shortcut: Conv | None) -> None:
+    def __init__(self, weight: Tensor, kernel: Library, precision: str) -> None:
         super().__init__()
-        self.branch, self.shortcut = nn.Sequential(*branch), shortcut
+        self.taps = Linear(ops.Linear(weight.permute(2, 3, 0, 1).flatten(0, 2), None), kernel, precision)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.branch(x).add_(self.shortcut(x) if self.shortcut else x).relu_()
-
-
-class UperNetBlock(nn.Module):
-    """A `ConvBlock` with a batch norm folded into its weights. As there, coarse maps are mixed before upsampling."""
-
-    def __init__(self, block: ConvBlock, kernel: Library, precision: str) -> None:
-        super().__init__()
-        weight, bias, norm = block.conv.weight, None, block.norm
-        if isinstance(norm, nn.BatchNorm2d):
-            weight, bias = batch_norm.fold(weight, norm)
-        self.norm = None if bias is not None else norm
-        width, count = len(weight), block.coarser_maps  # each coarser map is as wide as the block's output
-        first, *coarser = weight.split([weight.shape[1] - count * width, *[width] * count], 1)
-        side, self.is_complete = weight.shape[-1], self.norm is None and not coarser
-        self.conv = Conv(ops.Linear(first, bias), Patch(side, 1, side // 2), kernel, precision, self.is_complete)
-        self.taps = nn.ModuleList(
-            Linear(ops.Linear(part.permute(2, 3, 0, 1).flatten(0, 2), None), kernel, precision) for part in coarser
-        )
-
-    def forward(self, x: Tensor, *coarser: Tensor) -> Tensor:
-        x = self.conv(x)
-        for taps, other in zip(self.taps, coarser, strict=True):
-            add_upsampled_taps(self.conv.packed.library, x.permute(0, 2, 3, 1), taps(other.permute(0, 2, 3, 1)))
-        return x if self.is_complete else (self.norm(x) if self.norm else x).relu_()
+    def forward(self, out: Tensor, x: Tensor) -> None:
+        add_upsampled_taps(self.taps.packed.library, out.permute(0, 2, 3, 1), self.taps(x.permute(0, 2, 3, 1)))

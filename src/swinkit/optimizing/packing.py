@@ -1,146 +1,99 @@
 """Replaces a model's layers by packed ones. A layer with a hook, an adapter or a changed class stays as it is."""
 
+from collections.abc import Callable
 from itertools import chain, groupby
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from swinkit import ops
 from swinkit._log import log
-from swinkit.models import Network, backbone_of, batch_norm, fusion
-from swinkit.models.backbones import resnet
-from swinkit.models.backbones.dinov2 import ScaledBlock
-from swinkit.models.backbones.layers import Block, PatchEmbed
-from swinkit.models.backbones.swin import PatchMerging
-from swinkit.models.batch_norm import BatchNorm
-from swinkit.models.fusion import Part, Parts
-from swinkit.models.heads.upernet import ConvBlock
+from swinkit.models import Network, backbone_of, fusion
+from swinkit.models.backbones.layers import Block
+from swinkit.models.channels import Channels
+from swinkit.models.packing import Packable, is_plain
 from swinkit.ops.cpu.library import Library
 from swinkit.ops.cpu.packed import PackedBlocks, Patch, kind_of
 from swinkit.optimizing import layers
-from swinkit.optimizing.outliers import Channels, PrecisionChooser, with_plain_mlp_norm
+from swinkit.optimizing.outliers import PrecisionChooser
 
 _FEWEST_CHANNELS = 32  # a head's layer with fewer inputs or outputs is not worth rounding
-_BOTTLENECK = (
-    *(Part(f"conv{n}", nn.Conv2d) for n in (1, 2, 3)),
-    *(Part(f"bn{n}", BatchNorm) for n in (1, 2, 3)),
-    Part("relu", nn.ReLU),
-)
-_PROJECTION = (Part("downsample", nn.Sequential, (Part("0", nn.Conv2d), Part("1", BatchNorm))),)
 
 
 def pack_layers(model: Network, kernel: Library, precision: str) -> None:
-    backbone = backbone_of(model)
+    backbone, packer = backbone_of(model), CpuPacker(kernel, precision)
     blocks = set(chain.from_iterable(backbone.stage_blocks()))
-    _BackbonePacker(kernel, precision).pack(backbone)
+    _replace_layers(backbone, packer.in_backbone)
     # fp32 convolutions are no faster here than in torch.
     if backbone is not model and precision != "fp32":
-        _pack_head(model, backbone, kernel, precision)
+        _replace_layers(model, lambda _, layer: layer if layer is backbone else packer.in_head(layer))
     if (left := len(blocks.intersection(backbone.modules()))) and precision != "fp32":
         log.warning(f"Blocks with a hook, an adapter or a replaced layer stay in fp32. This model has {left}.")
 
 
-class _BackbonePacker:
-    """Goes through the layers in the order that they run."""
+def _replace_layers(owner: nn.Module, replacement: Callable[[nn.Module, Any], nn.Module | None]) -> None:
+    """In the order that they run. A layer that has no replacement has its own layers replaced."""
+    for name, child in list(owner.named_children()):
+        if (new := replacement(owner, child)) is None:
+            _replace_layers(child, replacement)
+        else:
+            setattr(owner, name, new)
+
+
+class CpuPacker(PrecisionChooser):
+    """The `Packer` of `models/packing.py`."""
 
     def __init__(self, kernel: Library, precision: str) -> None:
-        self.kernel, self.chooser = kernel, PrecisionChooser(precision)
+        super().__init__(precision)
+        self.kernel = kernel
 
-    def pack(self, owner: nn.Module) -> None:
-        for name, child in list(owner.named_children()):
-            if packed := self._packed(owner, name, child):
-                setattr(owner, name, packed)
-            else:
-                self.pack(child)
-
-    def _packed(self, owner: nn.Module, name: str, layer: Any) -> nn.Module | None:
+    def in_backbone(self, owner: nn.Module, layer: Any) -> nn.Module | None:
+        if isinstance(layer, Packable):
+            return layer.packed(self)
         if type(layer) is nn.ModuleList and any(isinstance(item, Block) for item in layer):
             return self._blocks(layer)
-        if isinstance(owner, resnet.Stem) and isinstance(layer, nn.BatchNorm2d):
-            self.chooser.stream = Channels.after_batch_norm(layer).through_relu()
-        if isinstance(owner, resnet.Stage):
-            return nn.ModuleList(self._bottleneck(layer, key) or block for key, block in layer.named_children())
-        if _is_stem(owner, name):
-            self.chooser.stream = layer.norm and Channels.after(fusion.norm(layer.norm))
-            return layers.Stem(layer, self.kernel)
-        if _is_plain(owner, name, PatchMerging, (Part("norm", nn.LayerNorm), Part("reduction", nn.Linear))):
-            norm, reduction = fusion.norm(layer.norm), fusion.linear(layer.reduction)
-            precision = self.chooser.of_merging(norm, reduction, layer.post_norm)
-            return layers.Merging(norm, reduction, layer.post_norm, self.kernel, precision)
-        if isinstance(owner, Network) and _is_plain(owner, name, nn.Linear):  # a classifier's head
+        if isinstance(owner, Network) and is_plain(layer, nn.Linear):  # a classifier's head
             return layers.Linear(fusion.linear(layer), self.kernel, "fp32")
         return None
 
+    def in_head(self, layer: Any) -> nn.Module | None:
+        if isinstance(layer, Packable):
+            return layer.packed(self)
+        if is_plain(layer, nn.Linear) and min(layer.weight.shape) >= _FEWEST_CHANNELS:
+            return layers.Linear(fusion.linear(layer), self.kernel, self.precision)
+        if is_plain(layer, nn.Conv2d) and min(layer.weight.shape[:2]) >= _FEWEST_CHANNELS:
+            return self.convolution(layer, fusion.linear(layer))
+        return None
+
+    def patch_embedding(self, conv: nn.Conv2d, side: int, norm: ops.Norm | None) -> nn.Module | None:
+        if _patch_of(conv) != Patch(side, side):
+            return None
+        self.stream = norm and Channels.after(norm)
+        return layers.Stem(conv, side, norm, self.kernel)
+
+    def patch_merging(self, norm: ops.Norm, reduction: ops.Linear, post_norm: bool) -> nn.Module:
+        return layers.Merging(norm, reduction, post_norm, self.kernel, self.of_merging(norm, reduction, post_norm))
+
+    def convolution(
+        self, conv: nn.Conv2d, weights: ops.Linear, inputs: Channels | None = None, relu: bool = False
+    ) -> nn.Module | None:
+        patch = _patch_of(conv)
+        return patch and layers.Conv(weights, patch, self.kernel, self.of_convolution(weights.weight, inputs), relu)
+
+    def upsampled_convolution(self, weight: Tensor) -> nn.Module:
+        return layers.UpsampledConv(weight, self.kernel, self.precision)
+
     def _blocks(self, blocks: nn.ModuleList) -> nn.ModuleList:
         """Each run of plain blocks of one kind becomes one module."""
-        operands: dict[nn.Module, ops.Block] = {}
-        for name, block in blocks.named_children():
-            if type(block) is Block and _is_plain(blocks, name, Block, block.parts):
-                operands[block] = block.operands()
-            elif type(block) is ScaledBlock and _is_plain(blocks, name, ScaledBlock, block.parts):
-                operands[block] = with_plain_mlp_norm(block.operands())
+        operands = {block: own for block in blocks if isinstance(block, Block) and (own := block.operands_to_pack())}
         packed = nn.ModuleList()
         for kind, run in groupby(blocks, lambda block: kind_of(operands[block]) if block in operands else None):
             if kind is None:
                 packed.extend(run)
             else:
                 alike = [operands[block] for block in run]
-                precisions = [self.chooser.of_block(block) for block in alike]
-                packed.append(layers.Blocks(PackedBlocks(self.kernel, alike, precisions)))
+                packed.append(layers.Blocks(PackedBlocks(self.kernel, alike, list(map(self.of_block, alike)))))
         return packed
-
-    def _bottleneck(self, blocks: nn.Module, name: str) -> nn.Module | None:
-        from torchvision.models.resnet import Bottleneck
-
-        block: Any = blocks.get_submodule(name)
-        has_projection = getattr(block, "downsample", None) is not None
-        if not _is_plain(blocks, name, Bottleneck, _BOTTLENECK + _PROJECTION * has_projection):
-            return None
-        pairs = resnet.convolutions_of(block)
-        patches = [patch for conv, _ in pairs if conv.bias is None and (patch := _patch_of(conv))]
-        if len(patches) < len(pairs):
-            return None
-        precisions = self.chooser.of_bottleneck(pairs)
-        convolutions = [
-            layers.Conv(ops.Linear(*batch_norm.fold(conv.weight, norm)), patches[n], self.kernel, precisions[n], n < 2)
-            for n, (conv, norm) in enumerate(pairs)
-        ]
-        return layers.Bottleneck(convolutions[:3], convolutions[3] if has_projection else None)
-
-
-def _pack_head(owner: nn.Module, backbone: nn.Module, kernel: Library, precision: str) -> None:
-    layer: Any
-    for name, layer in list(owner.named_children()):
-        if layer is backbone:
-            continue
-        if _is_plain(owner, name, nn.Linear) and min(layer.weight.shape) >= _FEWEST_CHANNELS:
-            setattr(owner, name, layers.Linear(fusion.linear(layer), kernel, precision))
-        elif _is_plain(owner, name, nn.Conv2d) and min(layer.weight.shape[:2]) >= _FEWEST_CHANNELS:
-            if patch := _patch_of(layer):
-                setattr(owner, name, layers.Conv(fusion.linear(layer), patch, kernel, precision))
-        elif not isinstance(layer, ConvBlock):
-            _pack_head(layer, backbone, kernel, precision)
-        elif _is_plain_conv_block(owner, name, layer):
-            setattr(owner, name, layers.UperNetBlock(layer, kernel, precision))
-
-
-def _is_plain_conv_block(owner: nn.Module, name: str, block: ConvBlock) -> bool:
-    norm = type(block.norm) if type(block.norm) in (BatchNorm, nn.BatchNorm2d) else nn.GroupNorm
-    if not _is_plain(owner, name, ConvBlock, (Part("conv", nn.Conv2d), Part("norm", norm))):
-        return False
-    as_built = Patch(3, 1, 1) if block.coarser_maps else Patch(side := block.conv.kernel_size[0], 1, side // 2)
-    return _patch_of(block.conv) == as_built and block.conv.bias is None
-
-
-def _is_plain(owner: nn.Module, name: str, kind: type[nn.Module], parts: Parts = ()) -> bool:
-    return fusion.are_plain(owner, (Part(name, kind, parts),), torch.device("cpu"), torch.float32)
-
-
-def _is_stem(owner: nn.Module, name: str) -> bool:
-    stem: Any = owner.get_submodule(name)
-    parts = (Part("proj", nn.Conv2d), *([Part("norm", nn.LayerNorm)] if getattr(stem, "norm", None) else []))
-    return _is_plain(owner, name, PatchEmbed, parts) and _patch_of(stem.proj) == Patch(stem.patch_size, stem.patch_size)
 
 
 def _patch_of(conv: nn.Conv2d) -> Patch | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from swinkit.models.backbones.base import Side
 from swinkit.models.backbones.layers import Attention, Block, Mlp
 from swinkit.models.backbones.transformer import PatchSize
 from swinkit.models.backbones.vit import ViT, ViTConfig, learned_tokens
+from swinkit.models.packing import is_plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +83,20 @@ class ScaledBlock(Block):
         block = super().operands(keep1, keep2)
         proj, fc2 = _scaled(block.proj, self.attn.layer_scale), _scaled(block.fc2, self.mlp.layer_scale)
         return block._replace(proj=proj, fc2=fc2)
+
+    def operands_to_pack(self) -> ops.Block | None:
+        """The weight and bias of the MLP's norm are folded into fc1, so that int8 rounds what they have not yet scaled.
+
+        In the first block one channel enters that norm far out, which no weight shows, and also gets its largest gain.
+        """
+        if not is_plain(self, ScaledBlock, self.parts):
+            return None
+        block = self.operands()
+        norm, fc1 = block.norm2, block.fc1
+        return block._replace(
+            norm2=ops.Norm(torch.ones_like(norm.weight), torch.zeros_like(norm.bias), norm.eps),
+            fc1=ops.Linear(fc1.weight * norm.weight, F.linear(norm.bias, *fc1)),
+        )
 
 
 def _scaled(layer: ops.Linear, scale: Tensor) -> ops.Linear:

@@ -12,10 +12,11 @@ from swinkit._errors import UsageError
 from swinkit.models import fusion
 from swinkit.models.backbones.transformer import TransformerConfig
 from swinkit.models.fusion import Part
+from swinkit.models.packing import Packable, Packer, is_plain
 from swinkit.ops.reference import add_branch
 
 
-class PatchEmbed(nn.Module):
+class PatchEmbed(Packable):
     """An NCHW image to tokens (B, H, W, C), after zero padding to whole patches."""
 
     def __init__(self, config: TransformerConfig, norm: bool) -> None:
@@ -37,6 +38,12 @@ class PatchEmbed(nn.Module):
         if steps and self.norm:
             tokens = tokens.to(self.norm.weight.dtype)  # a CPU's autocast would leave all the residual sums in bf16
         return self.norm(tokens) if self.norm else tokens
+
+    def packed(self, packer: Packer) -> nn.Module | None:
+        parts = (Part("proj", nn.Conv2d), *([Part("norm", nn.LayerNorm)] if self.norm else []))
+        if not is_plain(self, PatchEmbed, parts):
+            return None
+        return packer.patch_embedding(self.proj, self.patch_size, fusion.norm(self.norm) if self.norm else None)
 
     def _project(self, x: Tensor) -> Tensor:
         return self.proj(x)
@@ -143,6 +150,10 @@ class Block(nn.Module):
             keep1=keep1,
             keep2=keep2,
         )
+
+    def operands_to_pack(self) -> ops.Block | None:
+        """For `optimize`. None leaves the block as it is, which a subclass needs unless it says otherwise."""
+        return self.operands() if is_plain(self, Block, self.parts) else None
 
 
 def check_images(x: Tensor) -> None:

@@ -10,13 +10,24 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from swinkit import ops
 from swinkit._validation import Positive, require
 from swinkit.models.backbones.base import MAX_BLOCKS, Backbone, BackboneConfig, StageSummary, linear_head, map_sizes
 from swinkit.models.backbones.layers import check_images, run_blocks
-from swinkit.models.batch_norm import BatchNorm
+from swinkit.models.batch_norm import BatchNorm, fold
+from swinkit.models.channels import Channels
+from swinkit.models.fusion import Part
+from swinkit.models.packing import Packable, Packer, is_plain
 
 EXPANSION = 4  # a block's output is this many times as wide as its 3 x 3 convolution
 SMALLEST_LIVE_BATCH = 16  # with fewer images, a batch's statistics are too noisy to replace the pretrained ones
+
+_BRANCH = (
+    *(Part(f"conv{n}", nn.Conv2d) for n in (1, 2, 3)),
+    *(Part(f"bn{n}", BatchNorm) for n in (1, 2, 3)),
+    Part("relu", nn.ReLU),
+)
+_PROJECTION = (Part("downsample", nn.Sequential, (Part("0", nn.Conv2d), Part("1", BatchNorm))),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +68,7 @@ class ResNetConfig(BackboneConfig):
         return summaries
 
 
-class Stem(nn.Module):
+class Stem(Packable):
     def __init__(self, config: ResNetConfig) -> None:
         super().__init__()
         self.conv = nn.Conv2d(config.in_channels, config.width, 7, 2, 3, bias=False)
@@ -66,6 +77,49 @@ class Stem(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         check_images(x)
         return F.max_pool2d(F.relu(self.norm(self.conv(x.contiguous(memory_format=torch.channels_last)))), 3, 2, 1)
+
+    def packed(self, packer: Packer) -> None:
+        """It stays as it is, and tells the first block what to expect."""
+        if isinstance(self.norm, nn.BatchNorm2d):
+            packer.stream = Channels.after_batch_norm(self.norm).through_relu()
+
+
+class Bottlenecks(nn.ModuleList, Packable):
+    def packed(self, packer: Packer) -> nn.Module:
+        return nn.ModuleList(PackedBottleneck.of(block, packer) or block for block in self)
+
+
+class PackedBottleneck(nn.Module):
+    """A block whose convolutions have their batch norms folded in."""
+
+    def __init__(
+        self, first: nn.Module, second: nn.Module, third: nn.Module, shortcut: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.branch, self.shortcut = nn.Sequential(first, second, third), shortcut
+
+    @classmethod
+    def of(cls, block: nn.Module, packer: Packer) -> Self | None:
+        from torchvision.models.resnet import Bottleneck
+
+        has_projection = getattr(block, "downsample", None) is not None
+        if not is_plain(block, Bottleneck, _BRANCH + _PROJECTION * has_projection):
+            return None
+        pairs = _convolutions_of(block)
+        stream = Channels.or_alike(packer.stream, pairs[0][0].in_channels)
+        first, second, third, *projected = (Channels.after_batch_norm(norm) for _, norm in pairs)
+        packer.stream = third.plus(projected[0] if projected else stream).through_relu()
+        inputs = stream, first.through_relu(), second.through_relu(), stream
+        layers = [
+            layer
+            for n, (conv, norm) in enumerate(pairs)
+            if conv.bias is None
+            and (layer := packer.convolution(conv, ops.Linear(*fold(conv.weight, norm)), inputs[n], relu=n < 2))
+        ]
+        return cls(*layers) if len(layers) == len(pairs) else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.branch(x).add_(self.shortcut(x) if self.shortcut else x).relu_()
 
 
 class Stage(nn.Module):
@@ -76,7 +130,7 @@ class Stage(nn.Module):
         outer = config.feature_channels[index]
         inner, inputs, stride = outer // EXPANSION, outer // 2 if index else config.width, 2 if index else 1
         shortcut = nn.Sequential(nn.Conv2d(inputs, outer, 1, stride, bias=False), BatchNorm(outer))
-        self.blocks = nn.ModuleList([Bottleneck(inputs, inner, stride, shortcut, norm_layer=BatchNorm)])
+        self.blocks = Bottlenecks([Bottleneck(inputs, inner, stride, shortcut, norm_layer=BatchNorm)])
         self.blocks.extend(Bottleneck(outer, inner, norm_layer=BatchNorm) for _ in range(config.depths[index] - 1))
 
     def forward(self, x: Tensor, checkpointing: bool = False) -> Tensor:
@@ -125,7 +179,7 @@ class ResNet(Backbone):
         yield self.stem.conv, self.stem.norm
         for stage in self.stages:
             for block in stage.blocks:
-                yield from convolutions_of(block)
+                yield from _convolutions_of(block)
 
     def stage_blocks(self) -> list[Sequence[nn.Module]]:
         return [list(stage.blocks) for stage in self.stages]
@@ -137,7 +191,7 @@ class ResNet(Backbone):
         return output.flatten(2).mT
 
 
-def convolutions_of(block: Any) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
+def _convolutions_of(block: Any) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
     """Each with the norm that follows it: the branch's three, and then any in the shortcut."""
     branch = [(block.conv1, block.bn1), (block.conv2, block.bn2), (block.conv3, block.bn3)]
     return [*branch, tuple(block.downsample)] if block.downsample else branch

@@ -18,6 +18,7 @@ from swinkit.models.backbones.base import MAX_BLOCKS, StageSummary, linear_head
 from swinkit.models.backbones.layers import Attention, Block, PatchEmbed, PooledPatchEmbed, pad_to_multiple, run_blocks
 from swinkit.models.backbones.transformer import Epsilon, PatchSize, Transformer, TransformerConfig
 from swinkit.models.fusion import Part
+from swinkit.models.packing import Packable, Packer, is_plain
 from swinkit.models.resampling import resize_grid
 
 MAX_STAGES = 8
@@ -250,8 +251,10 @@ def log_offsets(
     return torch.stack(torch.meshgrid(side, side, indexing="ij"), -1)
 
 
-class PatchMerging(nn.Module):
+class PatchMerging(Packable):
     """Each 2 x 2 group of tokens becomes one of twice the width."""
+
+    parts = (Part("norm", nn.LayerNorm), Part("reduction", nn.Linear))
 
     def __init__(self, width: int, config: SwinConfig) -> None:
         super().__init__()
@@ -261,9 +264,14 @@ class PatchMerging(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = gather_patches(x)
-        if steps := fusion.fused_steps(self, x, (Part("norm", nn.LayerNorm), Part("reduction", nn.Linear))):
+        if steps := fusion.fused_steps(self, x, self.parts):
             return steps.norm_linear(x, fusion.norm(self.norm), fusion.linear(self.reduction), self.post_norm)
         return self.norm(self.reduction(x)) if self.post_norm else self.reduction(self.norm(x))
+
+    def packed(self, packer: Packer) -> nn.Module | None:
+        if not is_plain(self, PatchMerging, self.parts):
+            return None
+        return packer.patch_merging(fusion.norm(self.norm), fusion.linear(self.reduction), self.post_norm)
 
 
 def gather_patches(x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """UperNet (Xiao et al. 2018), as the Swin paper uses it. Maps are NCHW, with the channels last in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from swinkit import ops
 from swinkit._validation import Rate, Width
 from swinkit.models import fusion
 from swinkit.models.backbones.base import Backbone, BackboneConfig
-from swinkit.models.batch_norm import BatchNorm
+from swinkit.models.batch_norm import BatchNorm, fold
 from swinkit.models.fusion import Part
 from swinkit.models.heads.base import CountOrZero, DenseConfig, SegmentationNetwork
 from swinkit.models.heads.layers import group_norm, init_small_weights
+from swinkit.models.packing import Packable, Packer, is_plain
 from swinkit.models.resampling import average_pool, convolve_upsampled, upsample
 
 MAX_POOLS = 32
@@ -46,7 +48,7 @@ class UperNetConfig(DenseConfig):
         return UperNet(self, backbone)
 
 
-class ConvBlock(nn.Module):
+class ConvBlock(Packable):
     """A convolution, a norm and a ReLU, over maps that are upsampled to the first one's size and concatenated.
 
     The first map has `channels`. Each of the `coarser_maps` after it has `width`.
@@ -68,14 +70,45 @@ class ConvBlock(nn.Module):
         return F.relu(self.norm(x))
 
     def _may_skip_upsampling(self, x: Tensor) -> bool:
-        """It pays on a CPU, in any precision. `conv`, which anyone may replace, must still be as it was built."""
+        """It pays on a CPU, in any precision."""
         if not x.is_cpu or x.dtype == torch.float64 or x.numel() == 0 or torch.compiler.is_compiling():
             return False
-        if not fusion.may_read_weights(self, x, (Part("conv", nn.Conv2d),)):
-            return False
+        return fusion.may_read_weights(self, x, (Part("conv", nn.Conv2d),)) and self._is_padded_3x3()
+
+    def _is_padded_3x3(self) -> bool:
+        """Whether `conv`, which anyone may replace, is still as it was built for several maps."""
         conv = self.conv
         geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode)
         return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and conv.bias is None
+
+    def packed(self, packer: Packer) -> nn.Module:
+        norm, count = self.norm, self.coarser_maps
+        kind = type(norm) if type(norm) in (BatchNorm, nn.BatchNorm2d) else nn.GroupNorm
+        if not is_plain(self, ConvBlock, (Part("conv", nn.Conv2d), Part("norm", kind))):
+            return self
+        if self.conv.bias is not None or (count and not self._is_padded_3x3()):
+            return self
+        weight, bias = fold(self.conv.weight, norm) if isinstance(norm, nn.BatchNorm2d) else (self.conv.weight, None)
+        first, *coarser = weight.split([weight.shape[1] - count * len(weight), *[len(weight)] * count], 1)
+        is_one_layer = bias is not None and not count
+        conv = packer.convolution(self.conv, ops.Linear(first, bias), relu=is_one_layer)
+        if conv is None or is_one_layer:
+            return conv or self
+        return PackedConvBlock(conv, map(packer.upsampled_convolution, coarser), norm if bias is None else None)
+
+
+class PackedConvBlock(nn.Module):
+    """`norm` is None if it is folded into the weights."""
+
+    def __init__(self, conv: nn.Module, upsampled: Iterable[nn.Module], norm: nn.Module | None) -> None:
+        super().__init__()
+        self.conv, self.upsampled, self.norm = conv, nn.ModuleList(upsampled), norm or nn.Identity()
+
+    def forward(self, x: Tensor, *coarser: Tensor) -> Tensor:
+        x = self.conv(x)
+        for add, other in zip(self.upsampled, coarser, strict=True):
+            add(x, other)
+        return self.norm(x).relu_()
 
 
 class Head(nn.Module):
