@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from tiny_detectors import tiny_detector
 from torch import nn
 
 import swinkit
@@ -211,3 +212,5 @@ def test_a_preset_with_no_weights_says_how_to_train_it_from_a_backbone_that_fits
 def test_a_library_with_no_detectors_is_refused(tmp_path):
     with pytest.raises(SwinkitError, match=r"Cannot convert the model to torchvision.*goes to swinkit or openmmlab\."):
         swinkit.convert(FROZEN / "rcnn", tmp_path / "a.pth", to="torchvision")
+    with pytest.raises(SwinkitError, match=r"goes to swinkit\. To run it elsewhere"):
+        swinkit.convert(tiny_detector("reppoints-v2", False), tmp_path / "a.pth", to="timm")

@@ -63,15 +63,16 @@ def convert(
 
 def _convert(checkpoint: Checkpoint, to: str) -> Converted:
     config = checkpoint.config
-    if config.kind not in FORMATS[to].writers:
-        able = sorted(name for name in FORMATS if config.kind in FORMATS[name].writers)
+    kind = getattr(config, "head", config.kind)
+    if kind not in FORMATS[to].writers:
+        able = sorted(name for name in FORMATS if kind in FORMATS[name].writers)
         raise Unusable(
             f"it has no such model to {config.task} with. This one goes to {' or '.join(['swinkit', *able])}. "
             "To run it elsewhere, see `swinkit export`."
         )
     # The other libraries build a model for one size.
     checkpoint = adapt.apply(checkpoint, Overrides(size=checkpoint.preprocessing.size))
-    return FORMATS[to].writers[config.kind](checkpoint, checkpoint.config)
+    return FORMATS[to].writers[kind](checkpoint, checkpoint.config)
 
 
 def _write_file(out: Path, converted: Converted, wrapper_key: str | None, overwrite: bool) -> None:

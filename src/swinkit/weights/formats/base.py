@@ -38,7 +38,7 @@ class Format:
     # From a folder's config.json and the folder. It gives None for another library's config.
     read_metadata: Callable[[dict[str, Any], Folder], Metadata | None] | None = None
 
-    writers: Mapping[str, Writer] = field(default_factory=dict)  # by the config's `kind`
+    writers: Mapping[str, Writer] = field(default_factory=dict)  # by a backbone's `kind`, or a head's name
     writes_files: bool = True
     file_key: str | None = None  # that a pickled file keeps the state dict under
     folder_call: Callable[[Converted, Path], str] | None = None  # the Python that opens a folder, if it writes them

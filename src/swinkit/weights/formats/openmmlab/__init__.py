@@ -11,11 +11,11 @@ from swinkit.weights.state_dicts.upernet import UperNetLayout
 
 HEAD_LAYOUTS = [RCNNLayout(), ATSSLayout(), SparseRCNNLayout(), UperNetLayout()]
 
-_write_whole = partial(writing.write_whole, HEAD_LAYOUTS)
+_WHOLE_WRITERS = {head: partial(writing.write_whole, layout) for layout in HEAD_LAYOUTS for head in layout.heads}
 
 FORMAT = Format(
     layouts=[backbone.SWIN],
     read_whole=partial(reading.read_whole, HEAD_LAYOUTS),
-    writers={"swin": writing.write_backbone, "upernet": _write_whole, "detector": _write_whole},
+    writers={"swin": writing.write_backbone, **_WHOLE_WRITERS},
     file_key="state_dict",
 )

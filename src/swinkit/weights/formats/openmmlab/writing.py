@@ -1,12 +1,11 @@
 """Writes a checkpoint as mmengine does, with the config that builds its model."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from swinkit._log import log
 from swinkit.models import SwinConfig
-from swinkit.weights.checkpoint import Checkpoint, Unusable
+from swinkit.weights.checkpoint import Checkpoint
 from swinkit.weights.formats.base import Converted, counted_from_one, require_same_shift
 from swinkit.weights.formats.openmmlab import backbone, config_text, pipeline
 from swinkit.weights.state_dicts.head import HeadLayout
@@ -19,11 +18,7 @@ _LIBRARIES = {
 }
 
 
-def write_whole(layouts: Sequence[HeadLayout], checkpoint: Checkpoint, config: Any) -> Converted:
-    head = getattr(config, "head", config.kind)
-    layout = next((layout for layout in layouts if head in layout.heads), None)
-    if layout is None:
-        raise Unusable(f"it has no {head} head. To run this model elsewhere, see `swinkit export`.")
+def write_whole(layout: HeadLayout, checkpoint: Checkpoint, config: Any) -> Converted:
     model = as_written({"backbone": backbone.describe(config.backbone)} | layout.describe(config))
     require_same_shift(config.backbone, "OpenMMLab")
     state = backbone.write(checkpoint.backbone()) | layout.write(checkpoint.state, config)
