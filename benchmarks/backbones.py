@@ -1,6 +1,7 @@
 """DINOv2-S and ResNet-50 beside transformers and timm, on their real weights: `python benchmarks/backbones.py`."""
 
 import argparse
+import copy
 from functools import partial
 from pathlib import Path
 
@@ -22,8 +23,8 @@ CASES = {  # the preset, the image's side and the batch
 
 def peer_of(preset: str) -> dict[str, torch.nn.Module]:
     if preset == "resnet50":
-        peer = timm.create_model("resnet50.a1_in1k", pretrained=True)
-        return {"timm, channels last": peer.to(memory_format=torch.channels_last).eval()}
+        peer = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+        return {"timm": peer, "timm, channels last": copy.deepcopy(peer).to(memory_format=torch.channels_last)}
     return {"transformers": transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval()}
 
 

@@ -77,7 +77,8 @@ inline void read_tile(const float* x, Index width, const Tile tile, const Norm n
 
 struct Output {
     float* out;
-    const float* base;  // that the results are added to, or null
+    const float* scale;  // of each channel of the results, or null
+    const float* base;   // that they are then added to, or null
 };
 
 // One vector's worth of tokens. WHOLE says that all of them exist, which leaves the loops without branches.
@@ -91,7 +92,8 @@ void write_tokens(const float* column, Index token, Index tokens, const Layer la
         Vec y[N], bias = layer.bias ? load(layer.bias + first + c, n) : Vec{};
         EACH y[i] = i < n ? load(column + (c + i) * PANEL) : Vec{};
         transpose(y);
-        EACH y[i] += bias;
+        const Vec scale = to.scale ? load(to.scale + first + c, n) : splat(1);
+        EACH y[i] = (y[i] + bias) * scale;
         if (to.base) EACH y[i] += load(to.base + row[i] + c, n);
         EACH if (WHOLE || i < tokens) store(to.out + row[i] + c, y[i], n);
     });

@@ -114,6 +114,13 @@ def test_block(steps, case):
     check_step(steps.block, reference.block, case, without_drop_path)
 
 
+@pytest.mark.parametrize("post_norm", [False, True])
+def test_layer_scales(steps, post_norm):
+    """A width of 203 takes two chunks of output channels, and ends in a part of a vector."""
+    case = torch.randn(1, 50, 203), random_block(203, 7, None, post_norm), (torch.randn(203), torch.randn(203))
+    check_step(steps.block, lambda x, block, scales: reference.block(x, block.scaled(scales)), case)
+
+
 @pytest.mark.parametrize(("window", "post_norm"), [(Window.square(4, 2), False), (Window(2, 3), True), (None, False)])
 @pytest.mark.parametrize("keep", [(0, 1.5, 0, 1.5), (0, 0, 0, 0)])
 def test_a_dropped_image_is_skipped(steps, keep, window, post_norm):

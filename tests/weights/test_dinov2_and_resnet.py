@@ -1,5 +1,6 @@
 """DINOv2 and ResNet, read from and written for the other libraries, whose own classes are the oracle."""
 
+import copy
 import json
 
 import pytest
@@ -177,6 +178,8 @@ def test_the_real_dinov2_gives_transformers_features_and_int8_keeps_them(real_da
     # Some patches' features are so sensitive that fp32's own rounding reaches 1e-4, in either library.
     exact = peer.double()(x.double()).last_hidden_state[:, 1:]
     torch.testing.assert_close(model.features(x)[0].flatten(2).mT.double(), exact, atol=3e-4, rtol=0)
+    in_float64 = copy.deepcopy(model).double().features(x.double())[0]
+    torch.testing.assert_close(in_float64.flatten(2).mT, exact, atol=1e-5, rtol=0)
     for exact, rounded in zip(
         *(swinkit.embed(model, photos, precision=each) for each in ("fp32", "int8")), strict=True
     ):

@@ -4,11 +4,22 @@ import torch
 from torch import Tensor
 
 from swinkit.ops import cpu, gpu, reference
-from swinkit.ops.contract import Block, Linear, Norm, Steps, Window
+from swinkit.ops.contract import Block, LayerScales, Linear, Norm, Steps, Window
 from swinkit.ops.cpu.roi_align import roi_align as cpu_roi_align
 from swinkit.ops.selection import REQUESTED, needs_standard_ops
 
-__all__ = ["Block", "Linear", "Norm", "Steps", "Window", "kernel_name", "roi_align", "steps_for", "window_attention"]
+__all__ = [
+    "Block",
+    "LayerScales",
+    "Linear",
+    "Norm",
+    "Steps",
+    "Window",
+    "kernel_name",
+    "roi_align",
+    "steps_for",
+    "window_attention",
+]
 
 
 def window_attention(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_any_only, tree_flatten, tree_unflatten
 
 
 class Step(NamedTuple):
@@ -17,11 +17,14 @@ class Step(NamedTuple):
     backward: Callable[..., tuple[Any, ...]]  # (grad, kept, *arguments): a gradient in the place of each tensor
 
     def __call__(self, *arguments: Any) -> Tensor:
-        if torch.is_grad_enabled():
-            leaves, spec = tree_flatten(arguments)
-            if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves):
-                return _Recorded.apply(self, spec, *leaves)
-        return self.forward(False, *arguments)[0]
+        if not needs_gradient(*arguments):
+            return self.forward(False, *arguments)[0]
+        leaves, spec = tree_flatten(arguments)
+        return _Recorded.apply(self, spec, *leaves)
+
+
+def needs_gradient(*arguments: Any) -> bool:
+    return torch.is_grad_enabled() and tree_any_only(Tensor, lambda tensor: tensor.requires_grad, arguments)
 
 
 def gradients_by_reference(

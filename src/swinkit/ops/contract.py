@@ -52,6 +52,13 @@ class Linear(NamedTuple):
     weight: Tensor  # (out, in)
     bias: Tensor | None
 
+    def times(self, scale: Tensor) -> "Linear":
+        """The layer whose outputs are this one's, each times its own factor."""
+        return Linear(self.weight * scale[:, None], None if self.bias is None else self.bias * scale)
+
+
+LayerScales = tuple[Tensor, Tensor]  # (C,) each: factors on the outputs of a block's proj and fc2, as in DINOv2
+
 
 class Norm(NamedTuple):
     weight: Tensor
@@ -76,11 +83,15 @@ class Block(NamedTuple):
     keep1: Tensor | None = None  # (B,): drop path's factor on the attention branch
     keep2: Tensor | None = None  # (B,): the same on the MLP
 
+    def scaled(self, scales: LayerScales | None) -> "Block":
+        """With the layer scales folded into its weights."""
+        return self._replace(proj=self.proj.times(scales[0]), fc2=self.fc2.times(scales[1])) if scales else self
+
 
 class Steps(Protocol):
     """A device's fused steps. They are differentiable, change no input and keep nothing between calls."""
 
-    def block(self, x: Tensor, block: Block) -> Tensor:
+    def block(self, x: Tensor, block: Block, scales: LayerScales | None = None) -> Tensor:
         """A whole block, on (B, H, W, C) or, without a window, on (B, N, C)."""
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear, post_norm: bool) -> Tensor:

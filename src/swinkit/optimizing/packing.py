@@ -85,7 +85,9 @@ class CpuPacker(PrecisionChooser):
 
     def _blocks(self, blocks: nn.ModuleList) -> nn.ModuleList:
         """Each run of plain blocks of one kind becomes one module."""
-        operands = {block: own for block in blocks if isinstance(block, Block) and (own := block.operands_to_pack())}
+        operands: dict[nn.Module, ops.Block] = {
+            block: own for block in blocks if isinstance(block, Block) and (own := block.operands_to_pack())
+        }
         packed = nn.ModuleList()
         for kind, run in groupby(blocks, lambda block: kind_of(operands[block]) if block in operands else None):
             if kind is None:

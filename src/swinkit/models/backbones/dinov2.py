@@ -69,8 +69,6 @@ class ScaledMlp(Mlp):
 
 
 class ScaledBlock(Block):
-    """The kernels know no layer scale: it is folded into the last weights of each branch, which they are given."""
-
     attn: ScaledAttention
     mlp: ScaledMlp
 
@@ -79,10 +77,8 @@ class ScaledBlock(Block):
         self.mlp = ScaledMlp(config)
         self.parts = fusion.parts_of(self)
 
-    def operands(self, keep1: Tensor | None = None, keep2: Tensor | None = None) -> ops.Block:
-        block = super().operands(keep1, keep2)
-        proj, fc2 = _scaled(block.proj, self.attn.layer_scale), _scaled(block.fc2, self.mlp.layer_scale)
-        return block._replace(proj=proj, fc2=fc2)
+    def layer_scales(self) -> ops.LayerScales:
+        return self.attn.layer_scale, self.mlp.layer_scale
 
     def operands_to_pack(self) -> ops.Block | None:
         """The weight and bias of the MLP's norm are folded into fc1, so that int8 rounds what they have not yet scaled.
@@ -97,10 +93,6 @@ class ScaledBlock(Block):
             norm2=ops.Norm(torch.ones_like(norm.weight), torch.zeros_like(norm.bias), norm.eps),
             fc1=ops.Linear(fc1.weight * norm.weight, F.linear(norm.bias, *fc1)),
         )
-
-
-def _scaled(layer: ops.Linear, scale: Tensor) -> ops.Linear:
-    return ops.Linear(layer.weight * scale[:, None], None if layer.bias is None else layer.bias * scale)
 
 
 class Dinov2(ViT):

@@ -118,7 +118,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor, drop_path: tuple[Tensor | None, Tensor | None] | None = None) -> Tensor:
         keep1, keep2 = drop_path or self.draw_drop_path(x)
         if not (self.training and self.dropout) and (steps := fusion.fused_steps(self, x, self.parts)):
-            return steps.block(x, self.operands(keep1, keep2))
+            return steps.block(x, self._unscaled_operands(keep1, keep2), self.layer_scales())
         for layer, norm, keep in ((self.attn, self.norm1, keep1), (self.mlp, self.norm2, keep2)):
             branch = F.dropout(layer(x if self.post_norm else norm(x)), self.dropout, self.training)
             x = add_branch(x, norm(branch) if self.post_norm else branch, keep)
@@ -133,7 +133,15 @@ class Block(nn.Module):
             return None
         return x.new_empty(x.shape[0]).bernoulli_(1 - self.drop_path) / (1 - self.drop_path)
 
-    def operands(self, keep1: Tensor | None = None, keep2: Tensor | None = None) -> ops.Block:
+    def layer_scales(self) -> ops.LayerScales | None:
+        """Those that `attn` and `mlp` apply to their results, if they do."""
+        return None
+
+    def operands(self) -> ops.Block:
+        """The block in eval mode."""
+        return self._unscaled_operands(None, None).scaled(self.layer_scales())
+
+    def _unscaled_operands(self, keep1: Tensor | None, keep2: Tensor | None) -> ops.Block:
         qkv, window, table, scale = self.attn.operands()
         return ops.Block(
             norm1=fusion.norm(self.norm1),

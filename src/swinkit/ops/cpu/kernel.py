@@ -20,9 +20,15 @@ class AttentionGradients(NamedTuple):
 
 class Kernel(Library):
     def linear(
-        self, x: Tensor, layer: Linear, norm: Norm | None = None, base: Tensor | None = None, gelu: bool = False
+        self,
+        x: Tensor,
+        layer: Linear,
+        norm: Norm | None = None,
+        base: Tensor | None = None,
+        gelu: bool = False,
+        scale: Tensor | None = None,
     ) -> Tensor:
-        """base + layer(norm(x)), or GELU of that layer's result."""
+        """base + scale * layer(norm(x)), or GELU of that layer's result."""
         out, width = self.empty(*x.shape[:-1], layer.weight.shape[0]), x.shape[-1]
         job = structs.LinearJob(
             x=x.contiguous(),
@@ -30,15 +36,17 @@ class Kernel(Library):
             norm=norm_struct(norm, width),
             layer=_layer(layer, width),
             gelu=gelu,
-            output=structs.Output(out=out, base=checked(base, *out.shape)),
+            output=_output(out, scale, base),
         )
         self.run(job)
         return out
 
-    def mlp(self, x: Tensor, fc1: Linear, fc2: Linear, norm: Norm | None, base: Tensor | None) -> Tensor:
-        """base + fc2(gelu(fc1(norm(x))))"""
+    def mlp(
+        self, x: Tensor, fc1: Linear, fc2: Linear, norm: Norm | None, base: Tensor | None, scale: Tensor | None = None
+    ) -> Tensor:
+        """base + scale * fc2(gelu(fc1(norm(x))))"""
         if not self.ask("mlp_suits", _tokens(x), torch.get_num_threads()):
-            return self.linear(self.linear(x, fc1, norm, gelu=True), fc2, base=base)
+            return self.linear(self.linear(x, fc1, norm, gelu=True), fc2, base=base, scale=scale)
         out = self.empty(*x.shape[:-1], fc2.weight.shape[0])
         job = structs.MlpJob(
             x=x.contiguous(),
@@ -46,7 +54,7 @@ class Kernel(Library):
             norm=norm_struct(norm, x.shape[-1]),
             fc1=_layer(fc1, x.shape[-1]),
             fc2=_layer(fc2, fc1.weight.shape[0]),
-            output=structs.Output(out=out, base=checked(base, *out.shape)),
+            output=_output(out, scale, base),
         )
         self.run(job)
         return out
@@ -158,6 +166,10 @@ def _attention_job(
 
 def _tokens(x: Tensor) -> int:
     return x.shape[:-1].numel()
+
+
+def _output(out: Tensor, scale: Tensor | None, base: Tensor | None) -> structs.Struct:
+    return structs.Output(out=out, scale=checked(scale, out.shape[-1]), base=checked(base, *out.shape))
 
 
 def _layer(layer: Linear, inputs: int) -> structs.Struct:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from swinkit.ops import reference
-from swinkit.ops.autograd import Step
-from swinkit.ops.contract import Block, Linear, Norm
+from swinkit.ops.autograd import Step, needs_gradient
+from swinkit.ops.contract import Block, LayerScales, Linear, Norm
 from swinkit.ops.cpu.gemm import Gemm
 from swinkit.ops.cpu.kernel import Kernel
 from swinkit.ops.cpu.maps import DropPath, Map
@@ -28,8 +28,11 @@ class CpuSteps:
         self._block = Step(reference.block, self._block_forward, self._block_backward)
         self._norm_linear = Step(reference.norm_linear, self._norm_linear_forward, self._norm_linear_backward)
 
-    def block(self, x: Tensor, block: Block) -> Tensor:
-        return self._block(x, block)
+    def block(self, x: Tensor, block: Block, scales: LayerScales | None = None) -> Tensor:
+        # On one small image, folding the scales into the weights would take a quarter as long as the block itself.
+        if scales and self._is_plain_inference(needs_gradient(x, block, scales), block):
+            return self._infer_block(x, block, *scales)
+        return self._block(x, block.scaled(scales))
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear, post_norm: bool) -> Tensor:
         return self._norm_linear(x, norm, linear, post_norm)
@@ -38,13 +41,17 @@ class CpuSteps:
         """Then `Kernel.linear` serves. It lays out no weights and keeps the MLP in cache, so it is a tenth faster."""
         return not keep and self.gemm.dtype is torch.float32
 
-    def _infer_block(self, x: Tensor, b: Block) -> Tensor:
+    def _is_plain_inference(self, keep: bool, b: Block) -> bool:
+        return self._is_fp32_inference(keep) and b.keep1 is None and b.keep2 is None
+
+    def _infer_block(self, x: Tensor, b: Block, scale1: Tensor | None = None, scale2: Tensor | None = None) -> Tensor:
         kernel = self.kernel
         if not b.post_norm:
-            x = kernel.linear(self._attend(kernel.linear(x, b.qkv, b.norm1), b), b.proj, base=x)
-            return kernel.mlp(x, b.fc1, b.fc2, b.norm2, x)
-        x = kernel.norm(kernel.linear(self._attend(kernel.linear(x, b.qkv), b), b.proj), b.norm1, Map(x), in_place=True)
-        return kernel.norm(kernel.mlp(x, b.fc1, b.fc2, None, None), b.norm2, Map(x), in_place=True)
+            x = kernel.linear(self._attend(kernel.linear(x, b.qkv, b.norm1), b), b.proj, base=x, scale=scale1)
+            return kernel.mlp(x, b.fc1, b.fc2, b.norm2, x, scale2)
+        branch = kernel.linear(self._attend(kernel.linear(x, b.qkv), b), b.proj, scale=scale1)
+        x = kernel.norm(branch, b.norm1, Map(x), in_place=True)
+        return kernel.norm(kernel.mlp(x, b.fc1, b.fc2, None, None, scale2), b.norm2, Map(x), in_place=True)
 
     def _attend(self, qkv: Tensor, b: Block) -> Tensor:
         if b.window is None:
@@ -52,7 +59,7 @@ class CpuSteps:
         return self.attention(qkv, b.qkv.bias, b.table, b.scale, b.heads, b.window)
 
     def _block_forward(self, keep: bool, x: Tensor, b: Block) -> tuple[Tensor, Kept]:
-        if self._is_fp32_inference(keep) and b.keep1 is None and b.keep2 is None:
+        if self._is_plain_inference(keep, b):
             return self._infer_block(x, b), ()
         gemm, post, x = self.gemm, b.post_norm, x.contiguous()
         base = Map(x, DropPath.of(b.keep1, len(x)))
@@ -156,9 +163,9 @@ class AutocastSteps:
     def __init__(self, steps: CpuSteps) -> None:
         self.steps = steps
 
-    def block(self, x: Tensor, block: Block) -> Tensor:
+    def block(self, x: Tensor, block: Block, scales: LayerScales | None = None) -> Tensor:
         with torch.autocast("cpu", enabled=False):
-            return self.steps.block(*tree_map_only(Tensor, Tensor.float, (x, block))).to(x.dtype)
+            return self.steps.block(*tree_map_only(Tensor, Tensor.float, (x, block, scales))).to(x.dtype)
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear, post_norm: bool) -> Tensor:
         operands = tree_map_only(Tensor, Tensor.float, (x, norm, linear, post_norm))

@@ -49,7 +49,7 @@ Layer = _struct("Layer", weight=Pointer, bias=Pointer, outputs=Index, inputs=Ind
 Map = _struct(
     "Map", data=Pointer, **_all(Index, "width is_bf16"), **_all(Pointer, "images factors"), image_tokens=Index
 )
-Output = _struct("Output", out=Pointer, base=Pointer)
+Output = _struct("Output", out=Pointer, scale=Pointer, base=Pointer)
 NormJob = _struct("NormJob", x=Pointer, tokens=Index, norm=Norm, base=Pointer, out=Map)
 NormBackwardJob = _struct(
     "NormBackwardJob",

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swinkit.ops import reference
-from swinkit.ops.contract import Block, Linear, Norm
+from swinkit.ops.contract import Block, LayerScales, Linear, Norm
 from swinkit.ops.gpu.mlp import mlp
 from swinkit.ops.gpu.residual import MAX_WIDTH, residual
 
@@ -18,7 +18,8 @@ class TritonSteps:
     def __init__(self, window_attention: Callable[..., Tensor]) -> None:
         self._window_attention = window_attention
 
-    def block(self, x: Tensor, block: Block) -> Tensor:
+    def block(self, x: Tensor, block: Block, scales: LayerScales | None = None) -> Tensor:
+        block = block.scaled(scales)
         if x.shape[-1] > MAX_WIDTH or torch.compiler.is_compiling():
             return reference.block(x, block, self._window_attention)
         post = block.post_norm
