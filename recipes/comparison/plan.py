@@ -53,7 +53,7 @@ EXPERIMENTS = {
     "ants-bees-10": Experiment("ants-bees", "top1", _PROBING, per_class=10),
     "ants-bees": Experiment("ants-bees", "top1", _PROBING),
     "camvid": Experiment(
-        "camvid", "miou", _FINE_TUNING, _CAMVID | {"size": 224, "head_width": 64, "epochs": 3, "val_fraction": 0.1}
+        "camvid", "miou", _FINE_TUNING, _CAMVID | {"size": 224, "head_width": 64, "epochs": 1, "val_fraction": 0.1}
     ),
     "bccd": Experiment(
         "bccd",
@@ -69,7 +69,7 @@ EXPERIMENTS = {
         dict.fromkeys(ABLATIONS, (3e-3,)),
         _CAMVID
         | {"scratch": True, "optimizer": "muon", "size": (336, 448), "head_width": 32}
-        | {"epochs": 14, "val_fraction": 0.05},
+        | {"epochs": 10, "val_fraction": 0.05},
     ),
 }
 

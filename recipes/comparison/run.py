@@ -1,6 +1,6 @@
 """Compare backbones, and ablate Swin, as docs/experiments.md describes: `python recipes/comparison/run.py DATA OUT`.
 
-DATA holds the folders ants-bees, camvid and bccd. It all takes about four hours of 2 cores, and 10 GB of disk.
+DATA holds the folders ants-bees, camvid and bccd. It all takes about five processor-hours, and 8 GB of disk.
 Each run writes OUT/results/NAME.json. Finished runs are skipped, and an interrupted one resumes.
 """
 
